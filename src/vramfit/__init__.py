@@ -1,0 +1,1 @@
+"""Find the fine-tuning configurations that fit on a GPU, without the GPU."""

@@ -1,0 +1,1 @@
+"""Known cards, and the memory that a run may use."""

@@ -1,0 +1,1 @@
+"""Timelines of allocations, their peaks, and their replay through the caching allocator."""

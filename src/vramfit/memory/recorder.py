@@ -1,0 +1,124 @@
+"""Builds a `Timeline` from allocations and frees as they happen."""
+
+from itertools import groupby
+
+from vramfit.memory.timeline import WINDOWS, Dim, Kind, Section, Timeline
+
+# The indices of the real layers that one recorded layer stands for; empty outside the layers.
+Layers = tuple[int, ...]
+
+
+class Allocation:
+    __slots__ = ("event", "kind", "layers", "section")
+
+    def __init__(self, kind: int, section: Section, layers: Layers) -> None:
+        self.kind = kind
+        self.section = section
+        self.event = len(section.events)
+        self.layers = layers
+
+
+class Recorder:
+    """Call `enter` at each change of window or layer, and `begin_step` before each of one or two steps.
+
+    Where one step is recorded, the steady step is that step without the allocations that outlive it.
+    Between two passes over the layers, `enter` a window outside them.
+    """
+
+    def __init__(self) -> None:
+        self.window = WINDOWS[0]
+        self.layers: Layers = ()
+        self._indices: dict[Kind, int] = {}
+        self._live: list[list[Allocation]] = []
+        self._phases: list[list[tuple[Section, Layers]]] = [[]]
+        self._finished = False
+        self._open(())
+
+    def _open(self, layers: Layers) -> None:
+        self._section, self._section_layers = Section(self.window, []), layers
+        self._phases[-1].append((self._section, layers))
+
+    def enter(self, window: str, layers: Layers = ()) -> None:
+        if window != self.window or layers != self.layers:
+            self.window, self.layers = window, layers
+            self._open(layers)
+
+    def begin_step(self) -> None:
+        self._phases.append([])
+        self.window, self.layers = "forward", ()
+        self._open(())
+
+    def empty_cache(self) -> None:
+        self._open(self.layers)
+        self._section.empties_cache = True
+
+    def allocate(self, kind: Kind) -> Allocation:
+        index = self._indices.get(kind)
+        if index is None:
+            index = self._indices[kind] = len(self._live)
+            self._live.append([])
+        if self._section_layers is not self.layers and self._section_layers != self.layers:
+            self._open(self.layers)
+        allocation = Allocation(index, self._section, self.layers)
+        self._section.events.append((index, None))
+        self._live[index].append(allocation)
+        return allocation
+
+    def free(self, allocation: Allocation) -> None:
+        if self._finished:
+            return
+        # Outside the layers, freeing a repeated layer's tensor frees that of every layer it stands for.
+        layers = self.layers or (allocation.layers if len(allocation.layers) > 1 else ())
+        if layers is not self._section_layers and layers != self._section_layers:
+            self._open(layers)
+        live = self._live[allocation.kind]
+        position = -1 if live[-1] is allocation else live.index(allocation)
+        if position > 0:  # counted from the newest, which holds however many layers came before
+            position -= len(live)
+        del live[position]
+        self._section.events.append((allocation.kind, position))
+
+    def finish(
+        self,
+        parameters: int,
+        trainable_parameters: Dim,
+        warm_up_bytes: int = 0,
+        warnings: tuple[str, ...] = (),
+    ) -> Timeline:
+        self._finished = True
+        loading, first_step, *later = (_unfold(phase) for phase in self._phases)
+        step = later[-1] if later else self._without_lasting(first_step)
+        kinds = list(self._indices)
+        return Timeline(
+            kinds, loading, first_step, step, parameters, trainable_parameters, warm_up_bytes, warnings
+        )
+
+    def _without_lasting(self, step: list[Section]) -> list[Section]:
+        lasting: dict[Section, set[int]] = {}
+        for live in self._live:
+            for allocation in live:
+                lasting.setdefault(allocation.section, set()).add(allocation.event)
+        steady = {
+            section: Section(
+                section.window,
+                [event for index, event in enumerate(section.events) if index not in dropped],
+                section.empties_cache,
+            )
+            for section, dropped in lasting.items()
+        }
+        return [steady.get(section, section) for section in step]
+
+
+def _unfold(recorded: list[tuple[Section, Layers]]) -> list[Section]:
+    """Repeat each layer's section at the place of every layer that it stands for."""
+    sections: list[Section] = []
+    for in_layers, group in groupby(recorded, key=lambda each: bool(each[1])):
+        visits = list(group)
+        if not in_layers or all(len(layers) == 1 for _, layers in visits):
+            sections += [section for section, _ in visits]
+            continue
+        # A pass goes up or down the stack; a section that is entered twice stays in its order.
+        direction = -1 if visits[0][1][0] > visits[-1][1][0] else 1
+        places = [(layer * direction, section) for section, layers in visits for layer in layers]
+        sections += [section for _, section in sorted(places, key=lambda place: place[0])]
+    return [section for section in sections if section.events or section.empties_cache]

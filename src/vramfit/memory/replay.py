@@ -1,0 +1,197 @@
+"""Replays a timeline through the caching allocator, to see whether a card survives it."""
+
+from collections import Counter
+from copy import copy
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+from vramfit.memory.allocator import SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, Block, ExpandablePool, Pool
+from vramfit.memory.peaks import Pricer, Runs, pricer_of, with_frees
+from vramfit.memory.timeline import Event, Point, Section, Timeline
+from vramfit.units import GIB, round_up
+
+# caching_allocator_warmup leaves this much of the card alone.
+_WARM_UP_MARGIN_BYTES = int(1.2 * GIB)
+
+
+@dataclass(frozen=True)
+class Failure:
+    bytes: int
+    label: str
+    window: str
+
+
+@dataclass(frozen=True)
+class Replay:
+    reserved_bytes: int  # the most that the allocator held
+    failure: Failure | None
+    met_limit: bool  # if not, a larger limit changes nothing but the warm-up block
+
+
+class _OutOfMemory(Exception):
+    pass
+
+
+class _Card:
+    """The large pool block by block. The small pool cannot strand much, so it is kept as a total."""
+
+    def __init__(self, pricer: Pricer, limit_bytes: int, expandable: bool) -> None:
+        self.pricer, self.limit_bytes = pricer, limit_bytes
+        self.pool = ExpandablePool(small=False) if expandable else Pool(small=False)
+        self.blocks: list[list[Block]] = [[] for _ in pricer.timeline.kinds]
+        self.small_live = self.small_needed = self.small_reserved = 0
+        self.most_reserved = 0
+        self.met_limit = False
+        self.failure: Failure | None = None
+
+    def clone(self) -> "_Card":
+        twin = copy(self)
+        twin.pool, twin.blocks = self.pool.clone(), [blocks[:] for blocks in self.blocks]
+        return twin
+
+    def _release(self) -> None:
+        self.pool.release()
+        self.small_reserved = self.small_needed
+
+    def _spare_bytes(self) -> int:
+        return self.limit_bytes - self.pool.reserved_bytes - self.small_reserved
+
+    def _note_reserved(self) -> None:
+        self.most_reserved = max(self.most_reserved, self.pool.reserved_bytes + self.small_reserved)
+
+    def grow(self, size: int) -> Block | None:
+        """When cudaMalloc fails, the allocator releases its free segments and tries once more."""
+        if self.pool.growth_bytes(size) > self._spare_bytes():
+            self.met_limit = True
+            self._release()
+            if self.pool.growth_bytes(size) > self._spare_bytes():
+                return None
+        self.pool.grow(size)
+        self._note_reserved()
+        return self.pool.take(size)
+
+    def _hold_small(self, needed: int) -> bool:
+        self.small_needed = round_up(needed, SMALL_SEGMENT_BYTES)
+        self.small_reserved = max(self.small_reserved, self.small_needed)
+        if self._spare_bytes() < 0:
+            self.met_limit = True
+            self._release()
+            if self._spare_bytes() < 0:
+                return False
+        self._note_reserved()
+        return True
+
+    def _fail(self, kind: int, sizes: list[int], section: Section) -> _OutOfMemory:
+        self.failure = Failure(sizes[kind], self.pricer.timeline.kinds[kind].label, section.window)
+        return _OutOfMemory()
+
+    def play(self, runs: Runs, sizes: list[int], thin: bool) -> None:
+        # A small tensor is charged its share of a segment filled with its like.
+        shares = [
+            SMALL_SEGMENT_BYTES // (SMALL_SEGMENT_BYTES // size) if 0 < size <= SMALL_REQUEST_BYTES else 0
+            for size in sizes
+        ]
+        signed_shares = with_frees(shares)
+        visits_left: Counter[Section] = Counter()
+        for section, repeats in runs:
+            visits_left[section] += repeats
+        prepared: dict[Section, tuple[int, int, list[Event], list[Event]]] = {}
+        for section, repeats in runs:
+            first_visit = section not in prepared
+            if first_visit:
+                levels = list(accumulate(self.pricer.changes(section, signed_shares), initial=0))
+                whole = [event for event in section.events if sizes[event[0]] > SMALL_REQUEST_BYTES]
+                thinned = _thinned(whole, sizes) if thin and visits_left[section] > 2 else whole
+                prepared[section] = max(levels), levels[-1], whole, thinned
+            small_rise, small_change, whole, thinned = prepared[section]
+            if section.empties_cache:
+                self._release()
+            visits_left[section] -= repeats
+            for repeat in range(repeats):
+                if small_rise and not self._hold_small(self.small_live + small_rise):
+                    small = (kind for kind, position in section.events if position is None and shares[kind])
+                    raise self._fail(max(small, key=sizes.__getitem__), sizes, section)
+                self.small_live += small_change
+                at_an_end = (first_visit and repeat == 0) or (
+                    repeat == repeats - 1 and not visits_left[section]
+                )
+                self._play_events(whole if at_an_end else thinned, sizes, section)
+
+    def _play_events(self, events: list[Event], sizes: list[int], section: Section) -> None:
+        take, give_back, blocks = self.pool.take, self.pool.give_back, self.blocks
+        for kind, position in events:
+            if position is not None:
+                give_back(blocks[kind].pop(position))
+            elif block := take(sizes[kind]) or self.grow(sizes[kind]):
+                blocks[kind].append(block)
+            else:
+                raise self._fail(kind, sizes, section)
+
+
+def _thinned(events: list[Event], sizes: list[int]) -> list[Event]:
+    """A repeated layer's events, less the temporaries that cannot change where its largest survivor lands.
+
+    The first and last repeats are replayed whole, so the cache still has to hold every temporary at both ends
+    of the stack, where memory is highest. benchmarks/replay.py measures what the shortcut costs.
+    """
+    born: dict[int, list[int]] = {}
+    death_of: dict[int, int] = {}
+    for index, (kind, position) in enumerate(events):
+        if position is None:
+            born.setdefault(kind, []).append(index)
+        elif position < 0 and len(born.get(kind, ())) >= -position:
+            death_of[born[kind].pop(position)] = index
+    survivors = [index for indices in born.values() for index in indices]
+    anchor = max(survivors, key=lambda index: (sizes[events[index][0]], index), default=-1)
+    # A kind that is freed out of order keeps all its events, since those frees count its live tensors.
+    out_of_order = {kind for kind, position in events if position is not None and position != -1}
+    dropped = {
+        index
+        for birth, death in death_of.items()
+        if not birth < anchor < death and events[birth][0] not in out_of_order
+        for index in (birth, death)
+    }
+    return [event for index, event in enumerate(events) if index not in dropped]
+
+
+@lru_cache(maxsize=64)
+def _loaded(timeline: Timeline, rank: int, limit_bytes: int, expandable: bool) -> _Card:
+    pricer = pricer_of(timeline)
+    card = _Card(pricer, limit_bytes, expandable)
+    warm_up = min(timeline.warm_up_bytes, limit_bytes - _WARM_UP_MARGIN_BYTES)
+    if warm_up > SMALL_REQUEST_BYTES and (block := card.grow(warm_up)):
+        card.pool.give_back(block)
+    try:
+        card.play(pricer.loading, pricer.sizes(Point(1, 1, rank)), thin=False)
+    except _OutOfMemory:
+        pass
+    return card
+
+
+def replay(
+    timeline: Timeline,
+    point: Point,
+    limit_bytes: int,
+    *,
+    expandable: bool = False,
+    first_length: int | None = None,
+    outside_bytes: int = 0,
+    thin: bool = True,
+) -> Replay:
+    """Load, take a first step (of `first_length`, if lengths vary), then a steady one.
+
+    `outside_bytes` of the card are taken from the allocator once training starts.
+    """
+    pricer = pricer_of(timeline)
+    card = _loaded(timeline, point.rank, limit_bytes, expandable).clone()
+    card.limit_bytes -= outside_bytes
+    if card.failure is None:
+        try:
+            card.play(
+                pricer.first_step, pricer.sizes(point._replace(length=first_length or point.length)), thin
+            )
+            card.play(pricer.step, pricer.sizes(point), thin)
+        except _OutOfMemory:
+            pass
+    return Replay(card.most_reserved, card.failure, card.met_limit)

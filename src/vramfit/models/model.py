@@ -1,0 +1,18 @@
+"""What a MODEL argument resolves to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vramfit.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    spec: ModelSpec | None  # None where only the tracer can build the architecture
+    config: Mapping[str, Any] | None = field(default=None, compare=False)  # the config.json, if one was read
+    origin: str | None = None  # the folder or Hub id of that config, which is where remote code lives
+    unmodelled: str | None = None  # why there is no spec
+    defaults: Mapping[str, object] = field(default_factory=dict, compare=False)  # run options that it carries
+    warnings: tuple[str, ...] = ()

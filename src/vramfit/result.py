@@ -1,0 +1,69 @@
+"""What `estimate` and `plan` return. Sizes are bytes per GPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vramfit.memory.moments import LiveTensors
+from vramfit.memory.timeline import Point, Timeline
+from vramfit.run.job import Job
+from vramfit.run.options import Run
+
+Verdict = Literal["fits", "tight", "oom"]
+
+
+@dataclass(frozen=True)
+class Workings:
+    """What an estimate was read from. Reports draw on it; it is not part of the public API or the JSON."""
+
+    job: Job
+    timeline: Timeline
+    point: Point
+
+
+def internal() -> Any:
+    return field(repr=False, compare=False, metadata={"internal": True})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    model: str
+    run: Run
+    parameters: int
+    trainable_parameters: int
+    peak_bytes: int
+    peak_name: str
+    step_peak_bytes: int
+    peaks: Mapping[str, int]
+    capacity_bytes: int | None
+    utilization: float | None
+    verdict: Verdict | None
+    failed_allocation_bytes: int | None
+    failed_allocation: str | None  # the label of that tensor
+    failed_in: str | None  # the name of the peak in whose window it fails
+    reserved_bytes: int
+    paged_bytes: int
+    host_bytes: int
+    driver_bytes: int  # on the card but outside PyTorch's allocator, such as NCCL's buffers
+    breakdown: tuple[LiveTensors, ...]  # at the peak, largest first; sums to peak_bytes
+    warnings: tuple[str, ...]
+    workings: Workings = internal()
+
+
+@dataclass(frozen=True)
+class LargestBatch:
+    sequence_len: int
+    batch_size: int | None  # None where no batch of the grid fits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    schema: int = 1
+    model: str
+    capacity_bytes: int
+    configs: tuple[Estimate, ...]
+    # For the rank and targets of `frontier_run`, the nearest in the grid to the usual recipe.
+    frontier: tuple[LargestBatch, ...]
+    frontier_run: Run
+    nearest_miss: Estimate | None  # only when nothing fits
+    warnings: tuple[str, ...]

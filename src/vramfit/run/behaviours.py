@@ -1,0 +1,74 @@
+"""What each release does to memory, by name. Nothing else compares version numbers."""
+
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
+from typing import Any
+
+from vramfit.run.releases import release_of
+from vramfit.run.versions import Versions
+
+
+def _holds(library: str, since: str = "0.0", before: str = "9999.0") -> Any:
+    return field(metadata={"library": library, "since": release_of(since), "before": release_of(before)})
+
+
+@dataclass(frozen=True)
+class Behaviours:
+    # torch
+    fused_adamw_is_stable: bool = _holds("torch", since="2.8")
+    sdpa_takes_grouped_heads: bool = _holds("torch", since="2.5")
+    math_attention_upcasts: bool = _holds("torch", since="2.5")
+    efficient_attention_takes_grouped_heads: bool = _holds("torch", since="2.14")
+    cudnn_attention_comes_first: bool = _holds("torch", since="2.9")
+    blackwell_has_large_workspace: bool = _holds("torch", since="2.11")
+    cublaslt_has_own_workspace: bool = _holds("torch", before="2.11")
+
+    # transformers: loading
+    loading_warms_allocator: bool = _holds("transformers", since="4.50")
+    warm_up_counts_quantized_bytes: bool = _holds("transformers", since="5.0")
+    loading_outruns_quantization: bool = _holds("transformers", since="5.0", before="5.4")
+    # transformers: the model
+    rotary_in_every_layer: bool = _holds("transformers", before="4.43")
+    rotary_keeps_original_frequencies: bool = _holds("transformers", since="5.0")
+    attention_passes_grouped_heads: bool = _holds("transformers", since="4.54")
+    masks_are_boolean: bool = _holds("transformers", since="4.53")
+    model_returns_fp32_logits: bool = _holds("transformers", before="4.46")
+    loss_copies_shifted_logits: bool = _holds("transformers", before="4.49")
+    # transformers: Trainer
+    trainer_prefers_fused_adamw: bool = _holds("transformers", since="4.55")
+    trainer_disables_cache: bool = _holds("transformers", since="5.0")
+    checkpointing_is_nonreentrant: bool = _holds("transformers", since="5.0")
+    checkpointing_makes_inputs_require_grad: bool = _holds("transformers", since="5.0")
+    embeddings_keep_32bit_state: bool = _holds("transformers", since="4.47")
+
+    # peft
+    adapters_are_upcast: bool = _holds("peft", since="0.12")
+    kbit_prep_empties_cache: bool = _holds("peft", since="0.22")
+
+    # bitsandbytes
+    matmul_4bit_keeps_input: bool = _holds("bitsandbytes", before="0.44")
+    matmul_4bit_has_fused_kernel: bool = _holds("bitsandbytes", since="0.50")
+    optimizer_blocks_are_small: bool = _holds("bitsandbytes", since="0.44")
+
+    # TRL
+    trl_prepares_kbit: bool = _holds("trl", before="0.26")
+    trl_leaves_adapters_fp32: bool = _holds("trl", since="0.20", before="0.26")
+    trl_disables_cache: bool = _holds("trl", since="0.20")
+    trl_is_nonreentrant: bool = _holds("trl", since="0.27")
+    trl_measures_accuracy: bool = _holds("trl", since="0.15")
+    trl_measures_entropy: bool = _holds("trl", since="0.22")
+    trl_metrics_copy_logits: bool = _holds("trl", before="1.6")
+    trl_chunks_loss: bool = _holds("trl", since="1.7")
+    trl_fuses_head: bool = _holds("trl", since="1.15")
+    trl_pads_for_cudnn: bool = _holds("trl", since="1.20")
+
+
+@lru_cache(maxsize=64)
+def behaviours_of(versions: Versions) -> Behaviours:
+    spans = {each.name: each.metadata for each in fields(Behaviours)}
+    return Behaviours(
+        **{
+            name: span["since"] <= versions.release(span["library"]) < span["before"]
+            for name, span in spans.items()
+        }
+    )

@@ -1,0 +1,38 @@
+"""Which CUDA kernels a run gets. Both engines follow these facts."""
+
+from vramfit.run.job import Job
+from vramfit.units import KIB, MIB
+
+
+def sdpa_kernel(job: Job, dtype: str, head_size: int, *, masked: bool, grouped: bool, dropout: bool) -> str:
+    """cudnn, flash, efficient or math, as select_sdp_backend in sdp_utils.cpp chooses.
+
+    `grouped` means that the call has enable_gqa set and fewer key-value heads than query heads.
+    """
+    if job.run.attention != "sdpa":
+        return job.run.attention.removeprefix("sdpa_")
+    capability, behaviours = job.capacity.capability, job.behaviours
+    if capability >= (8, 0) and dtype != "fp32":
+        if (
+            capability[0] in (9, 10)
+            and behaviours.cudnn_attention_comes_first
+            and head_size in range(8, 129, 8)
+        ):
+            return "cudnn"
+        # These cards have too little shared memory for flash's backward at some head sizes.
+        cramped = (8, 6) <= capability <= (8, 9) or capability[0] == 12
+        refused = cramped and head_size > 192 and (head_size <= 224 or dropout)
+        if not masked and head_size <= 256 and not refused:
+            return "flash"
+    supported = (dtype != "bf16" or capability >= (8, 0)) and head_size % (4 if dtype == "fp32" else 8) == 0
+    if supported and (not grouped or behaviours.efficient_attention_takes_grouped_heads):
+        return "efficient"
+    return "math"
+
+
+def cublas_workspace_bytes(job: Job) -> int:
+    """One thread's workspace, from CublasHandlePool.cpp. The main and autograd threads each keep one."""
+    major = job.capacity.capability[0]
+    if major == 9 or (major > 9 and job.behaviours.blackwell_has_large_workspace):
+        return 32 * MIB
+    return 2 * 4096 * KIB + 8 * 16 * KIB

@@ -1,0 +1,187 @@
+"""From the options that a user gave to a whole `Run`: defaults, and options that contradict each other."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.errors import VramfitError
+from vramfit.gpus.capacity import Capacity
+from vramfit.models.model import Model
+from vramfit.models.modules import modules_of
+from vramfit.run.behaviours import Behaviours, behaviours_of
+from vramfit.run.job import Job
+from vramfit.run.options import RUN_OPTIONS, Run, parse_options
+from vramfit.run.targets import SWITCHES, require_module, resolve_targets
+from vramfit.run.versions import NEWEST
+
+_AMPERE = (8, 0)  # the first generation with bf16 and FlashAttention-2
+
+_DEFAULTS = {
+    "headroom": 0.05,
+    "method": "qlora",
+    "sequence_len": 1024,
+    "batch_size": 1,
+    "grad_accum": 1,
+    "trainer": "transformers",
+    "attention": "sdpa",
+    "versions": NEWEST,
+    "task": "sft",
+    "gpus": 1,
+    "cpu_offload": "none",
+    "engine": "auto",
+    "trust_remote_code": False,
+}
+
+
+def applies(name: str, method: str) -> bool:
+    methods = RUN_OPTIONS[name].methods
+    return not methods or method in methods
+
+
+def layered(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Parsed options over weaker ones, less the weaker ones that they make meaningless."""
+    method = given.get("method", defaults.get("method", _DEFAULTS["method"]))
+    if "method" not in given:  # asking for a rank asks for a method that has one
+        needs = [RUN_OPTIONS[name].methods for name in given if not applies(name, method)]
+        if needs and "method" in defaults:
+            method = min(needs, key=len)[-1]
+            given = {**given, "method": method}
+    dropped = {name for name in defaults if not applies(name, method)}
+    if "lora_targets" in given:
+        dropped.update(SWITCHES)
+    if any(name in given for name in SWITCHES):
+        dropped.add("lora_targets")
+    if given.get("quant") == "int8":
+        dropped.update(("double_quant", "compute_dtype"))
+    if "gpu" in given:
+        dropped.add("test_set_gpu_mem_capacity")
+    return {name: value for name, value in defaults.items() if name not in dropped} | dict(given)
+
+
+def with_model_defaults(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
+    return layered(parse_options(model.defaults), given)
+
+
+def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
+    """`given` holds parsed options, the model's own defaults included."""
+    run: dict[str, Any] = dict.fromkeys(RUN_OPTIONS) | _DEFAULTS | dict(given)
+    for name in given:
+        if not applies(name, run["method"]):
+            option = RUN_OPTIONS[name]
+            raise VramfitError(
+                f"{option.flag} does not apply to --method {run['method']}. "
+                f"Drop it, or use --method {' or '.join(option.methods)}."
+            )
+    behaviours = behaviours_of(run["versions"])
+    run["gpu"] = capacity.card
+    _default(run, platform=capacity.platform or "linux")
+    _default(run, expandable_segments=run["trainer"] == "axolotl" and run["platform"] == "linux")
+    _resolve_precision(run, capacity)
+    if run["method"] == "qlora":
+        _resolve_quantization(run, behaviours)
+    if run["method"] != "full":
+        run |= resolve_targets(model.spec, given)
+        _resolve_adapters(run, model, behaviours)
+    _resolve_loop(run, capacity, behaviours)
+    _resolve_sharding(run)
+    _resolve_engine(run, model)
+    return Job(model, Run(**run), capacity)
+
+
+def _default(run: dict[str, Any], **defaults: object) -> None:
+    run.update({name: value for name, value in defaults.items() if run[name] is None})
+
+
+def _resolve_precision(run: dict[str, Any], capacity: Capacity) -> None:
+    half = "bf16" if capacity.capability >= _AMPERE else "fp16"
+    _default(run, autocast="none" if run["dtype"] == "fp32" else half)
+    scales_gradients = run["method"] == "full" and run["autocast"] == "fp16"
+    _default(run, dtype="fp32" if scales_gradients else half)
+    if scales_gradients and run["dtype"] != "fp32":
+        raise VramfitError(
+            f"--method full cannot use --dtype {run['dtype']} under fp16 autocast: the gradient scaler "
+            "rejects 16-bit weights. Use --dtype fp32 --autocast fp16, or --autocast none."
+        )
+
+
+def _resolve_quantization(run: dict[str, Any], behaviours: Behaviours) -> None:
+    _default(run, quant="nf4")
+    if run["quant"] != "int8":
+        _default(run, double_quant=True, compute_dtype=run["dtype"])
+    elif run["double_quant"]:
+        raise VramfitError("--double-quant applies to 4-bit weights. Drop it, or use --quant nf4.")
+    else:
+        run["double_quant"] = run["compute_dtype"] = None
+
+    if run["trainer"] == "trl" and behaviours.trl_prepares_kbit:
+        # peft_module_casting_to_bf16 takes back the upcast of all but the norms.
+        _default(run, kbit_prep="norms" if _is_4bit_bf16(run) else "all")
+    else:
+        by_trainer = {"trl": "none", "llamafactory": "none", "axolotl": "norms"}
+        _default(run, kbit_prep=by_trainer.get(run["trainer"], "all"))
+
+
+def _is_4bit_bf16(run: Mapping[str, Any]) -> bool:
+    return run["quant"] in ("nf4", "fp4") and run["autocast"] == "bf16"
+
+
+def _resolve_adapters(run: dict[str, Any], model: Model, behaviours: Behaviours) -> None:
+    _default(run, lora_r=16, lora_dropout=0.0, dora=False, modules_to_save=())
+    quantized = run["method"] == "qlora"
+    if run["trainer"] == "trl" and quantized and run["autocast"] == "bf16":
+        narrowed = _is_4bit_bf16(run) or not behaviours.trl_prepares_kbit
+        if narrowed and not behaviours.trl_leaves_adapters_fp32:
+            _default(run, adapter_dtype="bf16")
+    _default(run, adapter_dtype="fp32" if behaviours.adapters_are_upcast or quantized else run["dtype"])
+    if model.spec is None:
+        return
+    modules = [module for module, _ in modules_of(model.spec).counted()]
+    # Quantized weights cannot be trained.
+    savable = [m for m in modules if not quantized or m.kind != "linear" or m.group == "head"]
+    for name in run["modules_to_save"]:
+        require_module("modules_to_save", name, model.spec, savable)
+
+
+def _resolve_loop(run: dict[str, Any], capacity: Capacity, behaviours: Behaviours) -> None:
+    trl = run["trainer"] == "trl"
+    if run["checkpointing"] in (None, True):
+        nonreentrant = behaviours.checkpointing_is_nonreentrant or (trl and behaviours.trl_is_nonreentrant)
+        run["checkpointing"] = "nonreentrant" if nonreentrant else "reentrant"
+    fused = behaviours.trainer_prefers_fused_adamw and behaviours.fused_adamw_is_stable
+    _default(run, optimizer="adamw_torch_fused" if fused else "adamw_torch")
+    _default(run, keep_logits=run["trainer"] == "manual")
+    if trl and run["task"] == "sft" and behaviours.trl_chunks_loss:
+        _default(run, loss="fused" if behaviours.trl_fuses_head else "chunked")
+    _default(run, loss="full")
+    if run["loss"] in ("fused", "chunked") and "lm_head" in (run["lora_targets"] or ()):
+        raise VramfitError(
+            f"TRL's {run['loss']} loss reads the head's weight directly, so lm_head cannot be a LoRA target. "
+            "Use --modules-to-save lm_head, or --loss full."
+        )
+    if run["attention"] == "flash_attention_2":
+        if capacity.capability < _AMPERE:
+            raise VramfitError(
+                f"--attention flash_attention_2 needs an Ampere or newer card, and {capacity.card} is older. "
+                "Use sdpa."
+            )
+        if run["dtype"] == "fp32" and run["autocast"] == "none":
+            raise VramfitError(
+                "--attention flash_attention_2 cannot run in fp32. Use a 16-bit --dtype or --autocast."
+            )
+
+
+def _resolve_sharding(run: dict[str, Any]) -> None:
+    _default(run, strategy="single" if run["gpus"] == 1 else "ddp")
+    if run["strategy"] == "single" and run["gpus"] > 1:
+        raise VramfitError(f"--strategy single contradicts --gpus {run['gpus']}. Use ddp, fsdp2 or zero3.")
+    if run["cpu_offload"] != "none" and run["strategy"] in ("single", "ddp"):
+        raise VramfitError(
+            f"--cpu-offload {run['cpu_offload']} needs an engine that offloads. "
+            "Use --strategy fsdp, fsdp2, zero2 or zero3."
+        )
+
+
+def _resolve_engine(run: dict[str, Any], model: Model) -> None:
+    if run["engine"] == "auto":
+        run["engine"] = "model" if model.spec else "trace"
+    if run["engine"] == "model" and model.spec is None:
+        raise VramfitError(f"{model.unmodelled} Use --engine trace.")

@@ -1,0 +1,1 @@
+"""Searches over many estimates: the ranked sweep, and fixes."""

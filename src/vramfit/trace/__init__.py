@@ -1,0 +1,1 @@
+"""The reference engine: the installed libraries, run without weights or a GPU."""
