@@ -33,13 +33,9 @@ def _apply(counts: Counter[int], events: list[Event]) -> None:
         counts[kind] += 1 if position is None else -1
 
 
-def _described(
-    timeline: Timeline, point: Point, sizes: list[int], counts: Counter[int]
-) -> tuple[LiveTensors, ...]:
+def _described(timeline: Timeline, point: Point, sizes: list[int], counts: Counter[int]) -> tuple[LiveTensors, ...]:
     tensors = [
-        LiveTensors(
-            kind.label, concrete(kind.shape, point), kind.dtype, kind.category, count, count * sizes[index]
-        )
+        LiveTensors(kind.label, concrete(kind.shape, point), kind.dtype, kind.category, count, count * sizes[index])
         for index, count in counts.items()
         if count and sizes[index]
         for kind in [timeline.kinds[index]]
@@ -57,9 +53,7 @@ def live_at_peak(timeline: Timeline, point: Point, window: str) -> tuple[LiveTen
     else:
         earlier, sections = timeline.loading + timeline.first_step, timeline.step
         live = pricer.resident_bytes(sizes)
-    levels = {
-        section: list(accumulate(pricer.changes(section, signed), initial=0)) for section in set(sections)
-    }
+    levels = {section: list(accumulate(pricer.changes(section, signed), initial=0)) for section in set(sections)}
     rises = {section: max(each) for section, each in levels.items()}
     highest, place = -1, 0
     for index, section in enumerate(sections):

@@ -88,9 +88,7 @@ class Pricer:
         """The most that is held at once outside the allocator, in one place."""
         if place not in self._terms:
             return 0
-        return max(
-            high for _, high in self.highs(self.loading + self.first_step, self.sizes(point, place), 0)
-        )
+        return max(high for _, high in self.highs(self.loading + self.first_step, self.sizes(point, place), 0))
 
 
 def with_frees(sizes: list[int]) -> list[int]:

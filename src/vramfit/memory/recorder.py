@@ -89,9 +89,7 @@ class Recorder:
         loading, first_step, *later = (_unfold(phase) for phase in self._phases)
         step = later[-1] if later else self._without_lasting(first_step)
         kinds = list(self._indices)
-        return Timeline(
-            kinds, loading, first_step, step, parameters, trainable_parameters, warm_up_bytes, warnings
-        )
+        return Timeline(kinds, loading, first_step, step, parameters, trainable_parameters, warm_up_bytes, warnings)
 
     def _without_lasting(self, step: list[Section]) -> list[Section]:
         lasting: dict[Section, set[int]] = {}

@@ -1,6 +1,7 @@
 """Replays a timeline through the caching allocator, to see whether a card survives it."""
 
 from collections import Counter
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,7 +27,6 @@ class Failure:
 class Replay:
     reserved_bytes: int  # the most that the allocator held
     failure: Failure | None
-    met_limit: bool  # if not, a larger limit changes nothing but the warm-up block
 
 
 class _OutOfMemory(Exception):
@@ -42,7 +42,6 @@ class _Card:
         self.blocks: list[list[Block]] = [[] for _ in pricer.timeline.kinds]
         self.small_live = self.small_needed = self.small_reserved = 0
         self.most_reserved = 0
-        self.met_limit = False
         self.failure: Failure | None = None
 
     def clone(self) -> "_Card":
@@ -63,7 +62,6 @@ class _Card:
     def grow(self, size: int) -> Block | None:
         """When cudaMalloc fails, the allocator releases its free segments and tries once more."""
         if self.pool.growth_bytes(size) > self._spare_bytes():
-            self.met_limit = True
             self._release()
             if self.pool.growth_bytes(size) > self._spare_bytes():
                 return None
@@ -75,7 +73,6 @@ class _Card:
         self.small_needed = round_up(needed, SMALL_SEGMENT_BYTES)
         self.small_reserved = max(self.small_reserved, self.small_needed)
         if self._spare_bytes() < 0:
-            self.met_limit = True
             self._release()
             if self._spare_bytes() < 0:
                 return False
@@ -113,9 +110,7 @@ class _Card:
                     small = (kind for kind, position in section.events if position is None and shares[kind])
                     raise self._fail(max(small, key=sizes.__getitem__), sizes, section)
                 self.small_live += small_change
-                at_an_end = (first_visit and repeat == 0) or (
-                    repeat == repeats - 1 and not visits_left[section]
-                )
+                at_an_end = (first_visit and repeat == 0) or (repeat == repeats - 1 and not visits_left[section])
                 self._play_events(whole if at_an_end else thinned, sizes, section)
 
     def _play_events(self, events: list[Event], sizes: list[int], section: Section) -> None:
@@ -162,10 +157,8 @@ def _loaded(timeline: Timeline, rank: int, limit_bytes: int, expandable: bool) -
     warm_up = min(timeline.warm_up_bytes, limit_bytes - _WARM_UP_MARGIN_BYTES)
     if warm_up > SMALL_REQUEST_BYTES and (block := card.grow(warm_up)):
         card.pool.give_back(block)
-    try:
+    with suppress(_OutOfMemory):
         card.play(pricer.loading, pricer.sizes(Point(1, 1, rank)), thin=False)
-    except _OutOfMemory:
-        pass
     return card
 
 
@@ -187,11 +180,7 @@ def replay(
     card = _loaded(timeline, point.rank, limit_bytes, expandable).clone()
     card.limit_bytes -= outside_bytes
     if card.failure is None:
-        try:
-            card.play(
-                pricer.first_step, pricer.sizes(point._replace(length=first_length or point.length)), thin
-            )
+        with suppress(_OutOfMemory):
+            card.play(pricer.first_step, pricer.sizes(point._replace(length=first_length or point.length)), thin)
             card.play(pricer.step, pricer.sizes(point), thin)
-        except _OutOfMemory:
-            pass
-    return Replay(card.most_reserved, card.failure, card.met_limit)
+    return Replay(card.most_reserved, card.failure)

@@ -71,8 +71,7 @@ class ModelSpec:
     def __post_init__(self) -> None:
         if self.num_query_heads % self.num_kv_heads:
             raise VramfitError(
-                f"num_query_heads ({self.num_query_heads}) must be a multiple of "
-                f"num_kv_heads ({self.num_kv_heads})."
+                f"num_query_heads ({self.num_query_heads}) must be a multiple of num_kv_heads ({self.num_kv_heads})."
             )
         if not self.layer_pattern or set(self.layer_pattern) - {"s", "f"}:
             raise VramfitError("layer_pattern must be made of the letters s (sliding) and f (full).")

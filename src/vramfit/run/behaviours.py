@@ -67,8 +67,5 @@ class Behaviours:
 def behaviours_of(versions: Versions) -> Behaviours:
     spans = {each.name: each.metadata for each in fields(Behaviours)}
     return Behaviours(
-        **{
-            name: span["since"] <= versions.release(span["library"]) < span["before"]
-            for name, span in spans.items()
-        }
+        **{name: span["since"] <= versions.release(span["library"]) < span["before"] for name, span in spans.items()}
     )

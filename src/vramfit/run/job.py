@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vramfit.gpus.capacity import Capacity
+from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.run.behaviours import Behaviours, behaviours_of
 from vramfit.run.options import Run
@@ -17,6 +18,14 @@ class Job:
     @property
     def behaviours(self) -> Behaviours:
         return behaviours_of(self.run.versions)
+
+    @property
+    def point(self) -> Point:
+        return Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0)
+
+    @property
+    def lengths_vary(self) -> bool:
+        return self.run.padded is not False
 
     @property
     def uses_cache(self) -> bool:

@@ -13,11 +13,7 @@ def sdpa_kernel(job: Job, dtype: str, head_size: int, *, masked: bool, grouped: 
         return job.run.attention.removeprefix("sdpa_")
     capability, behaviours = job.capacity.capability, job.behaviours
     if capability >= (8, 0) and dtype != "fp32":
-        if (
-            capability[0] in (9, 10)
-            and behaviours.cudnn_attention_comes_first
-            and head_size in range(8, 129, 8)
-        ):
+        if capability[0] in (9, 10) and behaviours.cudnn_attention_comes_first and head_size in range(8, 129, 8):
             return "cudnn"
         # These cards have too little shared memory for flash's backward at some head sizes.
         cramped = (8, 6) <= capability <= (8, 9) or capability[0] == 12

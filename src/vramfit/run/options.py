@@ -66,9 +66,7 @@ _attention = choice(
     *("sdpa", "eager", "flash_attention_2", "sdpa_efficient", "sdpa_math"),
     aliases={"flash": "flash_attention_2", "fa2": "flash_attention_2"},
 )
-_trainer = choice(
-    "transformers", "trl", "axolotl", "llamafactory", "manual", aliases={"llama_factory": "llamafactory"}
-)
+_trainer = choice("transformers", "trl", "axolotl", "llamafactory", "manual", aliases={"llama_factory": "llamafactory"})
 _strategy = choice("single", "ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3", aliases={"fsdp1": "fsdp"})
 _names = list_of(values.text)
 

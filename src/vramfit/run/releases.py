@@ -43,8 +43,7 @@ def release_of(version: str) -> Release:
 
 RELEASES: dict[str, dict[Release, date]] = {
     library: {
-        release_of(version): date.fromisoformat(day)
-        for version, day in (entry.split("=") for entry in entries.split())
+        release_of(version): date.fromisoformat(day) for version, day in (entry.split("=") for entry in entries.split())
     }
     for library, entries in _FIRST_UPLOADS.items()
 }

@@ -160,13 +160,10 @@ def _resolve_loop(run: dict[str, Any], capacity: Capacity, behaviours: Behaviour
     if run["attention"] == "flash_attention_2":
         if capacity.capability < _AMPERE:
             raise VramfitError(
-                f"--attention flash_attention_2 needs an Ampere or newer card, and {capacity.card} is older. "
-                "Use sdpa."
+                f"--attention flash_attention_2 needs an Ampere or newer card, and {capacity.card} is older. Use sdpa."
             )
         if run["dtype"] == "fp32" and run["autocast"] == "none":
-            raise VramfitError(
-                "--attention flash_attention_2 cannot run in fp32. Use a 16-bit --dtype or --autocast."
-            )
+            raise VramfitError("--attention flash_attention_2 cannot run in fp32. Use a 16-bit --dtype or --autocast.")
 
 
 def _resolve_sharding(run: dict[str, Any]) -> None:

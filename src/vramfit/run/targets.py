@@ -49,9 +49,7 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any]) -> dict[st
                 f"{flag(name)} {str(given[name]).lower()} contradicts --lora-targets {','.join(named)}. "
                 "Give the names or the switches."
             )
-    return {"lora_targets": tuple(dict.fromkeys(targets))} | {
-        name: group in groups for name, group in SWITCHES.items()
-    }
+    return {"lora_targets": tuple(dict.fromkeys(targets))} | {name: group in groups for name, group in SWITCHES.items()}
 
 
 def require_module(option: str, name: str, spec: ModelSpec, modules: list[Module]) -> None:

@@ -10,9 +10,7 @@ from vramfit.errors import did_you_mean, quoted
 from vramfit.run import values
 from vramfit.run.releases import RELEASES, Release, release_of
 
-_PIN = re.compile(
-    r"([\w-]+)(?:==?|:|@)v?(\d{1,4})(\.\d{1,4})?(\.\d{1,4})?(?:[.+-]?[a-z*][\w.+*-]*)?", re.ASCII
-)
+_PIN = re.compile(r"([\w-]+)(?:==?|:|@)v?(\d{1,4})(\.\d{1,4})?(\.\d{1,4})?(?:[.+-]?[a-z*][\w.+*-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
