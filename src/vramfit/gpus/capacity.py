@@ -1,7 +1,10 @@
 """How much memory a run may use: simulated, from the card table, or measured."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
+
+from vramfit.gpus.cards import find_card
 
 # Kernels follow an A100's when no card is named.
 DEFAULT_CAPABILITY = (8, 0)
@@ -15,3 +18,24 @@ class Capacity:
     capability: tuple[int, int] = DEFAULT_CAPABILITY
     platform: str | None = None  # known only when measured
     held_by_others_bytes: int = 0
+
+
+@lru_cache(maxsize=256)
+def capacity_for(gpu: str | None, simulated_bytes: int | None) -> Capacity:
+    """With both, the size is the simulated one and the kernels are the card's."""
+    if gpu is not None:
+        card = find_card(gpu)
+        if simulated_bytes is None:
+            return Capacity("table", card.free_bytes, card.name, card.capability)
+        return Capacity("simulated", simulated_bytes, card.name, card.capability)
+    if simulated_bytes is not None:
+        return Capacity("simulated", simulated_bytes)
+
+    from vramfit.gpus.driver import host_platform, read_gpu
+
+    reading = read_gpu()
+    if reading is None:
+        return Capacity("none", None)
+    return Capacity(
+        "measured", reading.free_bytes, reading.name, reading.capability, host_platform(), reading.held_by_others_bytes
+    )

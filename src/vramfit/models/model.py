@@ -16,3 +16,4 @@ class Model:
     unmodelled: str | None = None  # why there is no spec
     defaults: Mapping[str, object] = field(default_factory=dict, compare=False)  # run options that it carries
     warnings: tuple[str, ...] = ()
+    dataset_bytes: int | None = None  # a data set that the file mentions; it sits in host memory

@@ -7,12 +7,14 @@ from typing import Literal
 
 from vramfit.models.spec import ModelSpec
 
+Kind = Literal["linear", "embedding", "norm", "tensor"]  # tensor: a bare parameter or a convolution
+
 
 @dataclass(frozen=True)
 class Module:
     role: str  # what the layers call it, whatever the family does
     path: str  # the end of its dotted name, which is what peft matches
-    kind: Literal["linear", "embedding", "norm"]
+    kind: Kind
     group: Literal["embedding", "attention", "mlp", "head", "other"]
     shape: tuple[int, ...]  # of the weight: outputs × inputs, or rows × width
     bias: bool = False
@@ -37,10 +39,12 @@ class Modules:
     layer: tuple[Module, ...]  # each of the `num_layers`
     after: tuple[Module, ...]
     num_layers: int
+    unused: tuple[tuple[Module, int], ...] = ()  # loaded but never run on text, each with its count
 
     def counted(self) -> list[tuple[Module, int]]:
         """Each distinct module, with how many of it the model has."""
         return [
+            *self.unused,
             *((module, 1) for module in self.before),
             *((module, self.num_layers) for module in self.layer),
             *((module, 1) for module in self.after),
@@ -93,17 +97,43 @@ def _layer_norms(spec: ModelSpec) -> list[Module]:
     return [_norm(role, path, spec.model_dim) for role, path in paths.items()]
 
 
+def _vision(spec: ModelSpec) -> list[tuple[Module, int]]:
+    """SiglipVisionModel without its pooling head, and Gemma3MultiModalProjector."""
+    if (tower := spec.vision_tower) is None:
+        return []
+    width, patch, layers = tower.model_dim, tower.patch_size, tower.num_layers
+    positions = (tower.image_size // patch) ** 2
+
+    def module(path: str, kind: Kind, *shape: int, bias: bool = True) -> Module:
+        return Module("vision_" + path.rpartition(".")[2], path, kind, "other", shape, bias)
+
+    return [
+        (module("embeddings.patch_embedding", "tensor", width, tower.num_channels, patch, patch), 1),
+        (module("embeddings.position_embedding", "embedding", positions, width, bias=False), 1),
+        (module("layer_norm1", "norm", width), layers),
+        *((module(f"self_attn.{name}_proj", "linear", width, width), layers) for name in ("k", "v", "q", "out")),
+        (module("layer_norm2", "norm", width), layers),
+        (module("mlp.fc1", "linear", tower.mlp_dim, width), layers),
+        (module("mlp.fc2", "linear", width, tower.mlp_dim), layers),
+        (module("post_layernorm", "norm", width), 1),
+        (module("multi_modal_projector.mm_input_projection_weight", "tensor", width, spec.model_dim, bias=False), 1),
+        (module("multi_modal_projector.mm_soft_emb_norm", "norm", width, bias=False), 1),
+    ]
+
+
 @lru_cache(maxsize=256)
 def modules_of(spec: ModelSpec) -> Modules:
     table = (spec.vocab_size, spec.model_dim)
+    decoder = "language_model" if spec.vision_tower else "model"
     return Modules(
-        before=(Module("embed", "model.embed_tokens", "embedding", "embedding", table),),
+        before=(Module("embed", f"{decoder}.embed_tokens", "embedding", "embedding", table),),
         layer=(*_attention(spec), *_mlp(spec), *_layer_norms(spec)),
         after=(
-            _norm("final_norm", "model.norm", spec.model_dim),
+            _norm("final_norm", f"{decoder}.norm", spec.model_dim),
             Module("head", "lm_head", "linear", "head", table, tied=spec.tied_embeddings),
         ),
         num_layers=spec.num_layers,
+        unused=tuple(_vision(spec)),
     )
 
 

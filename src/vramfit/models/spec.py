@@ -20,6 +20,19 @@ def _probability() -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
+class VisionTower:
+    """The SigLIP encoder of a multimodal checkpoint. Text never passes through it, but it is loaded."""
+
+    num_layers: int = _count(MAX_LAYERS)
+    model_dim: int = _count()
+    mlp_dim: int = _count()
+    num_heads: int = _count()
+    image_size: int = _count(2**16)
+    patch_size: int = _count(2**16)
+    num_channels: int = _count(2**8, default=3)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     name: str
     model_type: str = "llama"  # transformers' name for the family
@@ -67,6 +80,12 @@ class ModelSpec:
     embedding_scale: bool = False
     residual_scale: bool = False
     logit_scale: bool = False
+
+    supports_sdpa: bool = True  # the class's _supports_sdpa in the newest transformers
+    use_cache: bool = True  # the config asks the forward pass to fill a key-value cache
+    checkpoint_dtype: Literal["bf16", "fp16", "fp32"] | None = None  # of the saved weights, where the config says
+    prequantized: bool = False  # the saved weights are already in bitsandbytes' format
+    vision_tower: VisionTower | None = None
 
     def __post_init__(self) -> None:
         if self.num_query_heads % self.num_kv_heads:

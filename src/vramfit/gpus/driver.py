@@ -1,0 +1,126 @@
+"""Asking this machine's driver about the GPU that a run would use: the first visible one."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vramfit.errors import VramfitError
+from vramfit.gpus.cards import assumed_context, matching_cards
+
+# The driver's device on Linux, and its stand-in under WSL.
+_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    capability: tuple[int, int]
+    free_bytes: int  # to PyTorch, once the run's own context exists
+    held_by_others_bytes: int
+
+
+def host_platform() -> str:
+    """WSL counts as Windows, whose driver it uses."""
+    if sys.platform == "win32" or "microsoft" in os.uname().release.lower():
+        return "windows"
+    return "linux"
+
+
+def read_gpu() -> Reading | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if not re.fullmatch(r"\d{1,9}|(GPU|MIG)-.+", visible, re.ASCII):
+        return None  # CUDA stops at the first entry that names no device, such as -1 or nothing
+    # NVML goes first, before torch makes a context that it would count as someone else's.
+    try:
+        nvml, ambiguity = _read_nvml(visible), None
+    except VramfitError as error:
+        nvml, ambiguity = None, error
+    # Importing torch takes seconds, so it needs a sign of a GPU.
+    if nvml or ambiguity or "torch" in sys.modules or any(map(os.path.exists, _DEVICE_FILES)):
+        reading = _read_torch()
+        if reading and nvml and reading.name == nvml.name:
+            return replace(reading, held_by_others_bytes=nvml.held_by_others_bytes)
+        if reading:
+            return reading
+    if ambiguity:
+        raise ambiguity
+    return nvml
+
+
+def _context_bytes(name: str, capability: tuple[int, int]) -> int:
+    return max((card.context_bytes for card in matching_cards(name)), default=assumed_context(capability)[0])
+
+
+def _read_torch() -> Reading | None:
+    if "torch" not in sys.modules and not _has_cuda_build():
+        return None
+    try:
+        import torch
+
+        # A ROCm build answers through torch.cuda too, but has other kernels.
+        if not torch.cuda.is_available() or getattr(torch.version, "hip", None):
+            return None
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    except (ImportError, OSError, RuntimeError):  # a broken install, or a card too full for a context
+        return None
+    held_bytes = total_bytes - free_bytes - _context_bytes(name, (major, minor))
+    return Reading(name, (major, minor), free_bytes, max(0, held_bytes))
+
+
+def _has_cuda_build() -> bool:
+    package = find_spec("torch")
+    if package is None or package.origin is None:
+        return False
+    version = Path(package.origin).with_name("version.py")
+    return not (version.is_file() and re.search(r"^cuda\b.*= None", version.read_text("utf-8"), re.MULTILINE))
+
+
+def _read_nvml(visible: str) -> Reading | None:
+    try:
+        import pynvml as nvml
+    except ImportError:
+        return None
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:
+        return None
+    try:
+        device = _nvml_device(nvml, visible)
+        if device is None:
+            return None
+        # A MIG slice has memory of its own, and its parent's kernels.
+        parent = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device) if visible.startswith("MIG-") else device
+        name, (major, minor) = nvml.nvmlDeviceGetName(parent), nvml.nvmlDeviceGetCudaComputeCapability(parent)
+        try:
+            memory = nvml.nvmlDeviceGetMemoryInfo(device, nvml.nvmlMemory_v2)
+        except nvml.NVMLError:  # an older driver, which counts its own reservation as used
+            memory = nvml.nvmlDeviceGetMemoryInfo(device)
+        return Reading(name, (major, minor), max(0, memory.free - _context_bytes(name, (major, minor))), memory.used)
+    except nvml.NVMLError:
+        return None
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _nvml_device(nvml: Any, visible: str) -> Any:
+    """NVML itself ignores CUDA_VISIBLE_DEVICES."""
+    if visible.startswith("MIG-"):
+        return nvml.nvmlDeviceGetHandleByUUID(visible)
+    devices = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
+    if visible.startswith("GPU-"):  # any prefix that is unique
+        named = [device for device in devices if nvml.nvmlDeviceGetUUID(device).startswith(visible)]
+        return named[0] if len(named) == 1 else None
+    if int(visible) >= len(devices):
+        return None
+    names = list(dict.fromkeys(nvml.nvmlDeviceGetName(device) for device in devices))
+    if len(names) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        raise VramfitError(
+            f"This machine's GPUs differ ({', '.join(names)}), and CUDA may number them unlike nvidia-smi, so device "
+            f"{visible} could be any of them. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, here and for the run, or use --gpu."
+        )
+    return devices[int(visible)]

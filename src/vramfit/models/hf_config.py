@@ -1,0 +1,200 @@
+"""Between transformers' config.json and a spec, in both directions, by the table of families."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.errors import VramfitError, quoted
+from vramfit.models.families import FAMILIES, MULTIMODAL, SIGLIP, Config, Family
+from vramfit.models.schema import load_spec
+from vramfit.models.spec import ModelSpec
+
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_new",
+    "relu": "relu",
+}
+_LAYER_TYPES = {"sliding_attention": "s", "full_attention": "f"}
+# A spec records only that a cap exists, so a config written from one takes Gemma 2's values.
+_SOFT_CAPS = {"attention_softcap": 50.0, "logit_softcap": 30.0}
+# Each keeps tensors alive that a plain run frees.
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
+# These say nothing about the modules that transformers builds.
+_DESCRIPTIVE = ("name", "hub_id", "source", "aliases", "prequantized")
+
+
+class Unmodelled(VramfitError):
+    """A sound config that a spec cannot hold. The tracer may still build it."""
+
+
+def spec_of(config: Config, name: str) -> ModelSpec:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise VramfitError('it has no "model_type". Add the one from the checkpoint\'s config.json.')
+    values: dict[str, Any] = {
+        "name": name,
+        "model_type": model_type,
+        "checkpoint_dtype": DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
+        "prequantized": bool(config.get("quantization_config")),
+    }
+    family = FAMILIES.get(MULTIMODAL.get(model_type, model_type))
+    if family is None:
+        raise Unmodelled(f"vramfit has no built-in model of {name}'s architecture, {quoted(model_type)}.")
+    labels = dict(family.keys)
+    text = {**family.defaults, **config}
+    if model_type in MULTIMODAL:
+        text = {**family.defaults, **section(config, "text_config")}
+        text["tie_word_embeddings"] = config.get("tie_word_embeddings", True)  # the outer class owns the head
+        values["vision_tower"] = _read_keys(SIGLIP, {**SIGLIP.defaults, **section(config, "vision_config")}, name)
+        labels |= {f"vision_tower.{field}": f"vision_config.{key}" for field, key in SIGLIP.keys.items()}
+    values |= {**family.fixed, **_read_keys(family, text, name)}
+    _fill_heads(values)
+    if family.window_switch and not text.get(family.window_switch):
+        values.pop("sliding_window", None)
+    spec = load_spec(values, labels)
+    if family.partial_rotary:
+        spec = dataclasses.replace(spec, rotary_dim=_rotary_dim(text, spec.head_size))
+    if family.slides and spec.sliding_window:
+        pattern = _layer_pattern(family, text, spec)
+        changes: dict[str, Any] = {"layer_pattern": pattern} if "s" in pattern else {"sliding_window": None}
+        spec = dataclasses.replace(spec, **changes)
+    return spec
+
+
+def section(config: Config, key: str) -> Config:
+    value = config.get(key) or {}
+    if not isinstance(value, Mapping):
+        raise VramfitError(f"{key} is {quoted(value)}: must be a JSON object, {{...}}.")
+    return value
+
+
+def _read_keys(family: Family, config: Config, name: str) -> dict[str, Any]:
+    def unmodelled(key: str) -> Unmodelled:
+        return Unmodelled(f"{name} sets {key} to {quoted(config[key])}, which vramfit's built-in model lacks.")
+
+    for key in (*family.unmodelled, *_EXTRA_OUTPUTS):
+        if config.get(key):
+            raise unmodelled(key)
+    values = {field: config[key] for field, key in family.keys.items() if config.get(key) is not None}
+    if "activation" in values:
+        activation = str(values["activation"])
+        values["activation"] = _ACTIVATIONS.get(family.renamed_activations.get(activation, activation))
+        if values["activation"] is None:
+            raise unmodelled(family.keys["activation"])
+    return values | {field: True for field in _SOFT_CAPS if field in values}
+
+
+def _fill_heads(values: dict[str, Any]) -> None:
+    """What a null num_key_value_heads or head_dim means. Nonsense is left for the schema to name."""
+    try:
+        head_size = max(1, int(values["model_dim"]) // int(values["num_query_heads"]))
+        heads = max(1, int(values["num_query_heads"]))
+    except (KeyError, TypeError, ValueError, ArithmeticError):
+        head_size = heads = 1
+    values.setdefault("num_kv_heads", heads)
+    values.setdefault("head_size", head_size)
+
+
+def _rotary_dim(config: Config, head_size: int) -> int:
+    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
+    factor = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
+    if not isinstance(factor, int | float) or not 1 <= factor * head_size <= head_size:
+        raise VramfitError(f"partial_rotary_factor is {quoted(factor)}: must be above 0 and at most 1.")
+    return int(head_size * factor)
+
+
+def _layer_pattern(family: Family, config: Config, spec: ModelSpec) -> str:
+    """The shortest run of letters that repeats to give every layer."""
+    assert family.slides
+    kinds = config.get("layer_types")
+    if kinds is None:
+        try:
+            letters = "".join("s" if family.slides(config, layer) else "f" for layer in range(spec.num_layers))
+        except (TypeError, ArithmeticError):
+            raise VramfitError("max_window_layers and sliding_window_pattern must be whole numbers above 0.") from None
+    elif not isinstance(kinds, list) or len(kinds) != spec.num_layers:
+        raise VramfitError(f"layer_types must list one type for each of the {spec.num_layers} layers.")
+    elif strange := [kind for kind in kinds if str(kind) not in _LAYER_TYPES]:
+        raise Unmodelled(f"{spec.name} has layers of type {quoted(strange[0])}, which vramfit's built-in model lacks.")
+    else:
+        letters = "".join(_LAYER_TYPES[kind] for kind in kinds)
+    return next(letters[:n] for n in range(1, len(letters) + 1) if letters.startswith(letters[n:]))
+
+
+def config_of(spec: ModelSpec) -> dict[str, Any]:
+    """A config.json from which transformers builds this spec's model, unquantized."""
+    text_type = MULTIMODAL.get(spec.model_type, spec.model_type)
+    family = FAMILIES.get(text_type)
+    if family is None:
+        raise VramfitError(
+            f"{spec.name} has model_type {quoted(spec.model_type)}. "
+            f"To build it in transformers, use one of {', '.join([*FAMILIES, *MULTIMODAL])}."
+        )
+    if family.heads_divide_width and spec.model_dim % spec.num_query_heads:
+        raise VramfitError(
+            f"transformers cannot build {spec.name}: a {spec.model_type} model needs a model_dim ({spec.model_dim}) "
+            f"that num_query_heads ({spec.num_query_heads}) divides."
+        )
+    config = {"model_type": text_type, **_write_keys(family, spec)}
+    if spec.model_type in MULTIMODAL:
+        vision = {key: getattr(spec.vision_tower, field, None) for field, key in SIGLIP.keys.items()}
+        config = {
+            "model_type": spec.model_type,
+            "text_config": config,
+            "vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False, **vision},
+            "tie_word_embeddings": spec.tied_embeddings,
+        }
+        if spec.vision_tower is None:
+            raise VramfitError(f"{spec.name} has no vision_tower, so set its model_type to {text_type}.")
+        # The projector pools the patches down to this many tokens, and cannot pool up.
+        config["mm_tokens_per_image"] = min(256, (spec.vision_tower.image_size // spec.vision_tower.patch_size) ** 2)
+    if spec.checkpoint_dtype:
+        config["torch_dtype"] = _first_key(DTYPES, spec.checkpoint_dtype)
+    _require_same(spec, spec_of(config, spec.name))
+    return config
+
+
+def _write_keys(family: Family, spec: ModelSpec) -> dict[str, Any]:
+    values = {field: getattr(spec, field) for field in family.keys}
+    values["activation"] = _first_key(_ACTIVATIONS, spec.activation)
+    values |= {field: cap if values[field] else None for field, cap in _SOFT_CAPS.items() if field in values}
+    config = {key: values[field] for field, key in family.keys.items()}
+    config["pad_token_id"] = 0  # a family's default can lie outside a small vocabulary
+    if family.window_switch:
+        config[family.window_switch] = spec.sliding_window is not None
+    elif family.slides and spec.sliding_window is None:
+        del config["sliding_window"]  # Gemma builds its sliding mask even when no layer uses it
+    if family.slides:
+        letters = ("s" if spec.slides(layer) else "f" for layer in range(spec.num_layers))
+        config["layer_types"] = [_first_key(_LAYER_TYPES, letter) for letter in letters]
+    if family.partial_rotary and spec.rotary_dim and spec.rotary_dim < spec.head_size:
+        factor = spec.rotary_dim / spec.head_size
+        exact = int(spec.head_size * factor) == spec.rotary_dim
+        config["partial_rotary_factor"] = factor if exact else (spec.rotary_dim + 0.5) / spec.head_size
+    return config
+
+
+def _first_key(table: Mapping[str, str], value: str) -> str:
+    return next(key for key in table if table[key] == value)
+
+
+def _require_same(spec: ModelSpec, built: ModelSpec) -> None:
+    def features(spec: ModelSpec) -> dict[str, Any]:
+        windows = [spec.sliding_window if spec.slides(layer) else None for layer in range(spec.num_layers)]
+        return vars(spec) | dict.fromkeys(_DESCRIPTIVE) | {"sliding_window": any(windows), "layer_pattern": windows}
+
+    wanted, got = features(spec), features(built)
+    differences = [
+        f"{field}={quoted(getattr(built, field))}, not {quoted(getattr(spec, field))}"
+        for field in wanted
+        if wanted[field] != got[field]
+    ]
+    if differences:
+        raise VramfitError(
+            f"transformers cannot build {spec.name}: its {spec.model_type} model has {'; '.join(differences)}. "
+            "Change those fields or the model_type."
+        )

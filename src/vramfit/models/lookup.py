@@ -1,0 +1,70 @@
+"""From the MODEL argument to a model: a path, then the catalog, then the Hub."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from vramfit.errors import VramfitError, did_you_mean, quoted
+from vramfit.models.catalog import find_model, known_names
+from vramfit.models.documents import read_model
+from vramfit.models.model import Model
+from vramfit.models.spec_file import overridden
+
+
+def load_model(name: str, overrides: Sequence[str] = ()) -> Model:
+    """`overrides` are `--set` strings, such as `num_layers=16`."""
+    model = _find(name.strip())
+    if not overrides:
+        return model
+    if model.spec is None:
+        raise VramfitError(f"--set changes a spec, and there is none. {model.unmodelled} Edit its config.json instead.")
+    return dataclasses.replace(model, spec=overridden(model.spec, overrides), config=None, origin=None)
+
+
+def _find(name: str) -> Model:
+    if not name or not name.isprintable():
+        raise VramfitError(f"{quoted(name)} is not a model's name. `vramfit models` lists the catalog.")
+    # os.path, unlike pathlib, answers False for a name that is too long or may not be read.
+    path = Path(os.path.expanduser(name))
+    is_folder = os.path.isdir(path)
+    if is_folder and os.path.exists(path / "config.json"):
+        return read_model(path / "config.json", path.resolve().name)
+    if not is_folder and os.path.exists(path):
+        return read_model(path)
+    name = name.removeprefix("https://huggingface.co/")
+    if model := find_model(name):
+        return model
+    if is_folder:
+        if os.path.exists(path / "adapter_config.json"):
+            return read_model(path / "adapter_config.json")
+        raise VramfitError(f"The folder {path} has no config.json. Name a checkpoint's folder or a spec file.")
+    return _from_hub(name)
+
+
+def _from_hub(name: str) -> Model:
+    from vramfit.models.hub import fetch_config, is_hub_id
+
+    reason = "there is no such file."
+    if is_hub_id(name) and not name.lower().endswith(".json"):
+        try:
+            config = fetch_config(name)
+        except VramfitError as error:
+            reason = str(error)
+        else:
+            return read_model(config, name, origin=name)
+    raise VramfitError(
+        f"{quoted(name)} is not in the catalog, and {reason}{_near_names(name)} "
+        "Give the path of a local config.json, or see `vramfit models`."
+    )
+
+
+def _near_names(name: str) -> str:
+    from difflib import get_close_matches
+
+    names = known_names()
+    if "/" in name:
+        return did_you_mean(name.removesuffix(".json"), names)
+    by_tail = {known.rpartition("/")[2].lower(): known for known in reversed(names)}
+    near = get_close_matches(name.lower().removesuffix(".json")[:200], by_tail)
+    return f" Did you mean {' or '.join(by_tail[tail] for tail in near)}?" if near else ""
