@@ -1,0 +1,53 @@
+"""What trainers and habit call our options. These are never accepted, only recognised, to name the right word."""
+
+import re
+from collections.abc import Collection
+
+_ALIASES = {
+    "model": "model_name model_id model_name_or_path model_path base_model hub_id",
+    "sequence_len": "seq seq_len seq_length sequence sequence_length length len max_len max_length max_seq_len "
+    "max_seq_length cutoff_len context context_len context_length ctx block_size tokens",
+    "batch_size": "batch bs bsz mbs micro_batch micro_batch_size train_batch_size per_device_batch_size "
+    "per_device_train_batch_size",
+    "eval_batch_size": "per_device_eval_batch_size",
+    "lora_r": "r rank lora_rank",
+    "lora_targets": "targets target_modules lora_target lora_target_modules",
+    "lora_dropout": "dropout",
+    "dora": "use_dora peft_use_dora",
+    "method": "adapter finetuning_type",
+    "grad_accum": "accum accumulation gradient_accumulation gradient_accumulation_steps grad_accum_steps",
+    "checkpointing": "gradient_checkpointing grad_checkpointing activation_checkpointing grad_ckpt",
+    "optimizer": "optim opt",
+    "attention": "attn attn_impl attn_implementation flash_attn flash_attention",
+    "dtype": "torch_dtype precision",
+    "autocast": "mixed_precision amp bf16 fp16",
+    "quant": "quantization quant_type quantization_bit bits load_in_4bit load_in_8bit bnb_4bit_quant_type",
+    "double_quant": "double_quantization bnb_4bit_use_double_quant",
+    "compute_dtype": "bnb_4bit_compute_dtype",
+    "gpu": "card device gpu_name gpu_type gpu_model",
+    "gpus": "num_gpus n_gpus ngpus gpu_count world_size num_processes",
+    "test_set_gpu_mem_capacity": "capacity vram gpu_mem gpu_memory",
+    "strategy": "deepspeed zero_stage fsdp",
+    "cpu_offload": "offload",
+    "padded": "padding",
+    "loss": "loss_type use_liger_kernel",
+    "format": "json csv",
+}
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())[:200]
+
+
+def meant(name: str, known: Collection[str], cutoff: float = 0.8) -> str | None:
+    """The known option that `name` is another word for, or a near miss of."""
+    from difflib import get_close_matches
+
+    exact = {_letters(alias): option for option in known for alias in _ALIASES.get(option, "").split()}
+    own = {_letters(option): option for option in known}
+    if found := (exact | own).get(_letters(name)):
+        return found
+    # A short alias is near too many honest words.
+    spellings = {alias: option for alias, option in exact.items() if len(alias) > 8} | own
+    near = get_close_matches(_letters(name), spellings, n=1, cutoff=cutoff)
+    return spellings[near[0]] if near else None

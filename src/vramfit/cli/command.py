@@ -1,0 +1,101 @@
+"""What a command is made of.
+
+To add one, write `cli/NAME.py` with a `COMMAND`, and give it a line in `COMMANDS`; `explain.py` is the pattern.
+A module is imported only when its command runs or shows its help, so heavy imports go inside its function.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vramfit.errors import VramfitError, quoted
+from vramfit.run import values
+from vramfit.run.options import ENGINE, RUN_OPTIONS, Option, parse_options
+
+if TYPE_CHECKING:
+    from vramfit.models.model import Model
+
+COMMANDS = {
+    "plan": "Rank the configurations that fit. `vramfit MODEL` is short for this.",
+    "explain": "One configuration: every peak, what fills the highest, the verdict.",
+    "batch": "One estimate for each row of a CSV or JSON Lines file.",
+    "models": "List the bundled models.",
+    "gpus": "List the known cards.",
+    "spec": "Print a model's spec as JSON, ready to save and edit.",
+}
+
+DONE, DOES_NOT_FIT, BAD_INPUT = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Argument:
+    metavar: str
+    help: str
+    required: bool = True
+
+
+def _path(value: object) -> Path:
+    if not str(value).strip():
+        raise ValueError("name a file.")
+    return Path(os.path.expanduser(str(value)))
+
+
+OUTPUT = "Output"
+MODEL = Argument("MODEL", "A name from `vramfit models`, a Hub id, a spec file, or a config.json or its folder.")
+SET = Option("set", values.text, "FIELD=VALUE", "Override a field of the model's spec; repeatable.", "", ENGINE)
+FORMAT = Option("format", values.choice("table", "json", "csv"), "NAME", "table, json or csv.", "table", OUTPUT)
+HTML = Option("html", _path, "FILE", "Also write the report as one self-contained page.", "", OUTPUT)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A command line, split up. The values are still text, and None where an option was not given."""
+
+    argument: str  # empty where an optional one was left out
+    raw: Mapping[str, Any]
+
+    def options(self, declared: Mapping[str, Option] = RUN_OPTIONS, *, sweep: bool = False) -> dict[str, Any]:
+        """Those of `declared` that were given, parsed."""
+        return parse_options({name: self.raw.get(name) for name in declared}, declared, sweep=sweep)
+
+    def value(self, option: Option, default: Any = None) -> Any:
+        return self.options({option.name: option}).get(option.name, default)
+
+    @property
+    def format(self) -> str:
+        return str(self.value(FORMAT, "table"))
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        pairs = {}
+        for written in self.raw.get(SET.name) or ():
+            field, equals, value = written.partition("=")
+            if not (field.strip() and equals):
+                raise VramfitError(f"--set {quoted(written)}: write field=value, such as num_layers=16.")
+            pairs[field.strip()] = value.strip()
+        return pairs
+
+    def model(self) -> "Model":
+        from vramfit.models.lookup import load_model
+
+        return load_model(self.argument, self.overrides)
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Call], int]  # returns the exit code
+    argument: Argument | None
+    options: tuple[Option, ...]  # each takes text; one that reads "true" as True may also stand bare
+    examples: tuple[str, ...] = ()
+
+
+def load_command(name: str) -> Command:
+    command: Command = import_module(f"vramfit.cli.{name}").COMMAND
+    return command
+
+
+def exit_code(verdict: str | None) -> int:
+    return DONE if verdict in ("fits", None) else DOES_NOT_FIT

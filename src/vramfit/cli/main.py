@@ -1,0 +1,72 @@
+"""The entry point: finds the command, runs it, and turns every ending into an exit code."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from vramfit.cli.command import BAD_INPUT, COMMANDS, DONE, load_command
+from vramfit.cli.words import route
+from vramfit.errors import VramfitError
+from vramfit.report.streams import note, prepare_streams
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended. Neither can be taken for a verdict.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def _dispatch(words: list[str]) -> int:
+    from vramfit.cli import parser
+
+    if "_VRAMFIT_COMPLETE" in os.environ or {"--install-completion", "--show-completion"} & set(words[:1]):
+        from vramfit.cli.completion import complete
+
+        return complete(words)
+    if words[:1] in (["--version"], ["-V"], ["version"]):
+        from importlib.metadata import version
+
+        print(f"vramfit {version('vramfit-planner')}")
+        return DONE
+    if not words or words[0] in ("--help", "-h", "help"):
+        from vramfit.cli.help import print_command_help, print_overview
+
+        if words[1:] and words[1] in COMMANDS:
+            print_command_help(words[1])
+        else:
+            print_overview()
+        return DONE if words else BAD_INPUT
+    name, words = route(words)
+    if {"--help", "-h"} & set(words):
+        return _dispatch(["help", name])
+    return load_command(name).run(parser.parse(name, words))
+
+
+def run(words: Sequence[str]) -> int:
+    """One command line, without the program's name; returns the exit code."""
+    prepare_streams()
+    try:
+        code = _dispatch(list(words))
+        sys.stdout.flush()
+    except VramfitError as error:
+        note(f"Error: {error}")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        note("Interrupted.")
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return PIPE_CLOSED
+    except OSError as error:  # a full disk under `> file`, as a rule
+        _discard_output()
+        note(f"Error: {error}")
+        return BAD_INPUT
+    return code
+
+
+def _discard_output() -> None:
+    """Python flushes stdout as it exits, which would fail again, aloud."""
+    if sys.stdout is sys.__stdout__:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

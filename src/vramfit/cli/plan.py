@@ -1,0 +1,72 @@
+"""`vramfit MODEL`, which is `vramfit plan MODEL`."""
+
+from dataclasses import replace
+
+from vramfit.cli.command import DOES_NOT_FIT, DONE, FORMAT, HTML, MODEL, SET, Call, Command
+from vramfit.run.options import RANKING_OPTIONS, RUN_OPTIONS, Option
+
+SWEPT_DEFAULTS = {
+    "sequence_len": "16, 32 … the model's limit, at most 32768",
+    "batch_size": "1, 2, 4 … 64",
+    "lora_r": "1, 2, 4 … 128",
+}
+
+
+def _as_list(option: Option) -> Option:
+    if not option.swept:
+        return option
+    return replace(option, metavar=f"{option.metavar},…", default=SWEPT_DEFAULTS.get(option.name, "both"))
+
+
+def plan(call: Call) -> int:
+    from vramfit.cli.installed import installed_notes
+    from vramfit.report import wording
+    from vramfit.report.data import ESTIMATE_COLUMNS, as_json, estimate_row, print_csv, print_json
+    from vramfit.report.streams import note
+    from vramfit.search import sweep
+
+    given, ranking = call.options(sweep=True), call.options(RANKING_OPTIONS)
+    output, page = call.format, call.value(HTML)
+    found = sweep.plan(call.model(), given, ranking)
+    first = found.configs[0] if found.configs else found.nearest_miss
+    notes = []
+    if first:
+        # The first row, as options that `explain` would take.
+        swept = {name: getattr(first.run, name) for name, option in RUN_OPTIONS.items() if option.swept}
+        fixed = given | swept
+        if "lora_targets" in given:
+            fixed |= dict.fromkeys(("lora_embed", "lora_attn", "lora_mlp"))
+        notes = installed_notes(
+            first,
+            {name: value for name, value in fixed.items() if value is not None},
+            "the first row's peak" if found.configs else "that peak",
+        )
+    if page:
+        from vramfit.report.html import write_plan_page
+
+        write_plan_page(page, found, sweep.heat_map(found), notes=notes)
+    if output == "table":
+        from vramfit.report.plan import print_plan
+
+        print_plan(found, notes, sort=ranking.get("sort", "utilization"), named_targets="lora_targets" in given)
+    else:
+        if output == "json":
+            print_json(as_json(found))
+        else:
+            print_csv(map(estimate_row, found.configs), ESTIMATE_COLUMNS)
+            note(*found.warnings)
+        if found.nearest_miss:
+            note(f"Nothing fits. {wording.nothing_fits(found.nearest_miss)}")
+        note(*notes)
+    return DONE if found.configs else DOES_NOT_FIT
+
+
+COMMAND = Command(
+    plan,
+    MODEL,
+    (*map(_as_list, RUN_OPTIONS.values()), SET, *RANKING_OPTIONS.values(), FORMAT, HTML),
+    examples=(
+        "vramfit google/gemma_2b --gpu T4",
+        "vramfit meta-llama/Llama-3.1-8B --gpu 4090 -r 16,64 -s 2048,4096 --sort tokens",
+    ),
+)

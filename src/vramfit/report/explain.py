@@ -1,0 +1,87 @@
+"""One estimate in a terminal."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from vramfit.memory.moments import course
+from vramfit.report import chart, wording
+from vramfit.report.settings import assumptions
+from vramfit.report.terminal import VERDICT_STYLES, bar, columns, heading, show, text, width
+from vramfit.result import Estimate
+from vramfit.units import format_bytes
+
+_TENSORS_SHOWN = 8
+
+
+def title(estimate: Estimate) -> list[RenderableType]:
+    return [
+        heading(wording.subject(estimate, estimate.workings.job)),
+        wording.configuration(estimate.run),
+        text(wording.parameters(estimate), "dim"),
+    ]
+
+
+def peaks(estimate: Estimate) -> list[RenderableType]:
+    table = columns("left", "right", "left", "wrap")
+    cells = max(4, min(24, width() - 66))
+    for name, size in estimate.peaks.items():
+        highest = name == estimate.peak_name
+        style = "bold" if highest else ""
+        table.add_row(
+            Text(name, style),
+            Text(format_bytes(size), style),
+            bar(size / estimate.peak_bytes, cells, VERDICT_STYLES[estimate.verdict] if highest else "dim"),
+            Text(wording.PEAKS[name][1] if width() >= 70 else "", style or "dim"),
+        )
+    return [heading("Peaks"), table]
+
+
+def live_tensors(estimate: Estimate) -> list[RenderableType]:
+    table = columns("right", "right", "wrap")
+
+    def add(size: int, words: Text) -> None:
+        table.add_row(format_bytes(size), Text(f"{size / estimate.peak_bytes:.0%}", "dim"), words)
+
+    for each in estimate.breakdown[:_TENSORS_SHOWN]:
+        copies = f" ({each.count:,} of them)" if each.count > 1 else ""
+        add(each.bytes, Text.assemble(text(wording.tensor(each)), (copies, "dim")))
+    if rest := estimate.breakdown[_TENSORS_SHOWN:]:
+        add(sum(each.bytes for each in rest), Text(f"{sum(each.count for each in rest):,} other tensors", "dim"))
+    return [heading(f"Live at {estimate.peak_name}"), table]
+
+
+def step_chart(estimate: Estimate) -> list[RenderableType]:
+    workings = estimate.workings
+    moments = course(workings.timeline, workings.point, width() - chart.GUTTER - 4)
+    lines = chart.chart(moments, estimate.capacity_bytes)
+    for line in lines:
+        line.truncate(width())
+    return [heading("Memory over one step", chart.legend(moments, estimate.capacity_bytes)), *lines]
+
+
+def footing(lines: Iterable[tuple[str, str]], notes: Iterable[str] = ()) -> RenderableType:
+    """Titled lines in a quiet style, then notes that must be seen."""
+    table = columns("left", "wrap")
+    for name, words in lines:
+        table.add_row(Text(name, "dim"), text(words, "dim"))
+    for words in notes:
+        table.add_row(Text("Note", "yellow"), text(words))
+    return table
+
+
+def verdict(estimate: Estimate, notes: Sequence[str] = ()) -> list[RenderableType]:
+    """The verdict, with the settings that it holds for and the estimate's warnings."""
+    headline, numbers = wording.verdict(estimate)
+    elsewhere = [("Also needs", words + ".") for words in [wording.elsewhere(estimate)] if words]
+    return [
+        Text.assemble((headline, f"bold {VERDICT_STYLES[estimate.verdict]}"), " ", text(numbers)),
+        footing([*assumptions(estimate), *elsewhere], [*estimate.warnings, *notes]),
+    ]
+
+
+def print_estimate(estimate: Estimate, notes: Sequence[str] = ()) -> None:
+    """The verdict comes last, where the eye rests when the output has scrolled."""
+    sections = (peaks(estimate), live_tensors(estimate), step_chart(estimate), verdict(estimate, notes))
+    show(*title(estimate), *(part for section in sections for part in ("", *section)))

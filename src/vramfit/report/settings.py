@@ -1,0 +1,111 @@
+"""The settings that a verdict holds for, in the trainer's own words."""
+
+from vramfit.report import wording
+from vramfit.result import Estimate
+from vramfit.run.options import Run
+
+_TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_TRAINERS = {
+    "transformers": "Trainer",
+    "trl": "TRL",
+    "axolotl": "Axolotl",
+    "llamafactory": "LLaMA-Factory",
+    "manual": "Your own loop",
+}
+_KERNELS = {"sdpa_efficient": "sdpa (memory-efficient kernel)", "sdpa_math": "sdpa (math kernel)"}
+_KBIT_PREP = {"all": "prepare_model_for_kbit_training", "norms": "fp32 norms", "none": "no fp32 upcast"}
+
+# A trainer's key and its value; a key of "" marks words that are ours, and a value of None a key that is left out.
+Setting = tuple[str, object]
+
+
+def _python(run: Run) -> list[Setting]:
+    """from_pretrained, BitsAndBytesConfig, LoraConfig and TrainingArguments."""
+    four_bit, manual = run.quant in ("nf4", "fp4"), run.trainer == "manual"
+    losses = {"chunked": ("loss_type", "chunked_nll"), "liger": ("use_liger_kernel", True)}
+    autocast: Setting = ("autocast", _TORCH_DTYPES.get(run.autocast)) if manual else (run.autocast, True)
+    return [
+        ("dtype", _TORCH_DTYPES[run.dtype]),
+        ("", "no autocast") if run.autocast == "none" else autocast,
+        ("load_in_4bit" if four_bit else "load_in_8bit", bool(run.quant) or None),
+        ("bnb_4bit_use_double_quant", run.double_quant),
+        ("bnb_4bit_compute_dtype", _TORCH_DTYPES.get(run.compute_dtype or "")),
+        ("use_dora", run.dora or None),
+        ("gradient_checkpointing", bool(run.checkpointing)),
+        ("use_reentrant", run.checkpointing == "reentrant" or None),
+        ("optim", run.optimizer),
+        ("attn_implementation", _KERNELS.get(run.attention, run.attention)),
+        losses.get(run.loss, ("", "the fused loss" if run.loss == "fused" else None)),
+        ("per_device_eval_batch_size", run.eval_batch_size),
+    ]
+
+
+def _axolotl(run: Run) -> list[Setting]:
+    return [
+        ("adapter", None if run.method == "full" else run.method),
+        ("load_in_8bit" if run.quant == "int8" else "load_in_4bit", bool(run.quant) or None),
+        ("", "no autocast") if run.autocast == "none" else (run.autocast, True),
+        ("", f"{run.dtype} weights"),
+        ("peft_use_dora", run.dora or None),
+        ("gradient_checkpointing", bool(run.checkpointing)),
+        ("optimizer", run.optimizer),
+        ("attn_implementation", _KERNELS.get(run.attention, run.attention)),
+        ("", None if run.loss == "full" else f"the {run.loss} loss"),
+        ("eval_batch_size", run.eval_batch_size),
+    ]
+
+
+def _llamafactory(run: Run) -> list[Setting]:
+    kernels = _KERNELS | {"eager": "disabled", "flash_attention_2": "fa2"}
+    return [
+        ("finetuning_type", "full" if run.method == "full" else "lora"),
+        ("quantization_bit", run.quant and (8 if run.quant == "int8" else 4)),
+        ("double_quantization", run.double_quant),
+        ("", "no autocast") if run.autocast == "none" else (run.autocast, True),
+        ("", f"{run.dtype} weights"),
+        ("use_dora", run.dora or None),
+        ("disable_gradient_checkpointing", not run.checkpointing),
+        ("optim", run.optimizer),
+        ("flash_attn", kernels.get(run.attention, run.attention)),
+        ("enable_liger_kernel", True)
+        if run.loss == "liger"
+        else ("", None if run.loss == "full" else f"the {run.loss} loss"),
+        ("per_device_eval_batch_size", run.eval_batch_size),
+    ]
+
+
+def trainer_settings(run: Run) -> str:
+    in_yaml = run.trainer in ("axolotl", "llamafactory")
+    settings = {"axolotl": _axolotl, "llamafactory": _llamafactory}.get(run.trainer, _python)(run)
+    settings += [
+        ("lora_dropout", run.lora_dropout or None),
+        ("gradient_accumulation_steps", run.grad_accum if run.grad_accum > 1 else None),
+        ("", _KBIT_PREP.get(run.kbit_prep or "")),
+        ("", run.adapter_dtype and f"{run.adapter_dtype} adapters"),
+        ("", f"{' and '.join(run.modules_to_save)} trained in full" if run.modules_to_save else None),
+        ("", "logits kept through backward" if run.keep_logits else None),
+        ("", None if run.cpu_offload == "none" else f"CPU offload of {run.cpu_offload}"),
+        ("", "expandable_segments:True" if run.expandable_segments else None),
+        ("", "on Windows" if run.platform == "windows" else None),
+    ]
+    words = (
+        str(value) if not key else f"{key}: {str(value).lower()}" if in_yaml else f"{key}={value}"
+        for key, value in settings
+        if value is not None
+    )
+    return f"{_TRAINERS[run.trainer]} with {', '.join(words)}."
+
+
+def libraries(run: Run) -> str:
+    unused = {"trl": run.trainer != "trl", "peft": run.method == "full"}
+    unused["bitsandbytes"] = not run.quant and "bit" not in run.optimizer
+    return ", ".join(f"{name} {version}" for name, version in vars(run.versions).items() if not unused.get(name)) + "."
+
+
+def assumptions(estimate: Estimate) -> list[tuple[str, str]]:
+    """What stands under every verdict: each line's title and its words."""
+    return [
+        ("Holds for", trainer_settings(estimate.run)),
+        ("Versions", libraries(estimate.run)),
+        ("Capacity", wording.capacity(estimate.workings.job)),
+    ]

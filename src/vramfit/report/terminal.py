@@ -1,0 +1,62 @@
+"""The pieces that every terminal report is built from."""
+
+import os
+import sys
+from typing import Literal
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from vramfit.report.streams import printable
+
+_WIDEST = 100  # long lines of prose are hard to read
+VERDICT_STYLES = {"fits": "green", "tight": "yellow", "oom": "red", None: "cyan"}
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Strings are never read as markup. Under NO_COLOR there is no bold or dim either."""
+    return Console(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+    )
+
+
+def width() -> int:
+    return max(40, min(console().width, _WIDEST))
+
+
+def show(*parts: RenderableType) -> None:
+    """Print to stdout, one part under another."""
+    out = console()
+    out.width = width()
+    with out.capture() as captured:
+        for part in parts:
+            out.print(text(part) if isinstance(part, str) else part)
+    sys.stdout.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+
+
+def text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style)
+
+
+def heading(title: str, aside: str = "") -> Text:
+    return Text.assemble(text(title, "bold"), text(aside and f"  {aside}", "dim"))
+
+
+def columns(*kinds: Literal["left", "right", "wrap"], headers: tuple[str, ...] = ()) -> Table:
+    """An indented table without rules. Only a `wrap` column gives way when the terminal is narrow."""
+    table = Table(box=None, show_header=bool(headers), header_style="dim", padding=(0, 0, 0, 2))
+    for kind, header in zip(kinds, headers or [""] * len(kinds), strict=True):
+        table.add_column(
+            header, justify="right" if kind == "right" else "left", no_wrap=kind != "wrap", overflow="fold"
+        )
+    return table
+
+
+def bar(share: float, cells: int, style: str) -> Text:
+    halves = round(2 * cells * min(share, 1))
+    return Text(("━" * (halves // 2) + "╸" * (halves % 2)).ljust(cells), style)

@@ -1,0 +1,135 @@
+"""Results in words, for the terminal and the HTML page alike."""
+
+from vramfit.memory.moments import LiveTensors
+from vramfit.memory.timeline import WINDOWS
+from vramfit.result import Estimate, Plan
+from vramfit.run.job import Job
+from vramfit.run.options import Run
+from vramfit.units import format_bytes
+
+LOADING = WINDOWS[0]
+# Each named peak: the phase of the run that it lies in, and its window in a few words.
+PEAKS = {
+    "quantization": ("loading", "loading the model"),
+    "forward": ("forward", "forward through the layers"),
+    "central_activation": ("loss", "output head and loss"),
+    "central_autograd": ("loss", "backward through the loss"),
+    "backward_top": ("backward", "top layer"),
+    "backward_middle": ("backward", "middle layers"),
+    "backward_bottom_mid": ("backward", "bottom layer, first part"),
+    "backward_bottom_late": ("backward", "bottom layer, the rest"),
+    "end_of_batch_autograd": ("backward", "embedding"),
+    "optimizer_step": ("update", "clipping and the update"),
+    "evaluation": ("eval", "evaluation"),
+}
+_METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "Full training"}
+
+
+def count(number: int) -> str:
+    for unit, letter in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K")):
+        if number >= 0.9995 * unit:
+            return f"{number / unit:.3g}{letter}" if number < 999 * unit else f"{number / unit:,.0f}{letter}"
+    return str(number)
+
+
+def percent(share: float) -> str:
+    return f"{share:,.1%}" if share < 9.995 else f"{share:,.0%}"
+
+
+def tensor(each: LiveTensors) -> str:
+    """logits, 2 × 2048 × 128256, fp32"""
+    return f"{each.label}, {' × '.join(map(str, each.shape)) or 'scalar'}, {each.dtype}"
+
+
+def targets(run: Run) -> str:
+    """The parts of the model that get adapters."""
+    parts = {"embed": run.lora_embed, "attn": run.lora_attn, "mlp": run.lora_mlp}
+    return "+".join(name for name, on in parts.items() if on) or " ".join(run.lora_targets or ())
+
+
+def method(run: Run) -> str:
+    return _METHODS[run.method]
+
+
+def adapters(run: Run) -> str:
+    return f"rank {run.lora_r} on {targets(run)}" if run.lora_r else ""
+
+
+def configuration(run: Run) -> str:
+    shape = f"batch {run.batch_size:,} × {run.sequence_len:,} tokens"
+    sharding = f"{run.strategy} on {run.gpus:,} GPUs" if run.strategy != "single" else ""
+    return ", ".join(filter(None, (method(run), run.task == "dpo" and "DPO", adapters(run), shape, sharding)))
+
+
+def subject(estimate: Estimate | Plan, job: Job) -> str:
+    capacity = job.capacity
+    if capacity.origin == "simulated" and capacity.free_bytes:
+        return f"{estimate.model} in {format_bytes(capacity.free_bytes)}"
+    return f"{estimate.model} on {capacity.card}" if capacity.card else estimate.model
+
+
+def parameters(estimate: Estimate) -> str:
+    return f"{count(estimate.parameters)} parameters, {count(estimate.trainable_parameters)} of them trained"
+
+
+def verdict(estimate: Estimate) -> tuple[str, str]:
+    """A headline, and the numbers behind it."""
+    peak, capacity = format_bytes(estimate.peak_bytes), estimate.capacity_bytes
+    if capacity is None:
+        return "No verdict.", f"The peak is {peak}, in {estimate.peak_name}. To compare it, add --gpu NAME."
+    free, headroom = format_bytes(capacity), f"{100 * estimate.run.headroom:g}%"
+    where = f"The peak is {peak} of {free} ({percent(estimate.peak_bytes / capacity)}), in {estimate.peak_name}."
+    if estimate.verdict == "fits":
+        return "Fits.", where
+    if estimate.verdict == "tight":
+        return "Too tight.", f"{where} It survives only by using the {headroom} headroom, so a real run may fail."
+    if estimate.peaks[LOADING] > capacity:
+        return "Does not fit.", (
+            f"Loading alone needs {format_bytes(estimate.peaks[LOADING])}, and {free} is free. "
+            "No batch size or length changes that."
+        )
+    request = f"{format_bytes(estimate.failed_allocation_bytes or 0)} for {estimate.failed_allocation}"
+    failure = f"The request that fails is {request}, in {estimate.failed_in}."
+    if estimate.peak_bytes > capacity:
+        over = format_bytes(estimate.peak_bytes - capacity)
+        return "Does not fit.", f"The peak is {peak}, in {estimate.peak_name}: {over} over the {free} free. {failure}"
+    outside = estimate.driver_bytes + (estimate.paged_bytes if estimate.run.platform == "windows" else 0)
+    if estimate.peak_bytes + outside > capacity:
+        return "Does not fit.", f"{where} Another {format_bytes(outside)} lies outside PyTorch's allocator. {failure}"
+    return "Does not fit.", f"{where} The rest is lost to fragmentation. {failure}"
+
+
+def capacity(job: Job) -> str:
+    """Where the capacity came from."""
+    found = job.capacity
+    if found.free_bytes is None:
+        return "None: no GPU is visible. Kernels follow an A100's."
+    free = f"{format_bytes(found.free_bytes)} free"
+    if found.origin == "measured":
+        others = format_bytes(found.held_by_others_bytes)
+        source = f"{free}, measured on this {found.card}"
+        source += f"; other processes hold {others}" if found.held_by_others_bytes else ""
+    elif found.origin == "table":
+        source = f"{free} on an idle {found.card}, after its CUDA context"
+    else:
+        source = f"{free}, simulated, with the kernels of {'the ' + found.card if found.card else 'an A100'}"
+    return f"{source}; {100 * job.run.headroom:g}% headroom."
+
+
+def elsewhere(estimate: Estimate) -> str:
+    """Memory that the peak does not count."""
+    paged_to = "stays on the card" if estimate.run.platform == "windows" else "can move to host RAM"
+    parts = (
+        (estimate.paged_bytes, f"of paged optimizer state, which {paged_to}"),
+        (estimate.driver_bytes, "on the card outside PyTorch's allocator"),
+        (estimate.host_bytes, "of host RAM"),
+    )
+    return "; ".join(f"{format_bytes(size)} {what}" for size, what in parts if size)
+
+
+def nothing_fits(miss: Estimate) -> str:
+    """The nearest miss of a plan, and by how much."""
+    capacity = miss.capacity_bytes or 0
+    if miss.peaks[LOADING] > capacity:
+        return verdict(miss)[1]
+    return f"The nearest miss is {configuration(miss.run)}. {verdict(miss)[1]}"
