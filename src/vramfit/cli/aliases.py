@@ -47,6 +47,9 @@ def meant(name: str, known: Collection[str], cutoff: float = 0.8) -> str | None:
     own = {_letters(option): option for option in known}
     if found := (exact | own).get(_letters(name)):
         return found
+    for spelling, option in own.items():
+        if sorted(spelling) == sorted(_letters(name)):  # two letters swapped leave little of a short word
+            return option
     # A short alias is near too many honest words.
     spellings = {alias: option for alias, option in exact.items() if len(alias) > 8} | own
     near = get_close_matches(_letters(name), spellings, n=1, cutoff=cutoff)

@@ -11,7 +11,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vramfit.errors import VramfitError, quoted
 from vramfit.run import values
 from vramfit.run.options import ENGINE, RUN_OPTIONS, Option, parse_options
 
@@ -69,14 +68,8 @@ class Call:
         return str(self.value(FORMAT, "table"))
 
     @property
-    def overrides(self) -> dict[str, str]:
-        pairs = {}
-        for written in self.raw.get(SET.name) or ():
-            field, equals, value = written.partition("=")
-            if not (field.strip() and equals):
-                raise VramfitError(f"--set {quoted(written)}: write field=value, such as num_layers=16.")
-            pairs[field.strip()] = value.strip()
-        return pairs
+    def overrides(self) -> tuple[str, ...]:
+        return tuple(self.raw.get(SET.name) or ())
 
     def model(self) -> "Model":
         from vramfit.models.lookup import load_model

@@ -44,7 +44,5 @@ def installed_notes(estimate: Estimate, given: Mapping[str, Any], subject: str =
         return [f"{opening} this run is refused: {error}"]
     if changed.verdict == estimate.verdict and abs(changed.peak_bytes / estimate.peak_bytes - 1) < _NOTICEABLE:
         return []
-    verdict = f" ({changed.verdict})" if changed.verdict else ""
-    return [
-        f"{opening} {subject} is {format_bytes(changed.peak_bytes)}{verdict}. Add --versions installed to plan for them."
-    ]
+    peak = format_bytes(changed.peak_bytes) + (f" ({changed.verdict})" if changed.verdict else "")
+    return [f"{opening} {subject} is {peak}. Add --versions installed to plan for them."]

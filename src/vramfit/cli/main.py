@@ -64,8 +64,8 @@ def run(words: Sequence[str]) -> int:
 
 def _discard_output() -> None:
     """Python flushes stdout as it exits, which would fail again, aloud."""
-    if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stdout__.fileno())
 
 
 def main() -> None:

@@ -45,8 +45,7 @@ def live_tensors(estimate: Estimate) -> list[RenderableType]:
         table.add_row(format_bytes(size), Text(f"{size / estimate.peak_bytes:.0%}", "dim"), words)
 
     for each in estimate.breakdown[:_TENSORS_SHOWN]:
-        copies = f" ({each.count:,} of them)" if each.count > 1 else ""
-        add(each.bytes, Text.assemble(text(wording.tensor(each)), (copies, "dim")))
+        add(each.bytes, Text.assemble(text(wording.tensor(each)), (wording.copies(each), "dim")))
     if rest := estimate.breakdown[_TENSORS_SHOWN:]:
         add(sum(each.bytes for each in rest), Text(f"{sum(each.count for each in rest):,} other tensors", "dim"))
     return [heading(f"Live at {estimate.peak_name}"), table]

@@ -8,6 +8,7 @@ from rich.text import Text
 from vramfit.report import wording
 from vramfit.report.explain import footing, live_tensors
 from vramfit.report.settings import assumptions
+from vramfit.report.streams import printable
 from vramfit.report.terminal import bar, columns, heading, show, text, width
 from vramfit.result import Estimate, Plan
 from vramfit.units import format_bytes
@@ -16,25 +17,23 @@ _ORDERS = {"utilization": "fullest", "tokens": "most tokens", "sequence-len": "l
 
 
 def _ranked(configs: Sequence[Estimate], named_targets: bool) -> RenderableType:
-    lora = configs[0].run.lora_r is not None
-    # Where the user named the modules, every row has the same ones, and the title gives them.
-    shown = slice(0) if not lora else slice(1) if named_targets else slice(2)
-    table = columns(
-        *("right", "left")[shown],
-        *("right", "right", "right", "left", "wrap"),
-        headers=(*("Rank", "Targets")[shown], "Length", "Batch", "Peak", "Utilization", "Binding peak"),
-    )
-    cells = max(0, min(16, width() - 76))
+    headers = ("Rank", "Targets", "Length", "Batch", "Peak", "Utilization", "Binding peak")
+    table = columns("right", "left", "right", "right", "right", "left", "wrap", headers=headers)
+    rows = []
     for each in configs:
-        run, share = each.run, each.utilization or 0
-        table.add_row(
-            *(str(run.lora_r), text(wording.targets(run)))[shown],
-            f"{run.sequence_len:,}",
-            f"{run.batch_size:,}",
-            format_bytes(each.peak_bytes),
-            Text.assemble(f"{share:4.0%} ", bar(share, max(cells, 6), "green")),
-            Text(each.peak_name, "dim"),
-        )
+        run = each.run
+        numbers = f"{run.sequence_len:,}", f"{run.batch_size:,}", format_bytes(each.peak_bytes)
+        rows.append((str(run.lora_r), printable(wording.targets(run)), *numbers, "", each.peak_name))
+    # Full training has no adapters, and modules that the user named stand in the title.
+    hidden = {0, 1} if configs[0].run.lora_r is None else {1} if named_targets else set()
+    shown = [at for at in range(len(headers)) if at not in hidden]
+    taken = sum(2 + max(len(row[at]) for row in (headers, *rows)) for at in shown) - len("Utilization")
+    cells = max(6, min(20, width() - taken - len("100% ")))
+    table.columns = [table.columns[at] for at in shown]
+    for each, row in zip(configs, rows, strict=True):
+        share = each.utilization or 0
+        drawn = (*row[:5], Text.assemble(f"{share:4.0%} ", bar(share, cells, "green")), Text(row[6], "dim"))
+        table.add_row(*(drawn[at] for at in shown))
     return table
 
 

@@ -41,6 +41,10 @@ def tensor(each: LiveTensors) -> str:
     return f"{each.label}, {' × '.join(map(str, each.shape)) or 'scalar'}, {each.dtype}"
 
 
+def copies(each: LiveTensors) -> str:
+    return f" ({each.count:,} of them)" if each.count > 1 else ""
+
+
 def targets(run: Run) -> str:
     """The parts of the model that get adapters."""
     parts = {"embed": run.lora_embed, "attn": run.lora_attn, "mlp": run.lora_mlp}
@@ -58,7 +62,7 @@ def adapters(run: Run) -> str:
 def configuration(run: Run) -> str:
     shape = f"batch {run.batch_size:,} × {run.sequence_len:,} tokens"
     sharding = f"{run.strategy} on {run.gpus:,} GPUs" if run.strategy != "single" else ""
-    return ", ".join(filter(None, (method(run), run.task == "dpo" and "DPO", adapters(run), shape, sharding)))
+    return ", ".join(filter(None, (method(run), "DPO" if run.task == "dpo" else "", adapters(run), shape, sharding)))
 
 
 def subject(estimate: Estimate | Plan, job: Job) -> str:

@@ -1,0 +1,69 @@
+"""What each column of a batch file means: an option, something to pass through, or a mistake."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from vramfit.cli.aliases import meant
+from vramfit.cli.batch_file import MAX_COLUMNS, Row, key_of
+from vramfit.errors import VramfitError, quoted
+from vramfit.report.data import ESTIMATE_COLUMNS, ESTIMATE_KEYS
+from vramfit.run.options import RUN_OPTIONS
+
+INPUTS = ("model", "set", *RUN_OPTIONS)
+_RESULTS = {*ESTIMATE_KEYS, *ESTIMATE_COLUMNS, "error"}
+_NEVER_OPTIONS = ("note_", "measured_", "expected_", "input.")
+_MISSING = ("", "null", "nan", "na", "n/a")
+
+
+def passed_through(rows: Iterable[Row], name: str) -> dict[str, str]:
+    """Each column that is not read, with its name in the output. Refuses one that looks like an option."""
+    first_rows: dict[str, int] = {}
+    for row in rows:
+        for column in row.cells:
+            first_rows.setdefault(column, row.number)
+        if len(first_rows) > MAX_COLUMNS:
+            raise VramfitError(f"{name} has over {MAX_COLUMNS} columns. Is it the right file?")
+    passed = {}
+    for column in first_rows:
+        key = key_of(column)
+        if key in _RESULTS and key not in INPUTS:
+            passed[column] = f"input.{column}"
+            while passed[column] in first_rows:
+                passed[column] = f"input.{passed[column]}"
+        elif key == "set":
+            passed[column] = column  # the result does not repeat it
+        elif key not in INPUTS:
+            if not key.startswith(_NEVER_OPTIONS) and (option := meant(key, INPUTS)):
+                raise VramfitError(
+                    f"{name}: the column {quoted(column)} is not an option. Did you mean {option}? "
+                    "To pass it through, start its name with note_."
+                )
+            passed[column] = column
+    return passed
+
+
+def _number(key: str, cell: str) -> str:
+    """A number as a spreadsheet shows it: 16,0 or 4,096."""
+    if re.fullmatch(r"\d+,00?", cell):
+        return cell.partition(",")[0]
+    if key not in ("sequence_len", "test_set_gpu_mem_capacity"):
+        return cell
+    if re.fullmatch(r"\d{1,3}\.000", cell):
+        raise VramfitError(f"{key} {quoted(cell)} could be {cell[:-4]} or {cell[:-4]}000. Write it without the dot.")
+    if re.fullmatch(r"\d{1,3}(?:[,.'\s]\d{3})+", cell, re.UNICODE):
+        digits = re.sub(r"\D", "", cell)
+        # 256,512 is more likely a list, which is then refused as one.
+        if re.search(r"\D0", cell) or (len(digits) < 20 and int(digits) % 1024 == 0):
+            return digits
+    return cell
+
+
+def inputs_of(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """The row's filled cells that are read, by key."""
+    found = {}
+    for column, cell in cells.items():
+        key = key_of(column)
+        if key in INPUTS and cell is not None and str(cell).strip().lower() not in _MISSING:
+            found[key] = _number(key, cell.strip()) if isinstance(cell, str) else cell
+    return found

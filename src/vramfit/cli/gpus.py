@@ -1,0 +1,26 @@
+"""`vramfit gpus`."""
+
+from vramfit.cli.command import DONE, FORMAT, Call, Command
+
+_FIELDS = ("generation", "total_bytes", "context_bytes", "free_bytes", "source", "context_source")
+
+
+def gpus(call: Call) -> int:
+    from vramfit.gpus.cards import all_cards
+    from vramfit.report import listings
+
+    output = call.format
+    rows = [
+        {
+            "name": card.name,
+            "capability": ".".join(map(str, card.capability)),
+            **{name: getattr(card, name) for name in _FIELDS},
+        }
+        for card in all_cards()
+    ]
+    hint = "For another card, give its free memory with --test-set-gpu-mem-capacity."
+    listings.print_rows(rows, output, listings.CARD_COLUMNS, hint)
+    return DONE
+
+
+COMMAND = Command(gpus, None, (FORMAT,))
