@@ -1,13 +1,14 @@
 """One configuration, from options to verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from vramfit.gpus.capacity import capacity_for
 from vramfit.memory.moments import live_at_peak
 from vramfit.memory.peaks import pricer_of
-from vramfit.memory.replay import Replay, replay
+from vramfit.memory.replay import UNLIMITED_BYTES, Replay, replay, unsplit_bytes
 from vramfit.memory.timeline import WINDOWS, Point, Timeline
 from vramfit.models.model import Model
 from vramfit.peak_model import engine as peak_model
@@ -15,8 +16,6 @@ from vramfit.result import Estimate, Verdict, Workings
 from vramfit.run.caveats import caveats
 from vramfit.run.job import Job
 from vramfit.run.resolve import resolve, with_model_defaults
-
-_UNLIMITED_BYTES = 2**62
 
 
 def prepare(model: Model, given: Mapping[str, Any]) -> Job:
@@ -28,10 +27,20 @@ def prepare(model: Model, given: Mapping[str, Any]) -> Job:
 def timeline_of(job: Job) -> Timeline:
     """`job.run.padded` must be settled."""
     if job.run.engine == "model":
-        return peak_model.timeline_of(job)
+        return peak_model.timelines_of(job)(job.point)
     from vramfit.trace import engine as trace
 
     return trace.timeline_of(job)
+
+
+def sweep_timelines_of(job: Job) -> Callable[[Point], Timeline]:
+    """The job's timeline at any batch, length and rank: exact from the peak model, extrapolated by the tracer."""
+    if job.run.engine == "model":
+        return peak_model.timelines_of(job)
+    from vramfit.trace import engine as trace
+
+    traced = cache(lambda: trace.sweep_timeline_of(job))
+    return lambda point: traced()
 
 
 def paddings(job: Job) -> list[Job]:
@@ -46,7 +55,8 @@ class Trial:
 
     def __init__(self, job: Job, timeline: Timeline, point: Point) -> None:
         self.job, self.timeline, self.point = job, timeline, point
-        self.peaks = pricer_of(timeline).peaks(point)
+        self.unsplit_bytes = unsplit_bytes(timeline, job.run.expandable_segments)
+        self.peaks = {name: size + self.unsplit_bytes for name, size in pricer_of(timeline).peaks(point).items()}
         self.peak_bytes = max(self.peaks.values())
         # Where both paddings reach one peak while loading, the step decides which is worse.
         self.step_peak_bytes = max(size for name, size in self.peaks.items() if name != WINDOWS[0])
@@ -78,7 +88,7 @@ class Trial:
 def usable_bytes(job: Job) -> int:
     """The capacity less the headroom."""
     capacity = job.capacity.free_bytes
-    return _UNLIMITED_BYTES if capacity is None else int(capacity * (1 - job.run.headroom))
+    return UNLIMITED_BYTES if capacity is None else int(capacity * (1 - job.run.headroom))
 
 
 def worst_trial(job: Job) -> Trial:
@@ -99,7 +109,7 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         outcome = trial.replay(usable_bytes(job), job.lengths_vary)
         verdict = None if capacity is None else "fits"
     else:
-        outcome = trial.replay(capacity or _UNLIMITED_BYTES, job.lengths_vary)
+        outcome = trial.replay(capacity or UNLIMITED_BYTES, job.lengths_vary)
         verdict = "oom" if outcome.failure else "tight"
     failure = outcome.failure
     peak_name = max(trial.peaks, key=trial.peaks.__getitem__)
@@ -123,7 +133,7 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         paged_bytes=trial.elsewhere_bytes("paged"),
         host_bytes=trial.elsewhere_bytes("host"),
         driver_bytes=trial.elsewhere_bytes("driver"),
-        breakdown=live_at_peak(trial.timeline, trial.point, peak_name),
+        breakdown=live_at_peak(trial.timeline, trial.point, peak_name, trial.unsplit_bytes),
         warnings=(*caveats(settled), *trial.timeline.warnings),
-        workings=Workings(job, trial.timeline, trial.point),
+        workings=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes),
     )

@@ -19,6 +19,18 @@ class Workings:
     job: Job
     timeline: Timeline
     point: Point
+    unsplit_bytes: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    """What a plan was chosen from. Like `Workings`, it is not part of the public API or the JSON."""
+
+    jobs: tuple[Job, ...]  # one for each choice of targets, the usual recipe's first
+    ranks: tuple[int, ...]  # (0,) for full training
+    lengths: tuple[int, ...]
+    batches: tuple[int, ...]  # all three ascending
+    chosen: frozenset[str]  # the options that the user gave
 
 
 def internal() -> Any:
@@ -67,3 +79,4 @@ class Plan:
     frontier_run: Run
     nearest_miss: Estimate | None  # only when nothing fits
     warnings: tuple[str, ...]
+    grid: Grid = internal()

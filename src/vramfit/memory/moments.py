@@ -33,17 +33,19 @@ def _apply(counts: Counter[int], events: list[Event]) -> None:
         counts[kind] += 1 if position is None else -1
 
 
-def _described(timeline: Timeline, point: Point, sizes: list[int], counts: Counter[int]) -> tuple[LiveTensors, ...]:
+def _described(
+    timeline: Timeline, point: Point, sizes: list[int], counts: Counter[int], unsplit_bytes: int
+) -> tuple[LiveTensors, ...]:
     tensors = [
-        LiveTensors(kind.label, concrete(kind.shape, point), kind.dtype, kind.category, count, count * sizes[index])
-        for index, count in counts.items()
-        if count and sizes[index]
-        for kind in [timeline.kinds[index]]
+        LiveTensors("unsplit ends of the weights' blocks", (unsplit_bytes,), "uint8", "weights", 1, unsplit_bytes)
     ]
-    return tuple(sorted(tensors, key=lambda each: -each.bytes))
+    for index, count in counts.items():
+        label, shape, dtype, category, _, _ = timeline.kinds[index]
+        tensors.append(LiveTensors(label, concrete(shape, point), dtype, category, count, count * sizes[index]))
+    return tuple(sorted((each for each in tensors if each.bytes), key=lambda each: -each.bytes))
 
 
-def live_at_peak(timeline: Timeline, point: Point, window: str) -> tuple[LiveTensors, ...]:
+def live_at_peak(timeline: Timeline, point: Point, window: str, unsplit_bytes: int = 0) -> tuple[LiveTensors, ...]:
     """The tensors that make up one named peak, largest first."""
     pricer = pricer_of(timeline)
     sizes = pricer.sizes(point)
@@ -63,7 +65,7 @@ def live_at_peak(timeline: Timeline, point: Point, window: str) -> tuple[LiveTen
     section = sections[place]
     counts = live_counts(earlier + sections[:place])
     _apply(counts, section.events[: levels[section].index(rises[section])])
-    return _described(timeline, point, sizes, counts)
+    return _described(timeline, point, sizes, counts, unsplit_bytes)
 
 
 def _slices(timeline: Timeline, most: int) -> Iterator[tuple[str, list[Event]]]:
@@ -80,11 +82,13 @@ def _slices(timeline: Timeline, most: int) -> Iterator[tuple[str, list[Event]]]:
             yield window, events[len(events) * index // count : len(events) * (index + 1) // count]
 
 
-def course(timeline: Timeline, point: Point, most: int, *, with_tensors: bool = False) -> list[Moment]:
+def course(
+    timeline: Timeline, point: Point, most: int, unsplit_bytes: int = 0, *, with_tensors: bool = False
+) -> list[Moment]:
     """The steady step as about `most` moments, each the highest of its slice, so that no peak is lost."""
     pricer = pricer_of(timeline)
     sizes = pricer.sizes(point)
-    live = pricer.resident_bytes(sizes)
+    live = pricer.resident_bytes(sizes) + unsplit_bytes
     counts = live_counts(timeline.loading + timeline.first_step)
     moments = []
     for window, events in _slices(timeline, most):
@@ -94,7 +98,7 @@ def course(timeline: Timeline, point: Point, most: int, *, with_tensors: bool = 
         tensors: tuple[LiveTensors, ...] = ()
         if with_tensors:
             _apply(counts, events[: levels.index(highest)])
-            tensors = _described(timeline, point, sizes, counts)
+            tensors = _described(timeline, point, sizes, counts, unsplit_bytes)
             _apply(counts, events[levels.index(highest) :])
         moments.append(Moment(window, highest, tensors))
     return moments

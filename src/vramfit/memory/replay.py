@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
-from vramfit.memory.allocator import SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, Block, ExpandablePool, Pool
+from vramfit.memory.allocator import BLOCK_BYTES, SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, Block, ExpandablePool, Pool
 from vramfit.memory.peaks import Pricer, Runs, pricer_of, with_frees
-from vramfit.memory.timeline import Event, Point, Section, Timeline
+from vramfit.memory.timeline import RANK, WINDOWS, Event, Kind, Point, Section, Timeline
 from vramfit.units import GIB, round_up
 
 # caching_allocator_warmup leaves this much of the card alone.
 _WARM_UP_MARGIN_BYTES = int(1.2 * GIB)
+_ANY_POINT = Point(1, 1, 1)
+UNLIMITED_BYTES = 2**60
+
+_Frozen = tuple[tuple[Event, ...], bool, int]  # a section's events, whether it empties the cache, and its repeats
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,12 @@ class _Card:
         self.most_reserved = 0
         self.failure: Failure | None = None
 
-    def clone(self) -> "_Card":
+    def clone(self, pricer: Pricer, limit_bytes: int) -> "_Card":
+        """A copy that carries on with a timeline which begins as this one's does."""
         twin = copy(self)
+        twin.pricer, twin.limit_bytes = pricer, limit_bytes
         twin.pool, twin.blocks = self.pool.clone(), [blocks[:] for blocks in self.blocks]
+        twin.blocks += [[] for _ in pricer.timeline.kinds[len(self.blocks) :]]
         return twin
 
     def _release(self) -> None:
@@ -150,16 +157,53 @@ def _thinned(events: list[Event], sizes: list[int]) -> list[Event]:
     return [event for index, event in enumerate(events) if index not in dropped]
 
 
+@lru_cache(maxsize=32)
+def _shared_base(kinds: tuple[Kind, ...], sections: tuple[_Frozen, ...], warm_up_bytes: int) -> Timeline:
+    loading = []
+    for events, empties_cache, repeats in sections:
+        loading += [Section(WINDOWS[0], list(events), empties_cache)] * repeats
+    return Timeline(list(kinds), loading, [], [], 0, RANK, warm_up_bytes)
+
+
+@lru_cache(maxsize=128)
+def _split_loading(timeline: Timeline) -> tuple[Timeline, Runs]:
+    """Loading up to the first adapter, as a timeline that a whole sweep shares, and the rest of it."""
+    runs, kinds = pricer_of(timeline).loading, timeline.kinds
+    base: list[_Frozen] = []
+    used = 0
+    for section, repeats in runs:
+        indices = {kind for kind, _ in section.events}
+        if any(kinds[kind].category == "adapters" for kind in indices):
+            break
+        base.append((tuple(section.events), section.empties_cache, repeats))
+        used = max(used, max(indices, default=-1) + 1)
+    return _shared_base(tuple(kinds[:used]), tuple(base), timeline.warm_up_bytes), runs[len(base) :]
+
+
 @lru_cache(maxsize=64)
-def _loaded(timeline: Timeline, rank: int, limit_bytes: int, expandable: bool) -> _Card:
-    pricer = pricer_of(timeline)
+def _loaded(base: Timeline, limit_bytes: int, expandable: bool) -> _Card:
+    pricer = pricer_of(base)
+    if limit_bytes < UNLIMITED_BYTES:
+        roomy = _loaded(base, UNLIMITED_BYTES, expandable)
+        if roomy.most_reserved + _WARM_UP_MARGIN_BYTES <= limit_bytes:
+            return roomy
     card = _Card(pricer, limit_bytes, expandable)
-    warm_up = min(timeline.warm_up_bytes, limit_bytes - _WARM_UP_MARGIN_BYTES)
-    if warm_up > SMALL_REQUEST_BYTES and (block := card.grow(warm_up)):
+    warm_up = min(base.warm_up_bytes, limit_bytes - _WARM_UP_MARGIN_BYTES)
+    if warm_up > SMALL_REQUEST_BYTES and (block := card.grow(round_up(warm_up, BLOCK_BYTES))):
         card.pool.give_back(block)
     with suppress(_OutOfMemory):
-        card.play(pricer.loading, pricer.sizes(Point(1, 1, rank)), thin=False)
+        card.play(pricer.loading, pricer.sizes(_ANY_POINT), thin=False)
     return card
+
+
+@lru_cache(maxsize=128)
+def unsplit_bytes(timeline: Timeline, expandable: bool) -> int:
+    """What the weights' blocks hold beyond the weights. A block with 1 MiB or less to spare is not split, and
+    max_memory_allocated counts it whole."""
+    base, _ = _split_loading(timeline)
+    sizes = pricer_of(base).sizes(_ANY_POINT)
+    blocks = _loaded(base, UNLIMITED_BYTES, expandable).blocks
+    return sum(end - start - size for size, each in zip(sizes, blocks, strict=True) for start, end in each)
 
 
 def replay(
@@ -177,10 +221,14 @@ def replay(
     `outside_bytes` of the card are taken from the allocator once training starts.
     """
     pricer = pricer_of(timeline)
-    card = _loaded(timeline, point.rank, limit_bytes, expandable).clone()
-    card.limit_bytes -= outside_bytes
+    base, adapters = _split_loading(timeline)
+    card = _loaded(base, limit_bytes, expandable).clone(pricer, limit_bytes)
     if card.failure is None:
         with suppress(_OutOfMemory):
-            card.play(pricer.first_step, pricer.sizes(point._replace(length=first_length or point.length)), thin)
-            card.play(pricer.step, pricer.sizes(point), thin)
+            sizes = pricer.sizes(point)
+            card.play(adapters, sizes, thin)
+            card.limit_bytes -= outside_bytes
+            first_sizes = pricer.sizes(point._replace(length=first_length)) if first_length else sizes
+            card.play(pricer.first_step, first_sizes, thin)
+            card.play(pricer.step, sizes, thin)
     return Replay(card.most_reserved, card.failure)

@@ -4,12 +4,17 @@ from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any
 
-from vramfit.run.releases import release_of
 from vramfit.run.versions import Versions
+
+_LAST_PATCH = 9999  # a release named without its patch number means its last patch
+
+
+def _numbers(version: str, patch: int) -> tuple[int, ...]:
+    return (*map(int, version.split(".")), patch)[:3]
 
 
 def _holds(library: str, since: str = "0.0", before: str = "9999.0") -> Any:
-    return field(metadata={"library": library, "since": release_of(since), "before": release_of(before)})
+    return field(metadata={"library": library, "since": _numbers(since, 0), "before": _numbers(before, 0)})
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Behaviours:
     rotary_keeps_original_frequencies: bool = _holds("transformers", since="5.0")
     attention_passes_grouped_heads: bool = _holds("transformers", since="4.54")
     masks_are_boolean: bool = _holds("transformers", since="4.53")
+    bare_calls_get_a_mask: bool = _holds("transformers", since="4.53", before="5.0")
     model_returns_fp32_logits: bool = _holds("transformers", before="4.46")
     loss_copies_shifted_logits: bool = _holds("transformers", before="4.49")
     # transformers: Trainer
@@ -46,8 +52,9 @@ class Behaviours:
     kbit_prep_empties_cache: bool = _holds("peft", since="0.22")
 
     # bitsandbytes
-    matmul_4bit_keeps_input: bool = _holds("bitsandbytes", before="0.44")
-    matmul_4bit_has_fused_kernel: bool = _holds("bitsandbytes", since="0.50")
+    matmul_4bit_keeps_input: bool = _holds("bitsandbytes", before="0.43.2")
+    matmul_4bit_dequantizes_to_compute_dtype: bool = _holds("bitsandbytes", since="0.50")
+    linear_4bit_follows_input_dtype: bool = _holds("bitsandbytes", before="0.46")
     optimizer_blocks_are_small: bool = _holds("bitsandbytes", since="0.44")
 
     # TRL
@@ -65,7 +72,7 @@ class Behaviours:
 
 @lru_cache(maxsize=64)
 def behaviours_of(versions: Versions) -> Behaviours:
-    spans = {each.name: each.metadata for each in fields(Behaviours)}
-    return Behaviours(
-        **{name: span["since"] <= versions.release(span["library"]) < span["before"] for name, span in spans.items()}
-    )
+    def holds(library: str, since: tuple[int, ...], before: tuple[int, ...]) -> bool:
+        return since <= _numbers(getattr(versions, library), _LAST_PATCH) < before
+
+    return Behaviours(**{each.name: holds(**each.metadata) for each in fields(Behaviours)})

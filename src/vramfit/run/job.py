@@ -1,6 +1,6 @@
 """Everything that an engine needs to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vramfit.gpus.capacity import Capacity
 from vramfit.memory.timeline import Point
@@ -23,16 +23,14 @@ class Job:
     def point(self) -> Point:
         return Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0)
 
+    def at(self, point: Point) -> "Job":
+        run = replace(self.run, batch_size=point.batch, sequence_len=point.length, lora_r=point.rank or None)
+        return replace(self, run=run)
+
     @property
     def lengths_vary(self) -> bool:
         return self.run.padded is not False
 
     @property
     def uses_cache(self) -> bool:
-        """Whether the forward pass fills a key-value cache, as a config asks for by default."""
-        run, behaviours = self.run, self.behaviours
-        if run.checkpointing or run.trainer in ("axolotl", "llamafactory"):
-            return False
-        if run.trainer == "trl" and behaviours.trl_disables_cache:
-            return False
-        return run.trainer == "manual" or not behaviours.trainer_disables_cache
+        return self.run.use_cache

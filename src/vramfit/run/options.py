@@ -163,12 +163,21 @@ class Run:
         "by trainer and version", LOOP)
     keep_logits: bool = option(
         boolean, "BOOL", "The loop holds the model's output through backward.", "true for manual", LOOP)
+    use_cache: bool = option(
+        boolean, "BOOL", "The forward pass fills a key-value cache, as a model's config asks by default.",
+        "by trainer and version; never with checkpointing", LOOP)
     versions: Versions = option(
         parse_versions, "LIST", "Library releases, such as 'transformers=4.48 trl=0.13', or installed.",
         "the newest known", LOOP)
     task: str = option(choice("sft", "dpo"), "NAME", "sft or dpo.", "sft", LOOP)
     eval_batch_size: int | None = option(
         integer(1, 2**16), "N", "Sequences per evaluation step.", "no evaluation", LOOP)
+    eval_samples: int | None = option(
+        integer(1, 2**30), "N", "Evaluation samples whose logits compute_metrics gathers on the GPU.", "none", LOOP)
+    dpo_reference: str | None = option(
+        choice("model", "adapters", "precomputed"), "NAME",
+        "DPO's reference: model (a frozen copy), adapters (the same model with them off) or precomputed.",
+        "adapters; model for full training", LOOP)
 
     gpus: int = option(integer(1, 2**17), "N", "Number of GPUs.", "1", SHARDING)
     strategy: str = option(
@@ -177,6 +186,12 @@ class Run:
     cpu_offload: str = option(
         choice("none", "optimizer", "all"), "WHAT", "What moves to host RAM: none, optimizer or all.", "none",
         SHARDING)
+    zero_bucket_size: int | None = option(
+        integer(1, 2**40), "N", "DeepSpeed's reduce_bucket_size, in elements.", "5e8", SHARDING)
+    zero_overlap: bool | None = option(
+        boolean, "BOOL", "DeepSpeed's overlap_comm.", "true for zero3, else false", SHARDING)
+    zero_sub_group_size: int | None = option(
+        integer(1, 2**40), "N", "ZeRO-3's sub_group_size, in elements.", "1e9", SHARDING)
 
     engine: str = option(
         choice("auto", "model", "trace"), "NAME",

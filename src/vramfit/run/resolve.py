@@ -22,7 +22,6 @@ _DEFAULTS = {
     "batch_size": 1,
     "grad_accum": 1,
     "trainer": "transformers",
-    "attention": "sdpa",
     "versions": NEWEST,
     "task": "sft",
     "gpus": 1,
@@ -81,7 +80,10 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
     if run["method"] != "full":
         run |= resolve_targets(model.spec, given)
         _resolve_adapters(run, model, behaviours)
-    _resolve_loop(run, capacity, behaviours)
+    _resolve_loop(run, behaviours)
+    _resolve_attention(run, model, capacity, behaviours)
+    _resolve_cache(run, behaviours)
+    _resolve_task(run)
     _resolve_sharding(run)
     _resolve_engine(run, model)
     return Job(model, Run(**run), capacity)
@@ -141,7 +143,7 @@ def _resolve_adapters(run: dict[str, Any], model: Model, behaviours: Behaviours)
         require_module("modules_to_save", name, model.spec, savable)
 
 
-def _resolve_loop(run: dict[str, Any], capacity: Capacity, behaviours: Behaviours) -> None:
+def _resolve_loop(run: dict[str, Any], behaviours: Behaviours) -> None:
     trl = run["trainer"] == "trl"
     if run["checkpointing"] in (None, True):
         nonreentrant = behaviours.checkpointing_is_nonreentrant or (trl and behaviours.trl_is_nonreentrant)
@@ -157,6 +159,11 @@ def _resolve_loop(run: dict[str, Any], capacity: Capacity, behaviours: Behaviour
             f"TRL's {run['loss']} loss reads the head's weight directly, so lm_head cannot be a LoRA target. "
             "Use --modules-to-save lm_head, or --loss full."
         )
+
+
+def _resolve_attention(run: dict[str, Any], model: Model, capacity: Capacity, behaviours: Behaviours) -> None:
+    has_sdpa = model.spec is None or model.spec.supports_sdpa
+    _default(run, attention="sdpa" if has_sdpa else "eager")
     if run["attention"] == "flash_attention_2":
         if capacity.capability < _AMPERE:
             raise VramfitError(
@@ -164,6 +171,30 @@ def _resolve_loop(run: dict[str, Any], capacity: Capacity, behaviours: Behaviour
             )
         if run["dtype"] == "fp32" and run["autocast"] == "none":
             raise VramfitError("--attention flash_attention_2 cannot run in fp32. Use a 16-bit --dtype or --autocast.")
+
+
+def _resolve_cache(run: dict[str, Any], behaviours: Behaviours) -> None:
+    if run["checkpointing"]:  # transformers turns the cache off
+        run["use_cache"] = False
+    elif run["trainer"] == "manual":
+        # A loop may do either, so take the worse: without a cache, some releases build a mask.
+        _default(run, use_cache=not behaviours.bare_calls_get_a_mask or bool(run["padded"]))
+    else:
+        by_trl = run["trainer"] == "trl" and behaviours.trl_disables_cache
+        disabled = by_trl or behaviours.trainer_disables_cache or run["trainer"] in ("axolotl", "llamafactory")
+        _default(run, use_cache=not disabled)
+
+
+def _resolve_task(run: dict[str, Any]) -> None:
+    if run["eval_samples"] and not run["eval_batch_size"]:
+        raise VramfitError("--eval-samples needs --eval-batch-size, which turns evaluation on.")
+    if run["task"] == "sft":
+        if run["dpo_reference"]:
+            raise VramfitError("--dpo-reference applies to --task dpo. Drop it, or add --task dpo.")
+        return
+    _default(run, dpo_reference="model" if run["method"] == "full" else "adapters")
+    if run["dpo_reference"] == "adapters" and run["method"] == "full":
+        raise VramfitError("--method full has no adapters to turn off. Use --dpo-reference model or precomputed.")
 
 
 def _resolve_sharding(run: dict[str, Any]) -> None:
@@ -175,6 +206,11 @@ def _resolve_sharding(run: dict[str, Any]) -> None:
             f"--cpu-offload {run['cpu_offload']} needs an engine that offloads. "
             "Use --strategy fsdp, fsdp2, zero2 or zero3."
         )
+    if run["strategy"].startswith("zero"):
+        _default(run, zero_bucket_size=500_000_000, zero_overlap=run["strategy"] == "zero3")
+        _default(run, zero_sub_group_size=1_000_000_000)
+    elif given := [name for name in run if name.startswith("zero_") and run[name] is not None]:
+        raise VramfitError(f"{RUN_OPTIONS[given[0]].flag} applies to --strategy zero1, zero2 and zero3. Drop it.")
 
 
 def _resolve_engine(run: dict[str, Any], model: Model) -> None:

@@ -1,0 +1,27 @@
+"""The Python API: the command line's options, with underscores."""
+
+from os import PathLike, fspath
+
+from vramfit import estimator
+from vramfit.models.lookup import load_model
+from vramfit.result import Estimate, Plan
+from vramfit.run.options import RANKING_OPTIONS, RUN_OPTIONS, parse_options
+
+
+def estimate(model: str | PathLike[str], **options: object) -> Estimate:
+    """The peaks and the verdict of one configuration, as `vramfit explain` gives them.
+
+    >>> estimate("google/gemma_2b", gpu="T4", sequence_len=512).verdict
+    'fits'
+    """
+    given = parse_options(options)
+    return estimator.assess(estimator.prepare(load_model(fspath(model)), given))
+
+
+def plan(model: str | PathLike[str], **options: object) -> Plan:
+    """The best configurations that fit, as `vramfit plan` ranks them. Swept options take lists."""
+    from vramfit.search import sweep
+
+    given = parse_options(options, RUN_OPTIONS | RANKING_OPTIONS, sweep=True)
+    ranking = {name: given.pop(name) for name in RANKING_OPTIONS if name in given}
+    return sweep.plan(load_model(fspath(model)), given, ranking)

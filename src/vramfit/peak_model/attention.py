@@ -1,0 +1,172 @@
+"""transformers' attention functions, and the CUDA kernels behind them."""
+
+from collections.abc import Sequence
+
+from vramfit.memory.timeline import Shape
+from vramfit.models.spec import ModelSpec
+from vramfit.peak_model import ops
+from vramfit.peak_model.dims import not_multiple, plus, rounded_up
+from vramfit.peak_model.heads import matmul, merge_heads, repeat_heads
+from vramfit.peak_model.tape import TOKEN_MAJOR, Storage, Tape, Tensor
+from vramfit.run.kernels import sdpa_kernel
+from vramfit.units import round_up
+
+
+def attend(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The output as tokens, and the attention weights where they exist, which the layer keeps bound."""
+    if q.tape.run.attention == "eager":
+        return _eager(spec, q, k, v, mask)
+    if q.tape.run.attention == "flash_attention_2":
+        return _flash_attention_2(q, k, v), None
+    return _sdpa(spec, q, k, v, mask), None
+
+
+def _eager(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    keys, values = repeat_heads(k, spec.num_query_heads), repeat_heads(v, spec.num_query_heads)
+    label = "attention scores"
+    weights = ops.scale(label, matmul(label, q, keys, transposed=True))
+    if spec.attention_softcap:
+        weights = ops.scale(label, weights)
+        weights = ops.saving_output(label, weights)
+        weights = ops.scale(label, weights)
+    if mask:
+        weights = ops.add(label, weights, mask)
+    weights = ops.cast(ops.softmax("attention probabilities", weights, "fp32"), q.dtype)
+    weights = ops.dropout(weights, spec.attention_dropout)
+    return merge_heads(matmul("attention output", weights, values)), weights
+
+
+def _sdpa(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    tape, heads = q.tape, spec.num_query_heads
+    passes_groups = (
+        mask is None
+        and spec.head_size <= 256
+        and tape.run.attention != "sdpa_efficient"
+        and tape.behaviours.attention_passes_grouped_heads
+        and tape.behaviours.sdpa_takes_grouped_heads
+    )
+    keys, values = (k, v) if passes_groups else (repeat_heads(k, heads), repeat_heads(v, heads))
+    return merge_heads(scaled_dot_product(q, keys, values, mask, spec.attention_dropout))
+
+
+def scaled_dot_product(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    tape, size = q.tape, q.shape[3]
+    assert isinstance(size, int)
+    query, key, value = ops.autocast(q), ops.autocast(k), ops.autocast(v)
+    kernel = sdpa_kernel(
+        tape.job,
+        query.dtype,
+        size,
+        masked=mask is not None,
+        grouped=k.shape[1] != q.shape[1],
+        dropout=bool(dropout) and tape.training,
+    )
+    bias = mask and _as_bias(mask, query.dtype, aligned=kernel == "efficient")
+    if kernel == "math":
+        with tape.autocasting(None):
+            return _math(query, key, value, bias, dropout)
+    return _fused(kernel, query, key, value, bias)
+
+
+def _as_bias(mask: Tensor, dtype: str, *, aligned: bool) -> Tensor:
+    """Each call turns a boolean mask into its own additive one. The efficient kernel pads its rows to 8."""
+    tape, label = mask.tape, "attention mask, additive"
+    if not aligned:
+        return tape.new(label, mask.shape, dtype) if mask.dtype == "bool" else ops.cast(mask, dtype)
+    if mask.dtype == dtype:
+        return mask
+    _unpadded = tape.hold(label, mask.shape, dtype, present=not_multiple(mask.shape[-1], 8))
+    return tape.new(label, (*mask.shape[:-1], rounded_up(mask.shape[-1], 8)), dtype)
+
+
+def _math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    """_scaled_dot_product_attention_math, which holds every score."""
+    tape, (_, heads, length, _) = q.tape, q.shape
+    assert isinstance(heads, int)
+    dtype = "fp32" if tape.behaviours.math_attention_upcasts else q.dtype
+    wide = [ops.cast(x, dtype) for x in (q, k, v)]
+    query = ops.scale("scaled query", wide[0])
+    _causal = bias or tape.new("causal mask", (length, length), dtype, "temporaries")
+    key, value = (_repeat_interleave(x, heads) for x in wide[1:])
+    label = "attention probabilities"
+    weights = matmul("attention scores", query, ops.scale("scaled key", key), transposed=True)
+    weights = _safe_softmax(label, weights)
+    weights = ops.dropout(weights, dropout)
+    output = ops.cast(matmul("attention output", weights, value), q.dtype)
+    ops.cast(weights, q.dtype)  # returned beside the output, and dropped
+    return output
+
+
+def _repeat_interleave(x: Tensor, heads: int) -> Tensor:
+    repeated = repeat_heads(x, heads)
+    return repeated if repeated.dense or repeated is x else ops.clone(repeated)
+
+
+def _safe_softmax(label: str, x: Tensor) -> Tensor:
+    """A softmax, then a second tensor in which fully masked rows are zero."""
+    _unsafe = x.tape.hold(label, x.shape, x.dtype), x.tape.hold("masked scores", x.shape, "bool")
+    return ops.saving_output(label, x, ops.softmax_gradient)
+
+
+def _fused(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """The kernels that keep no scores: they save their inputs, the output and one statistic for each row."""
+    tape, (batch, heads, length, size) = q.tape, q.shape
+    assert isinstance(size, int)
+    query_shape, key_shape, dtype = q.shape, k.shape, q.dtype
+    efficient = kernel == "efficient"
+    layouts = [TOKEN_MAJOR if efficient or not x.dense else x.layout for x in (q, k, v)]
+
+    def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+        # All three are computed, wanted or not.
+        gradients: ops.Gradients = [
+            tape.new(f"{name} gradient", shape, dtype, "temporaries", layout).alias()
+            for name, shape, layout in zip(
+                ("query", "key", "value"), (query_shape, key_shape, key_shape), layouts, strict=True
+            )
+        ]
+        _scratch = _backward_scratch(tape, kernel, query_shape, key_shape, dtype)
+        return gradients
+
+    output = tape.new("attention output", q.shape, dtype, layout=layouts[0])
+    rows = (batch, heads, rounded_up(length, 32) if efficient else length)
+    statistics = tape.hold("attention log-sum-exp", rows, "fp32", "activations")
+    if efficient and size > 128 and dtype != "fp32":
+        tape.hold("attention output accumulator", q.shape, "fp32")
+    output.node = tape.record([q, k, v], backward, [q, k, v, bias, output, statistics])
+    return output
+
+
+def _backward_scratch(tape: Tape, kernel: str, query: Shape, key: Shape, dtype: str) -> Sequence[Storage]:
+    """From flash_api.cpp and attention_backward.cu. cuDNN does not document its own, so it gets flash's."""
+    batch, heads, length, size = query
+    assert isinstance(size, int)
+    if kernel == "efficient":
+        rows, width = rounded_up(length, 64), round_up(size, 64)
+    else:
+        rows = plus(length, 128) if kernel == "varlen" else rounded_up(length, 128)
+        width = round_up(size, 32 if size <= 128 else 64)
+    scratch = [
+        tape.hold("attention backward row sums", (batch, heads, rows), "fp32"),
+        tape.hold("query gradient accumulator", (batch, heads, rows, width), "fp32"),
+    ]
+    if key[1] != heads:
+        scratch += [tape.hold("key and value gradients for every head", (*query[:2], *key[2:]), dtype) for _ in "kv"]
+    return scratch
+
+
+def _flash_attention_2(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """_flash_attention_forward. A padded batch is gathered into one row of tokens, at worst all but one."""
+    tape = q.tape
+    dtype = tape.autocast or tape.run.dtype
+    inputs = [ops.cast(x, dtype) if q.dtype == "fp32" else x for x in (q, k, v)]
+    if not tape.run.padded:
+        return merge_heads(_fused("flash", inputs[0], inputs[1], inputs[2], None))
+    query, key, value = (_gathered(x) for x in inputs)
+    return merge_heads(_gathered(_fused("varlen", query, key, value, None)))
+
+
+def _gathered(x: Tensor) -> Tensor:
+    def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+        return [edge and gradient.tape.gradient(edge, layout=TOKEN_MAJOR).alias() for edge in edges]
+
+    return x.tape.apply(f"{x.label}, gathered", x.shape, x.dtype, [x], backward, layout=TOKEN_MAJOR)

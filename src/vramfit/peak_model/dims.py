@@ -1,0 +1,62 @@
+"""Dimensions derived from the batch, length and rank. Each is made once, so that equal shapes compare equal."""
+
+from functools import cache
+from math import prod
+
+from vramfit.memory.timeline import Dim, Point, Shape, concrete
+from vramfit.units import round_up
+
+
+def count_at(shape: Shape, point: Point) -> int:
+    return prod(concrete(shape, point))
+
+
+@cache
+def product(*dims: int | Dim) -> Dim:
+    return Dim(lambda point: count_at(dims, point))
+
+
+@cache
+def plus(dim: int | Dim, change: int) -> Dim:
+    return Dim(lambda point: count_at((dim,), point) + change)
+
+
+@cache
+def at_most(dim: Dim, limit: int) -> Dim:
+    return Dim(lambda point: min(dim.at(point), limit))
+
+
+@cache
+def rounded_up(dim: int | Dim, multiple: int) -> Dim:
+    return Dim(lambda point: round_up(count_at((dim,), point), multiple))
+
+
+@cache
+def blocks_of(shape: Shape, block: int) -> int | Dim:
+    """How many blocks, or shards of that many ranks' elements, cover a tensor."""
+    if all(isinstance(dim, int) for dim in shape):
+        return -(-count_at(shape, Point(0, 0, 0)) // block)
+    return Dim(lambda point: -(-count_at(shape, point) // block))
+
+
+@cache
+def embedding_segments(tokens: Shape, rows: int) -> Dim:
+    return Dim(lambda point: (count := count_at(tokens, point)) // 10 + min(count, rows))
+
+
+# The rest are 1 where a tensor exists and 0 elsewhere.
+
+
+@cache
+def over_tokens(tokens: Shape, limit: int) -> Dim:
+    return Dim(lambda point: count_at(tokens, point) > limit)
+
+
+@cache
+def not_multiple(dim: int | Dim, multiple: int) -> Dim:
+    return Dim(lambda point: count_at((dim,), point) % multiple != 0)
+
+
+@cache
+def sized(shape: Shape, least: int, below: float) -> Dim:
+    return Dim(lambda point: least <= count_at(shape, point) < below)

@@ -1,0 +1,105 @@
+"""Linear layers and embeddings with peft's adapters, after peft/tuners/lora."""
+
+from vramfit.peak_model import ops
+from vramfit.peak_model.network import Weights
+from vramfit.peak_model.quantization import dequantize, quantized_linear
+from vramfit.peak_model.tape import Tensor
+
+
+def project(weights: Weights, x: Tensor, label: str | None = None) -> Tensor:
+    label = label or f"{weights.module.name} output"
+    if not x.tape.adapters_enabled:
+        return _base(weights.frozen or weights, x, label)
+    if weights.lora_a is None:
+        return _base(weights, x, label)
+    result = _base(weights, x, label)
+    dtype = result.dtype
+    if weights.quantized and x.tape.run.quant != "int8":
+        result = ops.clone(result)
+    # The quantized layers leave dtypes to autocast when it is on. The plain one always casts its input.
+    converts = not (weights.quantized and x.tape.autocast)
+    adapter_input = ops.cast(x, weights.lora_a.dtype) if converts else x
+    if weights.magnitude:
+        result = ops.add(label, result, _dora(weights, adapter_input, result))
+    elif weights.quantized:
+        update = ops.scale("adapter output", _low_rank(weights, adapter_input, x.tape.run.lora_dropout))
+        if converts:
+            update = ops.cast(update, dtype)
+        result = ops.add(label, result, update)
+    else:
+        result = ops.add(
+            label, result, ops.scale("adapter output", _low_rank(weights, adapter_input, x.tape.run.lora_dropout))
+        )
+    return ops.cast(result, dtype) if converts else result
+
+
+def _base(weights: Weights, x: Tensor, label: str) -> Tensor:
+    if weights.quantized:
+        return quantized_linear(label, x, weights.quantized, weights.bias)
+    assert weights.weight
+    return ops.linear(label, x, weights.weight, weights.bias)
+
+
+def _low_rank(weights: Weights, x: Tensor, dropout: float | None = None) -> Tensor:
+    assert weights.lora_a and weights.lora_b
+    down = ops.linear("lora_A output", ops.dropout(x, dropout), weights.lora_a)
+    return ops.linear("adapter output", down, weights.lora_b)
+
+
+def dora_weight_norm(weights: Weights, update: Tensor, dtype: str | None = None) -> Tensor:
+    """get_weight_norm: the norm of each row of W + scaling * update. Returns W, which the caller still holds."""
+    tape = update.tape
+    weight = dequantize(tape, weights.quantized) if weights.quantized else weights.weight
+    assert weight
+    weight = ops.cast(weight, dtype or weight.dtype)
+    ops.add("DoRA's merged weight", weight, ops.scale(update.label, update.alias()))
+    return weight
+
+
+def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
+    """DoraLinearLayer.forward. It forms B × A by passing an identity matrix through the adapter."""
+    tape, width = x.tape, x.shape[-1]
+    assert weights.lora_a and weights.magnitude
+    dropped = ops.dropout(x, tape.run.lora_dropout)
+    update = _low_rank(weights, tape.new("DoRA's identity matrix", (width, width), weights.lora_a.dtype))
+    update = ops.cast(update, x.dtype)
+    weight = dora_weight_norm(weights, update, x.dtype)
+    ratio = ops.multiply("DoRA scale", weights.magnitude, tape.new("DoRA weight norm", weight.shape[:1], x.dtype))
+    low_rank = _low_rank(weights, dropped)
+    if dropped is not x:
+        base = ops.linear("DoRA base output", dropped, weight)
+    else:
+        base = ops.add_constant("DoRA base output", result) if weights.bias else result
+    rescaled = ops.multiply("DoRA output", base, ops.add_constant("DoRA scale", ratio))
+    return ops.add("DoRA output", rescaled, ops.scale("DoRA output", ops.multiply("DoRA output", low_rank, ratio)))
+
+
+def embed(weights: Weights, ids: Tensor, *, scaled: bool = False) -> Tensor:
+    """`scaled`: the module multiplies its output by a constant, as Gemma's does."""
+    tape, label = ids.tape, "embedding output"
+    table = weights.weight if tape.adapters_enabled else (weights.frozen or weights).weight
+    assert table
+    result = ops.embedding(label, ids, table)
+    if scaled:
+        result = ops.scale(label, result)
+    if not (tape.adapters_enabled and weights.lora_a and weights.lora_b):
+        return result
+    dtype = result.dtype
+    if weights.magnitude:
+        with tape.grad_mode(False):
+            dora_weight_norm(weights, tape.new("DoRA's B × A", table.shape, tape.autocast or weights.lora_a.dtype))
+    update = ops.linear(
+        "adapter output",
+        ops.embedding("lora_A output", ids, weights.lora_a, transposed=True),
+        ops.view(weights.lora_b, weights.lora_b.shape),  # transposed, so autocast does not cache it
+    )
+    if weights.magnitude:
+        update = ops.multiply("DoRA output", update, weights.magnitude)
+    update = ops.scale("adapter output", update)
+    if scaled:
+        update = ops.scale("adapter output", update)
+    if weights.magnitude:
+        result = ops.add(label, ops.multiply(label, result, weights.magnitude), update)
+    else:
+        result = ops.add(label, result, update)
+    return ops.cast(result, dtype)
