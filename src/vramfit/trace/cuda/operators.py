@@ -1,0 +1,122 @@
+"""Ordinary ops that take another path on CUDA, or allocate inside their kernels."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from vramfit.run.job import Job
+from vramfit.run.kernels import cublas_workspace_bytes
+from vramfit.trace.device import Device, name_of
+from vramfit.trace.eager import contiguous
+from vramfit.trace.patching import Patches
+from vramfit.units import MIB
+
+aten = torch.ops.aten
+WORKSPACE = "cuBLAS workspace"
+_MOST_UNSORTED_TOKENS = 3072  # embedding_dense_backward_cuda
+_ROWS_PER_PARTIAL_SUM = 10  # NROWS_PER_THREAD in EmbeddingBackwardKernel.cu
+
+
+def install(device: Device, patches: Patches, job: Job) -> None:
+    patches.composite("aten::dropout", _dropout)
+    patches.composite("aten::softmax.int", partial(_softmax, aten._softmax))
+    patches.composite("aten::log_softmax.int", partial(_softmax, aten._log_softmax))
+    if hasattr(aten, "_fused_rms_norm_backward"):
+        patches.composite("aten::rms_norm", partial(_rms_norm, device))
+    device.kernels["_softmax_backward_data"] = partial(_softmax_backward, device)
+    device.kernels["embedding_dense_backward"] = partial(_embedding_backward, device)
+    device.kernels["_grouped_mm"] = partial(_grouped_product, device)
+    workspaces: dict[tuple[bool, str], torch.Tensor] = {}
+    patches.callback(workspaces.clear)
+    device.kernels |= dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), partial(_product, device, job, workspaces))
+
+
+def _dropout(source: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """Dropout.cpp: the fused kernel keeps a mask of one byte an element."""
+    if not train or p == 0 or not source.numel():
+        return source
+    return aten.native_dropout(source, p, train)[0]
+
+
+def _softmax(op: Any, source: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """SoftMax.cpp: only fp16 reaches fp32 without a copy."""
+    if source.dtype == torch.float16 and dtype == torch.float32:
+        return op(source, dim, True)
+    return op(source if dtype is None else source.to(dtype), dim, False)
+
+
+def _softmax_backward(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    gradient, output, _, dtype = args
+    result = device.new("gradient of a softmax's input", gradient.shape, dtype, "gradients")
+    contiguous(device, device.compute(aten.mul.Tensor, (gradient, output), {}))
+    return result
+
+
+class _FusedRmsNorm(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, device: Device, source: torch.Tensor, weight: torch.Tensor | None, axes: int) -> Any:
+        _dense = source.contiguous()
+        output = torch.empty_like(source, memory_format=torch.contiguous_format)
+        scales = device.new("norm statistics", source.shape[:-axes], torch.float32, "activations")
+        ctx.save_for_backward(source, weight, scales)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        source, weight, _ = ctx.saved_tensors
+        _dense = gradient.contiguous(), source.contiguous()
+        wanted = zip((source, weight), ctx.needs_input_grad[1:], strict=False)
+        return None, *(each.new_empty(each.shape) if needed else None for each, needed in wanted), None
+
+
+def _rms_norm(device: Device, source: torch.Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    if weight is not None and weight.dtype != source.dtype:  # layer_norm.cpp falls back to separate ops
+        return aten.rms_norm.default.decompose(source, shape, weight, eps)
+    return _FusedRmsNorm.apply(device, source, weight, len(shape))
+
+
+def _embedding_backward(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    gradient, tokens, rows = contiguous(device, args[0]), args[1].numel(), args[2]
+    if tokens <= _MOST_UNSORTED_TOKENS:
+        return device.compute(op, args, kwargs)
+    _order = [device.new("sorted tokens", (tokens,), torch.int64) for _ in range(2)]
+    result = device.compute(op, args, kwargs)
+    partial_sums = tokens // _ROWS_PER_PARTIAL_SUM + min(tokens, rows)
+    device.new("partial sums of the embedding's gradient", (partial_sums, gradient.shape[-1]), torch.float32)
+    return result
+
+
+def _suits_cublas(matrix: torch.Tensor) -> bool:
+    """prepare_matrix_for_cublas: rows or columns must be contiguous, and must not overlap."""
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+    return bool(by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1)))
+
+
+def _product(
+    device: Device, job: Job, workspaces: dict[tuple[bool, str], torch.Tensor], op: Any, args: Any, kwargs: Any
+) -> Any:
+    result = kwargs["out"] if "out" in kwargs else device.compute(op, args, kwargs)
+    matrices = [each for each in args if isinstance(each, torch.Tensor)][-2:]
+    _copies = [contiguous(device, matrix) for matrix in matrices if not _suits_cublas(matrix)]
+    sizes = {"cuBLAS": cublas_workspace_bytes(job)}
+    if name_of(op) == "addmm" and args[0].dim() == 1 and job.behaviours.cublaslt_has_own_workspace:
+        sizes["cuBLASLt"] = MIB
+    for library, size_bytes in sizes.items():
+        thread = device.position.in_backward, library
+        if thread not in workspaces and device.recording:
+            workspaces[thread] = device.new(WORKSPACE, (size_bytes,), torch.uint8)
+    return result
+
+
+def _grouped_product(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The meta kernel takes bf16 alone; CUDA loops over the groups for the other types."""
+    left, right = args[:2]
+    if left.dim() == right.dim():
+        groups = left.shape[0] if left.dim() == 3 else (args[2] if len(args) > 2 else kwargs["offs"]).shape[0]
+        shape = [groups, left.shape[-2], right.shape[-1]]
+    else:
+        shape = [left.shape[-2], right.shape[-1]]
+    label, category = device.position.describe("_grouped_mm", tuple(shape), None)
+    return device.new(label, shape, left.dtype, category)

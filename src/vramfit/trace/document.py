@@ -1,0 +1,15 @@
+"""The config.json that a job is traced from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.models.hf_config import config_of
+from vramfit.run.job import Job
+
+
+def config_document(job: Job) -> Mapping[str, Any]:
+    model = job.model
+    if model.config is not None:
+        return model.config
+    assert model.spec
+    return config_of(model.spec)

@@ -1,0 +1,85 @@
+"""Runs the installed libraries on the stand-in device, and returns what they allocated."""
+
+import gc
+import logging
+import warnings
+from importlib.util import find_spec
+
+import torch
+
+from vramfit.memory.timeline import Dim, Timeline
+from vramfit.run.job import Job
+from vramfit.trace import eager, values
+from vramfit.trace.cuda import attention, autocast, operators
+from vramfit.trace.device import Device
+from vramfit.trace.ledger import Ledger
+from vramfit.trace.loading import load
+from vramfit.trace.patching import Patches
+from vramfit.trace.training import Training
+
+# Integer tensors keep their values up to this many for each token: enough for a router's one-hot choices.
+_REAL_INTEGERS_PER_TOKEN = 64
+
+
+def record(job: Job, *, cuda: bool = True) -> Timeline:
+    """`cuda=False` leaves out what CUDA does differently, to predict a run on the CPU."""
+    run = job.run
+    tokens = max(run.batch_size, run.eval_batch_size or 0) * run.sequence_len
+    device = Device(most_real_integers=_REAL_INTEGERS_PER_TOKEN * max(tokens, 1024))
+    with Patches() as patches:
+        _quieten(patches)
+        values.install(device)
+        eager.install(device)
+        if run.method == "qlora" or "bit" in run.optimizer:
+            from vramfit.trace.cuda import bnb
+
+            bnb.install(device, patches, job)
+        if cuda:
+            _imitate_cuda(device, patches, job)
+        with device, torch.enable_grad():
+            loaded = load(device, job)
+            training = Training(device, loaded, job, cuda=cuda)
+            start = len(device.ledger.entries)
+            training.step()
+            if not _repeats(device.ledger, start):
+                training.step()
+        trainable = loaded.trainable_parameters
+        recorder = device.ledger.recorded()
+        return recorder.finish(loaded.parameters, Dim(lambda _: trainable), loaded.warm_up_bytes, tuple(device.notes))
+
+
+def _quieten(patches: Patches) -> None:
+    """Silence the libraries' advice, and take chance out of the trace: no collector, and a fixed seed."""
+    patches.enter_context(warnings.catch_warnings())
+    warnings.simplefilter("ignore")
+    patches.callback(logging.disable, logging.root.manager.disable)
+    logging.disable(logging.WARNING)
+    patches.enter_context(torch.random.fork_rng(devices=[]))
+    torch.default_generator.manual_seed(0)
+    if gc.isenabled():
+        gc.disable()
+        patches.callback(gc.enable)
+
+
+def _imitate_cuda(device: Device, patches: Patches, job: Job) -> None:
+    autocast.install(patches)
+    operators.install(device, patches, job)
+    attention.install(device, patches, job)
+    if job.run.attention == "flash_attention_2":
+        from vramfit.trace.cuda import flash_attn
+
+        flash_attn.install(device, patches)
+    if job.run.loss == "fused" and find_spec("trl.kernels"):
+        from vramfit.trace.cuda import trl_head
+
+        trl_head.install(patches)
+
+
+def _repeats(ledger: Ledger, start: int) -> bool:
+    """Whether the step that began at `start` is the steady one, but for optimizer state and workspaces."""
+    earlier = set(ledger.blocks_since(0, start))
+    return all(
+        block not in earlier
+        and (not block.alive or block.category == "optimizer" or block.label == operators.WORKSPACE)
+        for block in ledger.blocks_since(start)
+    )
