@@ -21,9 +21,8 @@ _GENERATIONS = {
 }
 # Brands and form factors, which do not change a card's memory.
 _NOISE = re.compile(
-    r"nvidia|geforce|tesla|quadro|rtx|gtx|generation|blackwell|workstation|edition|pci-?e|sxm\d?|hbm\de?"
+    r"nvidia|geforce|tesla|[rg]tx|generation|blackwell|(workstation|server) edition|max-q|pci-?e|sxm\d?|hbm\de?"
 )
-_SIZE = re.compile(r"(\d{1,3})\s*(?:gib|gb|g)$")
 
 
 @dataclass(frozen=True)
@@ -86,22 +85,23 @@ def all_cards() -> tuple[Card, ...]:
     return tuple(cards)
 
 
-def _squeezed(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name)
+def _key(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", _NOISE.sub("", name.lower()[:200]))
 
 
-def _spellings(card: Card) -> set[str]:
-    """The model with and without its size on the box."""
-    name = _NOISE.sub("", card.name.lower())
-    model = _squeezed(_SIZE.sub("", name))
+def _is_named(card: Card, key: str) -> bool:
+    """By its model, with or without the size on the box."""
+    model = _key(re.sub(r"\d+GB$", "", card.name))
+    size = re.fullmatch(r"([1-9]\d*)(g|gb|gib)?", key.removeprefix(model))
+    if size is None or not key.startswith(model):
+        return key == model
     # The driver keeps up to a tenth of the advertised size, most of it for error correction.
-    sizes = [size for size in range(1, 512) if 0.9 * size <= card.total_bytes / GIB <= size]
-    return {model, *(f"{model}{size}{unit}" for size in sizes for unit in ("", "g", "gb", "gib"))}
+    return 0.9 * int(size[1]) <= card.total_bytes / GIB <= int(size[1])
 
 
 def matching_cards(name: str) -> list[Card]:
-    key = _squeezed(_NOISE.sub("", name.lower()[:200]))
-    return [card for card in all_cards() if key[:2] in _squeezed(card.name.lower()) and key in _spellings(card)]
+    key = _key(name)
+    return [card for card in all_cards() if _is_named(card, key)]
 
 
 def find_card(name: str) -> Card:
@@ -113,8 +113,8 @@ def find_card(name: str) -> Card:
 
     from difflib import get_close_matches
 
-    by_key = {_squeezed(_NOISE.sub("", card.name.lower())): card.name for card in all_cards()}
-    near = get_close_matches(_squeezed(_NOISE.sub("", name.lower()[:200])), by_key)
+    by_key = {_key(card.name): card.name for card in all_cards()}
+    near = get_close_matches(_key(name), by_key)
     hint = f" Did you mean {' or '.join(by_key[key] for key in near)}?" if near else ""
     raise VramfitError(
         f"--gpu {quoted(name)} is not a known card.{hint} `vramfit gpus` lists them; "

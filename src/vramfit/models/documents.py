@@ -48,9 +48,19 @@ def _model_of(document: Mapping[str, Any], name: str, origin: str) -> Model:
 
 def model_of_config(config: Mapping[str, Any], name: str, origin: str | None = None) -> Model:
     defaults = quantization_defaults(config)
+    # from_pretrained keeps the config's kernel unless it is given another.
+    if attention := config.get("_attn_implementation") or config.get("attn_implementation"):
+        defaults["attention"] = attention
     try:
         spec = spec_of(config, name)
         require_evenly_quantized(config, spec)
     except Unmodelled as reason:
         return Model(name, None, config, origin, unmodelled=str(reason), defaults=defaults)
-    return Model(name, spec, config, origin, defaults=defaults)
+    return Model(name, spec, config, origin, defaults=defaults, warnings=_other_head(config, name))
+
+
+def _other_head(config: Mapping[str, Any], name: str) -> tuple[str, ...]:
+    saved = config.get("architectures")
+    if isinstance(saved, list) and saved and str(saved[0]).endswith(("Classification", "QuestionAnswering")):
+        return (f"{name} was saved as {quoted(saved[0])}. The estimate is for training it as a language model.",)
+    return ()

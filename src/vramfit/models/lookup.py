@@ -1,6 +1,5 @@
 """From the MODEL argument to a model: a path, then the catalog, then the Hub."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +14,7 @@ from vramfit.models.spec_file import overridden
 def load_model(name: str, overrides: Sequence[str] = ()) -> Model:
     """`overrides` are `--set` strings, such as `num_layers=16`."""
     model = _find(name.strip())
-    if not overrides:
-        return model
-    if model.spec is None:
-        raise VramfitError(f"--set changes a spec, and there is none. {model.unmodelled} Edit its config.json instead.")
-    return dataclasses.replace(model, spec=overridden(model.spec, overrides), config=None, origin=None)
+    return overridden(model, overrides) if overrides else model
 
 
 def _find(name: str) -> Model:

@@ -31,6 +31,10 @@ class VisionTower:
     patch_size: int = _count(2**16)
     num_channels: int = _count(2**8, default=3)
 
+    def __post_init__(self) -> None:
+        if self.patch_size > self.image_size:
+            raise VramfitError(f"patch_size ({self.patch_size}) must be at most image_size ({self.image_size}).")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
@@ -94,6 +98,10 @@ class ModelSpec:
             )
         if not self.layer_pattern or set(self.layer_pattern) - {"s", "f"}:
             raise VramfitError("layer_pattern must be made of the letters s (sliding) and f (full).")
+        if self.rotary_dim and self.rotary_dim > self.head_size:
+            raise VramfitError(f"rotary_dim ({self.rotary_dim}) must be at most head_size ({self.head_size}).")
+        if self.fused_gate_up and not self.gated_mlp:
+            raise VramfitError("fused_gate_up needs gated_mlp. Set both, or neither.")
 
     def slides(self, layer: int) -> bool:
         return self.sliding_window is not None and self.layer_pattern[layer % len(self.layer_pattern)] == "s"

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from vramfit.errors import VramfitError, quoted
+from vramfit.errors import VramfitError, did_you_mean, quoted
+from vramfit.models.families import FAMILIES, MULTIMODAL
+from vramfit.models.hf_config import config_of
 from vramfit.models.model import Model
 from vramfit.models.schema import fields_of, load_spec
 from vramfit.models.spec import ModelSpec
@@ -30,15 +33,31 @@ def read_spec(document: Mapping[str, Any], name: str) -> Model:
     if not isinstance(run, Mapping):
         raise VramfitError(f'run is {quoted(run)}: must be an object of options, such as {{"batch_size": 4}}.')
     spec = load_spec(values)
-    return Model(spec.name, spec, defaults=run)
+    return Model(spec.name, spec, defaults=run, warnings=departures(spec))
+
+
+def departures(spec: ModelSpec) -> tuple[str, ...]:
+    """A warning where an edited spec is no longer a model of its own model_type, as when a Gemma loses its norms."""
+    if spec.model_type not in (known := [*FAMILIES, *MULTIMODAL]):
+        raise VramfitError(
+            f"model_type is {quoted(spec.model_type)}, and a spec holds only {', '.join(known)}."
+            f"{did_you_mean(spec.model_type, known)} For another architecture, name its config.json."
+        )
+    try:
+        config_of(spec)
+    except VramfitError as error:
+        return (f"{error} The estimate follows the spec as written.",)
+    return ()
 
 
 def without_comments(document: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in document.items() if not key.startswith("__comment")}
 
 
-def overridden(spec: ModelSpec, overrides: Sequence[str]) -> ModelSpec:
-    """The spec with each `field=value` applied. A nested field is written `vision_tower.num_layers`."""
+def overridden(model: Model, overrides: Sequence[str]) -> Model:
+    """The model with each `field=value` applied. A nested field is written `vision_tower.num_layers`."""
+    if (spec := model.spec) is None:
+        raise VramfitError(f"--set changes a spec, and there is none. {model.unmodelled} Edit its config.json instead.")
     values = fields_of(spec)
     for override in overrides:
         path, equals, text = (part.strip() for part in override.partition("="))
@@ -54,9 +73,12 @@ def overridden(spec: ModelSpec, overrides: Sequence[str]) -> ModelSpec:
     if spec.rotary_dim == spec.head_size == values.get("rotary_dim") and "head_size" in values:
         values["rotary_dim"] = values["head_size"]
     try:
-        return load_spec(values)
+        changed = load_spec(values)
+        warnings = [warning for warning in model.warnings if warning not in departures(spec)] + [*departures(changed)]
     except VramfitError as error:
         raise VramfitError(f"--set: {error}") from None
+    name = model.name if changed.name == spec.name else changed.name
+    return replace(model, name=name, spec=changed, config=None, origin=None, warnings=tuple(warnings))
 
 
 def _value(field: str, text: str) -> object:
