@@ -32,6 +32,7 @@ _OP_WORDS = {
     "cat": "concatenation",
     "embedding": "output",
 }
+_HEAD_WINDOWS = ("central_activation", "central_autograd", "evaluation")
 _LOGITS = ("logits", "log-probabilities")
 
 
@@ -49,7 +50,7 @@ class Position:
         self.window = WINDOWS[0]
         self.node: int | None = None  # the sequence number of the backward node that is running
         self.in_backward = False
-        self._names = ["model"]
+        self._names: list[str] = []  # of the modules that are running
         self._projections = 0  # how many are open: an adapter's wrapper holds others
         self._visit: _Visit | None = None
         self._top = self._vocabulary = -1
@@ -91,7 +92,13 @@ class Position:
 
     def _mark(self) -> None:
         self._starts.append(torch.autograd._get_sequence_nr())
-        self._spans.append((self._names[-1], self._visit, self._above_layers))
+        self._spans.append((self._module, self._visit, self._above_layers))
+
+    @property
+    def _module(self) -> str:
+        if self._names:
+            return self._names[-1]
+        return "layer" if self.in_backward else "training loop"  # a recomputation may begin inside the layer
 
     def _open(self, name: str, layer: int | None, projects: bool, *_: Any) -> None:
         if layer is not None:
@@ -126,12 +133,15 @@ class Position:
         self.node = number
         if number is None or number == _ACCUMULATE_GRAD:
             return
-        # A reentrant checkpoint takes its number just before its layer begins.
+        # A reentrant checkpoint around a layer takes its number just before the layer begins.
         recomputes = node.name() == "CheckpointFunctionBackward"
         index = bisect_right(self._starts, number) - 1
         self._node_name, visit, above = self._spans[index]
         if recomputes:
             visit = next((each for _, each, _ in self._spans[index + 1 : index + 2] if each), visit)
+            # Where the checkpoint is inside the layer, the layer's own hooks do not run again.
+            self._visit, self._above_layers = visit and _Visit(visit.layer), above and not visit
+            self._mark()
         window = self._backward_window(visit, above, number, recomputes)
         if WINDOWS.index(window) > WINDOWS.index(self.window):
             self.enter(window)
@@ -146,7 +156,7 @@ class Position:
     @property
     def differentiating(self) -> bool:
         """In backward proper, not in a recomputation."""
-        return self.in_backward and len(self._names) == 1
+        return self.in_backward and not self._names and not torch.is_grad_enabled()
 
     def describe(self, op: str, shape: tuple[int, ...], source: torch.Tensor | None) -> tuple[str, str]:
         """A label and a category for an op's result. `source` is its first input."""
@@ -161,6 +171,6 @@ class Position:
             if per_word and self.window == "central_autograd":
                 return f"gradient of the {_LOGITS[op.startswith('nll_loss')]}", "gradients"
             return f"gradient in {self._node_name}: {words}", "gradients"
-        if per_word and self._above_layers:
+        if per_word and self._above_layers and self.window in _HEAD_WINDOWS:
             return _LOGITS[op == "_log_softmax"], "activations"
-        return f"{self._names[-1]}: {words}", "activations"
+        return f"{self._module}: {words}", "activations"

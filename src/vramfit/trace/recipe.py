@@ -156,12 +156,13 @@ def batch_of(job: Job, sequences: int) -> dict[str, torch.Tensor]:
     """A padded batch is the worst one: it needs a mask, and all but one of its tokens are real."""
     run = job.run
     batch = {"input_ids": torch.full((sequences, run.sequence_len), 5)}
-    batch["labels"] = batch["input_ids"].clone()
+    batch["labels"] = batch["input_ids"] if run.trainer == "manual" else batch["input_ids"].clone()
     if run.padded or run.trainer != "manual":
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     if run.padded and run.sequence_len > 1:
         batch["attention_mask"][-1, -1] = 0
-        batch["labels"][-1, -1] = IGNORED_LABEL
+        if run.trainer != "manual":
+            batch["labels"][-1, -1] = IGNORED_LABEL
     return batch
 
 

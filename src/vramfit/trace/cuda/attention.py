@@ -1,6 +1,8 @@
 """The fused attention kernels: what each returns, saves and borrows. Tensors here are (B, S, H, D)."""
 
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,6 +20,9 @@ _MASK_ALIGNMENT = 8
 
 def install(device: Device, patches: Patches, job: Job) -> None:
     patches.composite("aten::scaled_dot_product_attention", partial(_sdpa, device, job))
+    if job.run.attention == "sdpa_efficient" and find_spec("transformers.integrations.sdpa_attention"):
+        # Whoever forces this kernel has to repeat the key-value heads for it.
+        patches.set(import_module("transformers.integrations.sdpa_attention"), "use_gqa_in_sdpa", lambda *_: False)
 
 
 def _sdpa(
