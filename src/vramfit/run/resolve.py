@@ -57,7 +57,11 @@ def layered(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
 
 
 def with_model_defaults(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
-    return layered(parse_options(model.defaults), given)
+    try:
+        defaults = parse_options(model.defaults)
+    except VramfitError as error:
+        raise VramfitError(f"In the run options that {model.name}'s file carries: {error}") from None
+    return layered(defaults, given)
 
 
 def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
@@ -82,6 +86,8 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
         _resolve_adapters(run, model, behaviours)
     _resolve_loop(run, behaviours)
     _resolve_attention(run, model, capacity, behaviours)
+    if model.spec and not model.spec.use_cache:
+        _default(run, use_cache=False)
     _resolve_cache(run, behaviours)
     _resolve_task(run)
     _resolve_sharding(run)
