@@ -1,6 +1,8 @@
 import contextlib
 import dataclasses
 import json
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -49,6 +51,21 @@ def test_a_printed_spec_has_a_version_and_no_defaults(load):
     assert json.loads(dump_spec(load(SPEC).spec)) == {"format": 1, "name": "mine", "model_type": "llama", **SPEC}
 
 
+def test_a_spec_typed_loosely_reads_like_a_clean_one(load):
+    loose = {key: str(value) for key, value in SPEC.items()} | {
+        "format": "1",
+        "activation": " GELU ",
+        "mlp_bias": "TRUE",
+    }
+    assert load(loose).spec == load(SPEC | {"activation": "gelu", "mlp_bias": True}).spec
+
+
+def test_the_manuals_example_loads(load):
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    model = load(re.search(r"```json(.*?)```", manual, re.DOTALL)[1])
+    assert (model.name, model.defaults["method"], model.warnings) == ("mine/small", "full", ())
+
+
 def test_a_measured_spec_counts_gate_and_up_together(load):
     model = load(MEASURED)
     assert (model.spec.mlp_dim, model.spec.tied_embeddings, model.spec.norm) == (128, True, "rms_gemma")
@@ -93,7 +110,7 @@ def test_a_bitsandbytes_checkpoint_sets_the_run(load, saved, defaults):
 
 
 def test_a_config_passes_on_its_kernel_dtype_and_cache(load):
-    model = load(LLAMA | {"_attn_implementation": "eager", "dtype": "float32", "use_cache": False})
+    model = load(LLAMA | {"attn_implementation": "eager", "dtype": "float32", "use_cache": False})
     assert (model.defaults, model.spec.checkpoint_dtype, model.spec.use_cache) == (
         {"attention": "eager"},
         "fp32",
@@ -110,6 +127,7 @@ def test_a_classifier_is_warned_of(load):
     [
         ({"model_type": "mamba"}, "architecture, 'mamba'"),
         (LLAMA | {"hidden_act": "relu2"}, "hidden_act to 'relu2'"),
+        (LLAMA | {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         (LLAMA | {"output_hidden_states": True}, "output_hidden_states"),
         (LLAMA | {"quantization_config": NF4 | {"llm_int8_skip_modules": ["model.layers.1.mlp"]}}, "layers.1.mlp"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),

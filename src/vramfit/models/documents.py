@@ -49,7 +49,7 @@ def _model_of(document: Mapping[str, Any], name: str, origin: str) -> Model:
 def model_of_config(config: Mapping[str, Any], name: str, origin: str | None = None) -> Model:
     defaults = quantization_defaults(config)
     # from_pretrained keeps the config's kernel unless it is given another.
-    if attention := config.get("_attn_implementation") or config.get("attn_implementation"):
+    if attention := config.get("attn_implementation"):
         defaults["attention"] = attention
     try:
         spec = spec_of(config, name)

@@ -23,6 +23,8 @@ _LAYER_TYPES = {"sliding_attention": "s", "full_attention": "f"}
 _SOFT_CAPS = {"attention_softcap": 50.0, "logit_softcap": 30.0}
 # Each keeps tensors alive that a plain run frees.
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
+# Gives some layers shapes of their own.
+_UNEVEN_LAYERS = "per_layer_config"
 # These say nothing about the modules that transformers builds.
 _DESCRIPTIVE = ("name", "hub_id", "source", "aliases", "prequantized")
 
@@ -76,7 +78,7 @@ def _read_keys(family: Family, config: Config, name: str) -> dict[str, Any]:
     def unmodelled(key: str) -> Unmodelled:
         return Unmodelled(f"{name} sets {key} to {quoted(config[key])}, which vramfit's built-in model lacks.")
 
-    for key in (*family.unmodelled, *_EXTRA_OUTPUTS):
+    for key in (*family.unmodelled, *_EXTRA_OUTPUTS, _UNEVEN_LAYERS):
         if config.get(key):
             raise unmodelled(key)
     values = {field: config[key] for field, key in family.keys.items() if config.get(key) is not None}

@@ -1,5 +1,6 @@
 """A model's config.json from the Hugging Face Hub: the local cache first, and never a long wait."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -28,11 +29,11 @@ def fetch_config(hub_id: str) -> Path:
     outcome: SimpleQueue[str | Exception] = SimpleQueue()
 
     def download() -> None:
-        from huggingface_hub.utils import disable_progress_bars, logging  # type: ignore[attr-defined]
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         # Its retry notices and progress bar would bury the one message that matters.
         if "HF_HUB_VERBOSITY" not in os.environ:
-            logging.set_verbosity(logging.CRITICAL)
+            logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
         if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
             disable_progress_bars("huggingface_hub.http_get")
         try:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 from marshmallow import Schema, ValidationError, fields
 from marshmallow_dataclass import class_schema
@@ -27,7 +27,7 @@ class _WholeNumber(fields.Integer):
 
 
 class _Base(Schema):
-    TYPE_MAPPING: ClassVar[dict[type, Any]] = {int: _WholeNumber}
+    TYPE_MAPPING = {int: _WholeNumber}  # noqa: RUF012
 
 
 @cache
@@ -37,13 +37,21 @@ def _schema() -> Schema:
 
 def load_spec(values: Mapping[str, Any], labels: Mapping[str, str] | None = None) -> ModelSpec:
     """`labels` gives the user's own name for a field, where their file has one."""
+    values = {name: _tidied(name, value) for name, value in values.items()}
     try:
         spec: ModelSpec = _schema().load(values)
     except ValidationError as error:
-        problems = list(_problems(error.normalized_messages(), values, _schema(), labels or {}))
+        problems = list(_problems(error.messages_dict, values, _schema(), labels or {}))
         more = f" And {len(problems) - _PROBLEMS_SHOWN} more." if len(problems) > _PROBLEMS_SHOWN else ""
         raise VramfitError(" ".join(problems[:_PROBLEMS_SHOWN]) + more) from None
     return spec
+
+
+def _tidied(name: str, value: object) -> object:
+    """A choice, such as "Sandwich", in the schema's own spelling."""
+    field = _schema().fields.get(name)
+    is_choice = field is not None and hasattr(field.validate, "choices")
+    return value.strip().lower() if is_choice and isinstance(value, str) else value
 
 
 def fields_of(spec: Any) -> dict[str, Any]:

@@ -27,8 +27,10 @@ def dump_spec(spec: ModelSpec, run: Mapping[str, object] | None = None) -> str:
 def read_spec(document: Mapping[str, Any], name: str) -> Model:
     """`name` serves where the document has none."""
     values = {"name": name, **without_comments(document)}
-    if (version := values.pop("format", FORMAT)) != FORMAT:
-        raise VramfitError(f"format is {quoted(version)}, and this vramfit reads format {FORMAT}. Upgrade vramfit.")
+    if (version := values.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
+        raise VramfitError(
+            f"format is {quoted(version)}, and this release reads {FORMAT}. Upgrade vramfit if the file is newer."
+        )
     run = values.pop("run", None) or {}
     if not isinstance(run, Mapping):
         raise VramfitError(f'run is {quoted(run)}: must be an object of options, such as {{"batch_size": 4}}.')
