@@ -29,7 +29,7 @@ def typer_command(name: str, completer: Callable[[str], Any] = lambda _: None) -
     for option in command.options:
         flags = filter(None, (option.flag, option.short))
         declaration = typer.Option(None, *flags, help=option.help, autocompletion=completer(option.name))
-        add(option.name, list[str] if option is SET else str, declaration)
+        add(option.name, list[str] if option is SET or option.repeats else str, declaration)
 
     def receive(**_: object) -> None:
         """typer reads a command's parameters from a function's signature."""

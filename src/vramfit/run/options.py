@@ -21,6 +21,7 @@ class Option:
     short: str | None = None
     swept: bool = False  # `plan` takes a list of values
     methods: tuple[str, ...] = ()  # the only methods that it applies to; empty for all
+    repeats: bool = False  # may be given more than once; `parse` then gets a list
 
     @property
     def flag(self) -> str:
