@@ -21,6 +21,8 @@ COMMANDS = {
     "plan": "Rank the configurations that fit. `vramfit MODEL` is short for this.",
     "explain": "One configuration: every peak, what fills the highest, the verdict.",
     "batch": "One estimate for each row of a CSV or JSON Lines file.",
+    "parallel": "Search data, tensor, pipeline and sharding layouts for a cluster.",
+    "offload": "Plan full fine-tuning with states in host RAM.",
     "models": "List the bundled models.",
     "gpus": "List the known cards.",
     "spec": "Print a model's spec as JSON, ready to save and edit.",

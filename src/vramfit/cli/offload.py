@@ -1,0 +1,35 @@
+"""`vramfit offload MODEL`."""
+
+from vramfit.cli.command import FORMAT, MODEL, SET, Call, Command, exit_code
+from vramfit.cluster.offload.options import OFFLOAD_OPTIONS
+from vramfit.errors import VramfitError
+
+
+def offload(call: Call) -> int:
+    from vramfit.cluster.offload.planner import plan_offload
+    from vramfit.report import offload as report
+    from vramfit.report.streams import note
+
+    given, output = call.options(OFFLOAD_OPTIONS), call.format
+    engine = given.get("emit")
+    if engine == "colossalai" and given.get("dtype") == "fp32":
+        raise VramfitError("ColossalAI's Gemini trains in 16 bits. Use --dtype bf16 or fp16, or --emit deepspeed.")
+    found = plan_offload(call.model(), given)
+    if not engine:
+        report.print_offload(found, output)
+    elif found.verdict == "fits":
+        report.print_settings(engine, found)
+    if found.problem:
+        note(f"It does not fit. {found.problem}")
+    return exit_code(found.verdict)
+
+
+COMMAND = Command(
+    offload,
+    MODEL,
+    (*OFFLOAD_OPTIONS.values(), SET, FORMAT),
+    examples=(
+        "vramfit offload meta-llama/Llama-3.1-8B --gpu 4090 -s 2048 -b 1 --host-memory 192GiB",
+        "vramfit offload meta-llama/Llama-3.1-70B --gpu H100 --gpus 8 -s 4096 -b 2 --emit deepspeed",
+    ),
+)

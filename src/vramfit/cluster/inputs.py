@@ -1,0 +1,64 @@
+"""What both planners ask of their model, their GPU and their options."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.errors import VramfitError
+from vramfit.gpus.capacity import Capacity, capacity_for
+from vramfit.models.model import Model
+from vramfit.models.modules import modules_of
+from vramfit.models.spec import ModelSpec
+from vramfit.run.options import Option
+
+# The modules of a dense decoder layer, in the order in which a forward pass reaches them.
+LAYER_ROLES = (
+    *("attention_norm", "qkv", "q", "q_norm", "k", "k_norm", "v", "o", "attention_output_norm"),
+    *("mlp_norm", "gate_up", "gate", "up", "down", "mlp_output_norm"),
+)
+
+
+def dense_decoder(model: Model, command: str) -> ModelSpec:
+    remedy = f"`vramfit {command}` plans dense decoders only; `vramfit explain --strategy zero3` may cover this model."
+    if model.spec is None:
+        raise VramfitError(f"{model.unmodelled} {remedy}")
+    for module in modules_of(model.spec).layer:
+        if module.role not in LAYER_ROLES:
+            raise VramfitError(f"The layers of {model.name} have a {module.name} module. {remedy}")
+    return model.spec
+
+
+def model_warnings(model: Model, sequence_len: int) -> list[str]:
+    found = list(model.warnings)
+    if model.spec and sequence_len > model.spec.max_length:
+        found.append(f"{sequence_len:,} tokens is past the {model.spec.max_length:,} that {model.name} was built for.")
+    return found
+
+
+def known_capacity(given: Mapping[str, Any]) -> tuple[Capacity, int]:
+    """The capacity, and its free bytes."""
+    capacity = capacity_for(given.get("gpu"), given.get("test_set_gpu_mem_capacity"))
+    if capacity.free_bytes is None:
+        raise VramfitError(
+            "No GPU is visible. Name one with --gpu (see `vramfit gpus`), or give --test-set-gpu-mem-capacity."
+        )
+    return capacity, capacity.free_bytes
+
+
+def half_dtype(capacity: Capacity) -> str:
+    return "bf16" if capacity.capability >= (8, 0) else "fp16"
+
+
+def rate(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0.001 <= number <= 10**6:
+        raise ValueError("use a number from 0.001 to 1,000,000, in the unit that --help names.")
+    return number
+
+
+def with_defaults(given: Mapping[str, Any], declared: Mapping[str, Option], *names: str) -> dict[str, Any]:
+    """`given`, and for each of `names` that it lacks, the default that the option's help shows."""
+    return {name: declared[name].parse(declared[name].default) for name in names} | dict(given)

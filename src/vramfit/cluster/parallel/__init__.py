@@ -1,0 +1,1 @@
+"""Data, tensor, pipeline and sharding layouts for Megatron-style engines."""
