@@ -28,7 +28,8 @@ from vramfit.trace.storage import (
 # Takes the op, its arguments and its keyword arguments.
 Kernel = Callable[[Any, Any, dict[str, Any]], Any]
 
-_MOST_REAL_FLOATS = 1024
+MOST_REAL_INTEGERS = 2**25  # enough for a router's one-hot choices
+_MOST_REAL_FLOATS = 1024  # and entries of a square attention mask, on which nothing branches
 _ALIASING = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
 _UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -38,7 +39,7 @@ def name_of(op: Any) -> str:
 
 
 class Device(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, most_real_integers: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.ledger = Ledger()
         self.position = Position(self.ledger)
@@ -46,7 +47,6 @@ class Device(TorchDispatchMode):  # type: ignore[misc]
         self.notes: dict[str, None] = {}  # what the trace had to assume, in order
         self.recording = True
         self.adds_in_place = False  # set around C++ code that would, were no mode active
-        self._most_real_integers = most_real_integers
         self._routes: dict[Any, Kernel | None] = {}
 
     @classmethod
@@ -120,16 +120,13 @@ class Device(TorchDispatchMode):  # type: ignore[misc]
             return self.adopt(result.zero_() if name in _UNINITIALIZED else result, name, tensors)
         return self._allocate(layouts, name, tensors[0] if tensors else None)
 
-    def may_compute(self, integers: int) -> bool:
-        return integers <= self._most_real_integers
-
     def _worth_computing(self, layouts: Any, name: str, inputs: list[torch.Tensor]) -> bool:
         if isinstance(layouts, list):
             return all(self._worth_computing(each, name, inputs) for each in layouts)
         if not isinstance(layouts, Layout):
             return True
         if not (layouts.dtype.is_floating_point or layouts.dtype.is_complex):
-            return self.may_compute(prod(layouts.shape))
+            return prod(layouts.shape) <= (MOST_REAL_INTEGERS if len(layouts.shape) < 4 else _MOST_REAL_FLOATS)
         if name in _UNINITIALIZED:
             return False
         # Routers count tokens by way of floats.

@@ -1,15 +1,134 @@
 """The trace engine's entry points. torch is imported only when a trace has to run."""
 
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+from threading import Lock
+
+from vramfit.errors import VramfitError
 from vramfit.memory.timeline import Timeline
+from vramfit.run.behaviours import behaviours_of
 from vramfit.run.job import Job
+from vramfit.run.versions import installed, parse_versions
+from vramfit.trace import cache
+from vramfit.trace.sweep import generalize, probes_for
+
+MAX_TOKENS = 2**22  # in one batch: token ids and masks are real tensors
+INSTALL_LINE = "pip install '.[trace]'"
+
+_one_at_a_time = Lock()  # a trace patches torch for the whole process
 
 
 def trace(job: Job, *, cuda: bool = True) -> Timeline:
-    """One fresh trace. `job.run.padded` must be settled."""
-    from vramfit.trace.tracer import record
+    """One fresh trace. `job.run.padded` must be settled. `cuda=False` predicts a run on the CPU."""
+    _refuse_untraceable(job)
+    with _one_at_a_time, library_errors(job, "traced"):
+        from vramfit.trace.tracer import record
 
-    return record(job, cuda=cuda)
+        return record(job, cuda=cuda)
 
 
 def timeline_of(job: Job) -> Timeline:
-    return trace(job)
+    """Exact at the job's point only."""
+    _refuse_untraceable(job)
+    key = cache.key_of(job)
+    timeline = cache.load(key)
+    if timeline is None:
+        with _progress(job):
+            timeline = trace(job)
+        cache.store(key, timeline)
+    notices = _version_notices(job)
+    return replace(timeline, warnings=(*notices, *timeline.warnings)) if notices else timeline
+
+
+def sweep_timeline_of(job: Job) -> Timeline:
+    """A timeline with symbolic shapes, from two traces. It is an estimate wherever the run's branches differ."""
+    return generalize(*((point, timeline_of(job.at(point))) for point in probes_for(job)))
+
+
+def _refuse_untraceable(job: Job) -> None:
+    run = job.run
+    untraceable = {
+        "--loss liger": run.loss == "liger",
+        f"--strategy {run.strategy}": run.strategy != "single",
+        f"--task {run.task}": run.task != "sft",
+    }
+    for option, asked in untraceable.items():
+        if asked:
+            remedy = "Use --engine model." if job.model.spec else "Drop it; only the tracer knows this architecture."
+            raise VramfitError(f"The tracer follows one GPU's supervised step and cannot run {option}. {remedy}")
+    tokens = max(run.batch_size, run.eval_batch_size or 0) * run.sequence_len
+    if tokens > MAX_TOKENS:
+        raise VramfitError(
+            f"A batch of {tokens:,} tokens is past the tracer's limit of {MAX_TOKENS:,}. "
+            "Lower --batch-size or --sequence-len."
+        )
+
+
+@contextmanager
+def library_errors(job: Job, verb: str) -> Iterator[None]:
+    """Whatever the libraries raise becomes one message that names the cause."""
+    try:
+        yield
+    except VramfitError:
+        raise
+    except Exception as error:
+        missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+        if missing in ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "trl", "datasets"):
+            raise VramfitError(
+                f"{job.model.unmodelled or ''} For {job.model.name} to be {verb}, {missing} must be installed. "
+                f"In vramfit-planner's source folder, run: {INSTALL_LINE}".strip()
+            ) from None
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [each for each in frames if not {"vramfit", "torch"} & set(Path(each.filename).parts)]
+        frame = (theirs or frames)[-1]
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise VramfitError(
+            f"{job.model.name} cannot be {verb} with these options. {frame.name} in {Path(frame.filename).name} "
+            f"raised {type(error).__name__}: {cause}. Check the config, or try another --attention, --method or "
+            "release of transformers."
+        ) from error
+
+
+@contextmanager
+def _progress(job: Job) -> Iterator[None]:
+    run = job.run
+    line = f"Tracing {run.batch_size} × {run.sequence_len:,} tokens"
+    line += f"{f', rank {run.lora_r}' if run.lora_r else ''}{', padded' if run.padded else ''}…"
+    live = sys.stderr.isatty()
+    print(line, end="" if live else "\n", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        if live:
+            print("\r" + " " * len(line), end="\r", file=sys.stderr, flush=True)
+
+
+def _version_notices(job: Job) -> list[str]:
+    """Kernels are imitated, so they follow --versions. The other libraries run, so they cannot."""
+    try:
+        here = behaviours_of(parse_versions("installed"))
+    except ValueError as error:
+        return [f"The trace ran the libraries installed here. Of those, {error}"]
+    asked = job.behaviours
+    differing = {
+        each.metadata["library"] for each in fields(here) if getattr(here, each.name) != getattr(asked, each.name)
+    }
+    return [
+        f"The trace ran the installed {library} {version}, whose memory use differs from that of "
+        f"{getattr(job.run.versions, library)}. Install that release, or pass --versions installed."
+        for library, version in installed().items()
+        if library in differing and library != "torch" and _uses(job, library)
+    ]
+
+
+def _uses(job: Job, library: str) -> bool:
+    run = job.run
+    return {
+        "peft": run.method != "full",
+        "trl": run.trainer == "trl" or run.loss != "full",
+        "bitsandbytes": run.method == "qlora" or run.optimizer.endswith("bit"),
+    }.get(library, True)

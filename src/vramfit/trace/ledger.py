@@ -1,10 +1,10 @@
 """The allocations and frees that a trace sees, kept until their names are known."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from vramfit.memory.recorder import Allocation, Recorder
-from vramfit.memory.timeline import Kind
+from vramfit.memory.timeline import Kind, Section, Timeline
 
 
 @dataclass(eq=False, slots=True)
@@ -30,8 +30,8 @@ class Ledger:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
 
-    def enter(self, window: str) -> None:
-        self.entries.append(lambda recorder: recorder.enter(window))
+    def enter(self, window: str, layer: int | None = None) -> None:
+        self.entries.append(lambda recorder: recorder.enter(window, () if layer is None else (layer,)))
 
     def begin_step(self) -> None:
         self.entries.append(Recorder.begin_step)
@@ -56,3 +56,11 @@ class Ledger:
                     Kind(entry.label, entry.shape, entry.dtype, entry.category, entry.place)
                 )
         return recorder
+
+
+def fold(timeline: Timeline) -> Timeline:
+    """Layers with the same events share one section, which makes a timeline quick to store, price and replay."""
+    shared: dict[Hashable, Section] = {}
+    for phase in (timeline.loading, timeline.first_step, timeline.step):
+        phase[:] = [shared.setdefault((each.window, tuple(each.events), each.empties_cache), each) for each in phase]
+    return timeline

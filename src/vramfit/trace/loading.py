@@ -33,7 +33,7 @@ def load(device: Device, job: Job) -> Loaded:
         model = base = recipe.build(job)
         parameters = sum(weight.numel() for weight in base.parameters())
         if run.method == "qlora":
-            quantizer = AutoHfQuantizer.from_config(recipe.quantization_config(run), pre_quantized=False)
+            quantizer = AutoHfQuantizer.from_config(recipe.quantization_config(job), pre_quantized=False)
             quantizer.preprocess_model(model=base, device_map=None, keep_in_fp32_modules=_kept_wide(base, job))
     warm_up_bytes = _warm_up_bytes(base, job)
     _place_weights(device, base, job)

@@ -51,10 +51,11 @@ class Position:
         self.node: int | None = None  # the sequence number of the backward node that is running
         self.in_backward = False
         self._names: list[str] = []  # of the modules that are running
+        self._layer: int | None = None
         self._projections = 0  # how many are open: an adapter's wrapper holds others
         self._visit: _Visit | None = None
         self._top = self._vocabulary = -1
-        self._leaving_layers = self._above_layers = False
+        self._above_layers = False
         # From each of these sequence numbers on, forward was in this module, layer and side of the stack.
         self._starts: list[int] = []
         self._spans: list[tuple[str, _Visit | None, bool]] = []
@@ -71,15 +72,19 @@ class Position:
             # Recomputation ends early by an exception.
             module.register_forward_hook(partial(self._close, *facts[1:]), always_call=True)
 
-    def enter(self, window: str) -> None:
-        if window != self.window:
-            self.window = window
-            self.ledger.enter(window)
+    def enter(self, window: str, layer: int | None = None) -> None:
+        if (window, layer) != (self.window, self._layer):
+            self.window, self._layer = window, layer
+            self.ledger.enter(window, layer)
+
+    def begin_step(self) -> None:
+        self.ledger.begin_step()
+        self.window, self._layer = "forward", None
 
     def begin_forward(self, window: str = "forward") -> None:
         self.enter(window)
         self._starts, self._spans = [], []
-        self._visit, self._leaving_layers, self._above_layers = None, False, False
+        self._visit, self._above_layers = None, False
         self._mark()
 
     @contextmanager
@@ -103,7 +108,9 @@ class Position:
     def _open(self, name: str, layer: int | None, projects: bool, *_: Any) -> None:
         if layer is not None:
             self._visit = _Visit(layer)
-            self._above_layers = self._leaving_layers = False
+            self._above_layers = False
+            if not self.in_backward:
+                self.enter("forward" if self.window == "central_activation" else self.window, layer)
         if projects:
             if self._visit and not self._projections:
                 self._visit.last_projection = torch.autograd._get_sequence_nr()
@@ -117,13 +124,13 @@ class Position:
         if layer is not None:
             # What runs between two layers counts with the upper one.
             self._visit = None if layer == self._top else _Visit(layer + 1)
-            self._above_layers = self._leaving_layers = layer == self._top
+            self._above_layers = layer == self._top
         self._mark()
 
     def advance(self) -> None:
         """Called before each op that may allocate."""
         if not self.in_backward:
-            if self._leaving_layers and self.window == "forward":
+            if self._above_layers and self.window == "forward":
                 self.enter("central_activation")
             return
         node = torch._C._current_autograd_node()
@@ -143,8 +150,8 @@ class Position:
             self._visit, self._above_layers = visit and _Visit(visit.layer), above and not visit
             self._mark()
         window = self._backward_window(visit, above, number, recomputes)
-        if WINDOWS.index(window) > WINDOWS.index(self.window):
-            self.enter(window)
+        if WINDOWS.index(window) >= WINDOWS.index(self.window):
+            self.enter(window, visit.layer if visit else None)
 
     def _backward_window(self, visit: _Visit | None, above: bool, number: int, recomputes: bool) -> str:
         if visit is None:

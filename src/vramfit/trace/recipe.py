@@ -53,10 +53,13 @@ def build(job: Job) -> Any:
     return builder.from_config(config, trust_remote_code=run.trust_remote_code and not native, **options)
 
 
-def quantization_config(run: Run) -> Any:
+def quantization_config(job: Job) -> Any:
+    run, saved = job.run, config_document(job).get("quantization_config") or {}
+    skipped = saved.get("llm_int8_skip_modules")
     if run.quant == "int8":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+        return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
     return transformers.BitsAndBytesConfig(
+        llm_int8_skip_modules=skipped,
         load_in_4bit=True,
         bnb_4bit_quant_type=run.quant,
         bnb_4bit_use_double_quant=run.double_quant,

@@ -12,20 +12,16 @@ from vramfit.run.job import Job
 from vramfit.trace import eager, values
 from vramfit.trace.cuda import attention, autocast, operators
 from vramfit.trace.device import Device
-from vramfit.trace.ledger import Ledger
+from vramfit.trace.ledger import Ledger, fold
 from vramfit.trace.loading import load
 from vramfit.trace.patching import Patches
 from vramfit.trace.training import Training
-
-# Integer tensors keep their values up to this many for each token: enough for a router's one-hot choices.
-_REAL_INTEGERS_PER_TOKEN = 64
 
 
 def record(job: Job, *, cuda: bool = True) -> Timeline:
     """`cuda=False` leaves out what CUDA does differently, to predict a run on the CPU."""
     run = job.run
-    tokens = max(run.batch_size, run.eval_batch_size or 0) * run.sequence_len
-    device = Device(most_real_integers=_REAL_INTEGERS_PER_TOKEN * max(tokens, 1024))
+    device = Device()
     with Patches() as patches:
         _quieten(patches)
         values.install(device)
@@ -44,8 +40,8 @@ def record(job: Job, *, cuda: bool = True) -> Timeline:
             if not _repeats(device.ledger, start):
                 training.step()
         trainable = loaded.trainable_parameters
-        recorder = device.ledger.recorded()
-        return recorder.finish(loaded.parameters, Dim(lambda _: trainable), loaded.warm_up_bytes, tuple(device.notes))
+        facts = loaded.parameters, Dim(lambda _: trainable), loaded.warm_up_bytes, tuple(device.notes)
+        return fold(device.ledger.recorded().finish(*facts))
 
 
 def _quieten(patches: Patches) -> None:

@@ -24,8 +24,7 @@ class Training:
 
     def step(self) -> None:
         run = self.job.run
-        self.device.ledger.begin_step()
-        self.device.position.window = "forward"
+        self.device.position.begin_step()
         self.model.train()
         recipe.set_cache(self.model, self.job.uses_cache)
         # The second micro-step meets the first one's gradients, and every later one is like it.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vramfit.trace.device import Device, name_of
+from vramfit.trace.device import MOST_REAL_INTEGERS, Device, name_of
 from vramfit.trace.storage import is_known, ticket_of
 
 UNIFORM_ROUTING = "The trace assumes that a router spreads tokens evenly over its experts."
@@ -69,7 +69,7 @@ def _choose_evenly(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -
     result = device.compute(op, args, kwargs)
     scores, name = args[0], name_of(op)
     indices = result if name == "argmax" else result[1] if isinstance(result, (list, tuple)) else None
-    if indices is None or is_known(indices) or not scores.dim() or not device.may_compute(indices.numel()):
+    if indices is None or is_known(indices) or not scores.dim() or indices.numel() > MOST_REAL_INTEGERS:
         return result
     names = [argument.name for argument in op._schema.arguments]
     axis = (dict(zip(names, args, strict=False)) | kwargs).get("dim", -1) or 0
