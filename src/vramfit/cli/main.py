@@ -12,6 +12,7 @@ from vramfit.report.streams import note, prepare_streams
 # What a shell reports for a process that SIGINT or SIGPIPE ended. Neither can be taken for a verdict.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+BUG = 70  # EX_SOFTWARE; Python's own 1 would read as "does not fit"
 
 
 def _dispatch(words: list[str]) -> int:
@@ -59,6 +60,11 @@ def run(words: Sequence[str]) -> int:
         _discard_output()
         note(f"Error: {error}")
         return BAD_INPUT
+    except Exception:
+        import traceback
+
+        note(traceback.format_exc() + "This is a bug in vramfit. Please report it with the command line.")
+        return BUG
     return code
 
 

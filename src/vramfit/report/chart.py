@@ -66,5 +66,5 @@ def chart(moments: list[Moment], capacity_bytes: int | None) -> list[Text]:
 def legend(moments: list[Moment], capacity_bytes: int | None) -> str:
     if capacity_bytes is None:
         return ""
-    far = capacity_bytes > _FAR * max(moment.bytes for moment in moments)
-    return "╌╌ capacity" + (", not to scale" if far else "")
+    share = capacity_bytes / max(moment.bytes for moment in moments)
+    return "╌╌ capacity" + ("" if 0.5 / ROWS <= share <= _FAR else ", not to scale")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from vramfit.memory.moments import course
+from vramfit.memory.moments import course, live_at_peak
 from vramfit.report import chart, wording
 from vramfit.report.settings import assumptions
 from vramfit.report.terminal import VERDICT_STYLES, bar, columns, heading, show, text, width
@@ -38,22 +38,27 @@ def peaks(estimate: Estimate) -> list[RenderableType]:
     return [heading("Peaks"), table]
 
 
-def live_tensors(estimate: Estimate) -> list[RenderableType]:
+def live_tensors(estimate: Estimate, peak_name: str | None = None) -> list[RenderableType]:
+    """At the highest peak, unless another is named."""
+    at, peak_name = estimate.workings, peak_name or estimate.peak_name
+    tensors = estimate.breakdown
+    if peak_name != estimate.peak_name:
+        tensors = live_at_peak(at.timeline, at.point, peak_name, at.unsplit_bytes)
     table = columns("right", "right", "wrap")
 
     def add(size: int, words: Text) -> None:
-        table.add_row(format_bytes(size), Text(f"{size / estimate.peak_bytes:.0%}", "dim"), words)
+        table.add_row(format_bytes(size), Text(f"{size / estimate.peaks[peak_name]:.0%}", "dim"), words)
 
-    for each in estimate.breakdown[:_TENSORS_SHOWN]:
+    for each in tensors[:_TENSORS_SHOWN]:
         add(each.bytes, Text.assemble(text(wording.tensor(each)), (wording.copies(each), "dim")))
-    if rest := estimate.breakdown[_TENSORS_SHOWN:]:
+    if rest := tensors[_TENSORS_SHOWN:]:
         add(sum(each.bytes for each in rest), Text(f"{sum(each.count for each in rest):,} other tensors", "dim"))
-    return [heading(f"Live at {estimate.peak_name}"), table]
+    return [heading(f"Live at {peak_name}"), table]
 
 
 def step_chart(estimate: Estimate) -> list[RenderableType]:
     workings = estimate.workings
-    moments = course(workings.timeline, workings.point, width() - chart.GUTTER - 4)
+    moments = course(workings.timeline, workings.point, width() - chart.GUTTER - 4, workings.unsplit_bytes)
     lines = chart.chart(moments, estimate.capacity_bytes)
     for line in lines:
         line.truncate(width())

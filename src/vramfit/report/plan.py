@@ -69,6 +69,6 @@ def print_plan(
         parts += [heading("Configurations that fit", f"{_ORDERS[sort]} first"), _ranked(plan.configs, named_targets)]
         parts += ["", *_frontier(plan), ""]
     else:
-        parts += [*live_tensors(first), ""]
+        parts += [*live_tensors(first, wording.LOADING if wording.loading_fails(first) else None), ""]
         parts.append(Text.assemble(("Nothing fits.", "bold red"), " ", text(wording.nothing_fits(first))))
     show(*parts, footing(assumptions(first), [*plan.warnings, *notes]))

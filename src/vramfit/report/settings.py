@@ -99,7 +99,7 @@ def trainer_settings(run: Run) -> str:
 def libraries(run: Run) -> str:
     unused = {"trl": run.trainer != "trl", "peft": run.method == "full"}
     unused["bitsandbytes"] = not run.quant and "bit" not in run.optimizer
-    return ", ".join(f"{name} {version}" for name, version in vars(run.versions).items() if not unused.get(name)) + "."
+    return " ".join(f"{name}={version}" for name, version in vars(run.versions).items() if not unused.get(name))
 
 
 def assumptions(estimate: Estimate) -> list[tuple[str, str]]:

@@ -76,6 +76,10 @@ def parameters(estimate: Estimate) -> str:
     return f"{count(estimate.parameters)} parameters, {count(estimate.trainable_parameters)} of them trained"
 
 
+def loading_fails(estimate: Estimate) -> bool:
+    return estimate.capacity_bytes is not None and estimate.peaks[LOADING] > estimate.capacity_bytes
+
+
 def verdict(estimate: Estimate) -> tuple[str, str]:
     """A headline, and the numbers behind it."""
     peak, capacity = format_bytes(estimate.peak_bytes), estimate.capacity_bytes
@@ -87,7 +91,7 @@ def verdict(estimate: Estimate) -> tuple[str, str]:
         return "Fits.", where
     if estimate.verdict == "tight":
         return "Too tight.", f"{where} It survives only by using the {headroom} headroom, so a real run may fail."
-    if estimate.peaks[LOADING] > capacity:
+    if loading_fails(estimate):
         return "Does not fit.", (
             f"Loading alone needs {format_bytes(estimate.peaks[LOADING])}, and {free} is free. "
             "No batch size or length changes that."
@@ -116,7 +120,7 @@ def capacity(job: Job) -> str:
     elif found.origin == "table":
         source = f"{free} on an idle {found.card}, after its CUDA context"
     else:
-        source = f"{free}, simulated, with the kernels of {'the ' + found.card if found.card else 'an A100'}"
+        source = f"{free}, simulated, with {found.card or 'A100'} kernels"
     return f"{source}; {100 * job.run.headroom:g}% headroom."
 
 
@@ -133,7 +137,6 @@ def elsewhere(estimate: Estimate) -> str:
 
 def nothing_fits(miss: Estimate) -> str:
     """The nearest miss of a plan, and by how much."""
-    capacity = miss.capacity_bytes or 0
-    if miss.peaks[LOADING] > capacity:
+    if loading_fails(miss):
         return verdict(miss)[1]
     return f"The nearest miss is {configuration(miss.run)}. {verdict(miss)[1]}"

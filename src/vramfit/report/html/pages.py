@@ -140,7 +140,10 @@ def _heat_map(plan: Plan, cells: Sequence["Cell"]) -> Markup:
     rows = (
         tag("tr", tag("th", f"{batch:,}"), (square(length, batch) for length in lengths)) for batch in batches[::-1]
     )
-    key = "Each square is the peak as a share of the capacity. Green fits; struck red does not."
+    key = (
+        "Each square is the peak as a share of the capacity. Bold green fits. "
+        "Red does not: under 100%, that is for want of headroom or through fragmentation."
+    )
     if len(lengths) * len(batches) < len(by_point):
         key += " The grid is thinned to fit the page."
     grid = tag("div", tag("table", tag("thead", head), tag("tbody", rows), id="heat"), class_="scroll")

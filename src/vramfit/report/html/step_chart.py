@@ -25,8 +25,12 @@ Column = tuple[Moment, float, float]  # with its left and right edges
 
 def _columns(estimate: Estimate) -> list[Column]:
     timeline, point = estimate.workings.timeline, estimate.workings.point
-    loading = Moment(wording.LOADING, estimate.peaks[wording.LOADING], live_at_peak(timeline, point, wording.LOADING))
-    step = course(timeline, point, _MOMENTS, with_tensors=True)
+    loading = Moment(
+        wording.LOADING,
+        estimate.peaks[wording.LOADING],
+        live_at_peak(timeline, point, wording.LOADING, estimate.workings.unsplit_bytes),
+    )
+    step = course(timeline, point, _MOMENTS, estimate.workings.unsplit_bytes, with_tensors=True)
     start = _LEFT + _LOADING_WIDTH + _GAP
     each = (_RIGHT - start) / len(step)
     placed = [(moment, start + at * each, start + (at + 1) * each) for at, moment in enumerate(step)]
@@ -56,7 +60,7 @@ def _areas(columns: list[Column], y: Scale) -> list[Markup]:
 
 def _grid(top_bytes: float, y: Scale) -> list[Markup]:
     unit, name = (GIB, "GiB") if top_bytes >= 2 * GIB else (MIB, "MiB")
-    rough = top_bytes / unit / 6
+    rough = top_bytes / unit / 8
     power = 10 ** math.floor(math.log10(rough))
     step = next(each * power for each in (1, 2, 5, 10) if each * power >= rough)
     marks = []
@@ -98,7 +102,7 @@ def _peaks(estimate: Estimate, columns: list[Column], y: Scale) -> list[Markup]:
             tag("text", str(number), x=x, y=height + 3.5),
         )
         marks.append(tag("g", shapes, class_="peak highest" if name == estimate.peak_name else "peak", data_name=name))
-    return marks
+    return marks[::-1]  # a lifted marker's stem passes behind the one under it
 
 
 def _capacity(capacity_bytes: int, top_bytes: float, y: Scale) -> Markup:
