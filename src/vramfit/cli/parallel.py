@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from vramfit.cli.command import DOES_NOT_FIT, DONE, FORMAT, MODEL, SET, Call, Command
 from vramfit.cluster.inputs import dense_decoder, known_capacity, model_warnings
-from vramfit.cluster.parallel.options import PADDLE_TOOL, PARALLEL_OPTIONS, hardware_of, settled, space_of, training_of
+from vramfit.cluster.parallel.options import (
+    PADDLE_TOOL,
+    PARALLEL_OPTIONS,
+    hardware_of,
+    rate_warnings,
+    settled,
+    space_of,
+    training_of,
+)
 from vramfit.cluster.parallel.patterns import parse_name
 from vramfit.errors import VramfitError, quoted
 from vramfit.report.streams import note
@@ -39,7 +47,8 @@ def parallel(call: Call) -> int:
     from vramfit.cluster.parallel.search import Search, caveats, run_search, shortlist, why
     from vramfit.report import parallel as report
 
-    options, output, model = settled(call.options(PARALLEL_OPTIONS)), call.format, call.model()
+    given = call.options(PARALLEL_OPTIONS)
+    options, output, model = settled(given), call.format, call.model()
     spec, engine = dense_decoder(model, "parallel"), options.get("emit")
     if engine == PADDLE_TOOL:
         return _print_paddle_tool(spec, options)
@@ -57,7 +66,7 @@ def parallel(call: Call) -> int:
     )
     outcome = run_search(search)
     warnings = model_warnings(model, options["sequence_len"]) + (history.warnings if history else [])
-    warnings += caveats(search, outcome)
+    warnings += caveats(search, outcome) + rate_warnings(given, capacity.card)
 
     if asked:
         answer = why(asked, search, outcome)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _ENGINE_NOTES = {
-    "deepspeed": "DeepSpeed keeps gradients beside the weights, so its host needs more than this plan's; "
+    "deepspeed": "DeepSpeed keeps gradients beside the weights, so it needs more memory than this plan; "
     "`vramfit explain --method full --strategy zero3 --cpu-offload all` follows its own tensors.",
     "colossalai": "Pass them to GeminiPlugin. It takes no block count, so it may move more than this plan does.",
 }
@@ -32,7 +32,8 @@ def _plan_parts(offload: Offload, plan: ChunkPlan) -> list["RenderableType"]:
         "State": f"{plan.gpu_chunks:,} chunks on the GPUs, {plan.host_chunks:,} on the host{tied}",
         "Priority": "the cache, then the state" if plan.priority == "cache" else "the state, then the cache",
         "Host RAM": format_bytes(plan.host_bytes) + limit,
-        "Per step": f"an estimated {plan.transfer_seconds:,.2f} s of transfers and {plan.update_seconds:,.2f} s of updates",
+        "Per step": f"an estimated {plan.transfer_seconds:,.2f} s of transfers "
+        f"and {plan.update_seconds:,.2f} s of updates",
     }
     summary, memory = columns("left", "wrap"), columns("right", "wrap")
     for label, fact in facts.items():

@@ -52,25 +52,11 @@ def _extras(each: PricedLayout) -> str:
 def _table(layouts: Sequence[PricedLayout]) -> "RenderableType":
     from vramfit.report.terminal import columns, text
 
-    extras = slice(any(map(_extras, layouts)))
-    table = columns(
-        *("right", "right", "right", "right", "right", "right", "right", "left", "left", "right", "right"),
-        *("wrap",)[extras],
-        headers=(
-            "dp",
-            "mp",
-            "pp",
-            "vpp",
-            "Sharding",
-            "Stage",
-            "mbs",
-            "sp",
-            "Recompute",
-            "Peak",
-            "Step",
-            *("",)[extras],
-        ),
-    )
+    headers = ("dp", "mp", "pp", "vpp", "Sharding", "Stage", "mbs", "sp", "Recompute", "Peak", "Step")
+    extras = any(map(_extras, layouts))
+    table = columns(*("right" for _ in headers), headers=headers)
+    if extras:
+        table.add_column(overflow="fold")
     for each in layouts:
         table.add_row(
             *map(str, (each.data, each.tensor, each.pipeline, each.interleave, each.sharding)),
@@ -80,7 +66,7 @@ def _table(layouts: Sequence[PricedLayout]) -> "RenderableType":
             each.recompute,
             format_bytes(each.peak_bytes),
             f"{each.estimated_step_seconds:,.2f} s",
-            *(text(_extras(each)),)[extras],
+            *[text(_extras(each))] * extras,
         )
     return table
 
@@ -99,12 +85,12 @@ def _details(title: str, each: PricedLayout) -> list["RenderableType"]:
 
     sizes = {**each.breakdown, "NCCL's buffers, outside the peak": each.driver_bytes}
     where = f" on pipeline stage {each.worst_pipeline_stage + 1} of {each.pipeline}" if each.pipeline > 1 else ""
-    times = ", ".join(f"{part} {seconds:,.2f}" for part, seconds in each.estimated_seconds_in.items())
+    times = ", ".join(f"{part} {seconds:,.2f}" for part, seconds in each.estimated_seconds_in.items() if seconds)
     return [
         heading(title, each.name),
         _pairs({label: format_bytes(size) for label, size in sizes.items() if size}),
         text(f"  The peak is {format_bytes(each.peak_bytes)}{where}."),
-        text(f"  A step takes an estimated {each.estimated_step_seconds:,.2f} s: {times}."),
+        text(f"  Estimated seconds: {times}."),
         "",
     ]
 

@@ -94,21 +94,20 @@ class Choice(NamedTuple):
     loads: Counter[int]
 
 
-def cheapest(candidates: Sequence[tuple[Packing, int]], steps: Steps) -> Choice | None:
-    """Of packings with their blocks, the one that moves fewest elements; then the one with the smallest chunks."""
-    best, lowest = None, (0, 0)
-    for packing, blocks in candidates:
-        size = packing.chunk_size
-        loads = count_loads(packing.chunk_steps(steps), blocks) if blocks > 0 else None
-        if loads is not None and (best is None or (loads.total() * size, size) < lowest):
-            best, lowest = Choice(packing, blocks, loads), (loads.total() * size, size)
-    return best
+def feasible_choices(
+    sizes: Sequence[int], steps: Steps, capacity: int, least: int, most: int, interval: int, *, prefetch: bool
+) -> Iterator[Choice]:
+    """Smallest size first, for a cache that has all of `capacity`. A size that cannot run is skipped."""
+    capacity -= capacity % interval
+    for packing in packings(sizes, least, min(most, capacity), interval):
+        blocks = most_blocks(packing, capacity, prefetch)
+        if blocks > 0 and (loads := count_loads(packing.chunk_steps(steps), blocks)) is not None:
+            yield Choice(packing, blocks, loads)
 
 
 def search(
     sizes: Sequence[int], steps: Steps, capacity: int, least: int, most: int, interval: int, *, prefetch: bool
 ) -> Choice | None:
-    """The best chunk size for a cache that has all of `capacity`. A size that cannot run is skipped."""
-    capacity -= capacity % interval
-    found = packings(sizes, least, min(most, capacity), interval)
-    return cheapest([(packing, most_blocks(packing, capacity, prefetch)) for packing in found], steps)
+    """The size that moves fewest elements; of several, the smallest."""
+    choices = feasible_choices(sizes, steps, capacity, least, most, interval, prefetch=prefetch)
+    return min(choices, key=lambda each: moves_of(each.loads) * each.packing.chunk_size, default=None)

@@ -4,7 +4,8 @@ import json
 from math import ceil
 from typing import Any
 
-from vramfit.cluster.offload.planner import ALIGNMENT, ChunkPlan, Offload
+from vramfit.cluster.offload.planner import ChunkPlan, Offload
+from vramfit.cluster.offload.sizing import ALIGNMENT
 
 
 def _host_share(plan: ChunkPlan) -> float:
@@ -19,7 +20,7 @@ def deepspeed(offload: Offload, plan: ChunkPlan) -> str:
         "stage": 3,
         "overlap_comm": bool(plan.prefetch_blocks),
         "reduce_bucket_size": size,
-        "sub_group_size": size,
+        "sub_group_size": size // offload.gpus,  # the ratio counts these, on each GPU
         "stage3_prefetch_bucket_size": size if plan.prefetch_blocks else 0,
         # The reduce bucket is memory of its own, so it takes the place of one block.
         "stage3_max_live_parameters": max(1, plan.blocks + plan.prefetch_blocks - 1) * size,

@@ -9,6 +9,7 @@ LEAST_BLOCKS = 4  # Elixir's cache when the state comes first
 
 class Budget(NamedTuple):
     capacity: int  # for blocks and state
+    element_bytes: int
     gpus: int
     state_factor: int
     shared: int  # the size of the tied embedding's chunk, or 0
@@ -30,13 +31,12 @@ class Placement(NamedTuple):
 def place(packing: Packing, budget: Budget, *, cache_first: bool) -> Placement | None:
     """None where not one block is left."""
     size = packing.chunk_size
-    prefetch = budget.prefetch and packing.chunks > 1
-    blocks = most = most_blocks(packing, budget.capacity, prefetch)
+    blocks = most = most_blocks(packing, budget.capacity, budget.prefetch)
     if most <= 0:
         return None
     if not cache_first:
         blocks = min(most, max(LEAST_BLOCKS, -(-budget.segment // size) + 1))
-    reserve = PREFETCH_BLOCKS * prefetch
+    reserve = PREFETCH_BLOCKS * budget.prefetch
     left = budget.capacity - (blocks + reserve) * size
     gpu_chunks = min(packing.chunks, left // budget.state(size))
     left -= gpu_chunks * budget.state(size)

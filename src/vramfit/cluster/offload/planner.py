@@ -2,27 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import lcm
 from typing import Any, Literal
 
 from vramfit.cluster.inputs import dense_decoder, half_dtype, known_capacity, model_warnings, with_defaults
 from vramfit.cluster.nccl import COMMUNICATOR_BYTES
 from vramfit.cluster.offload.accesses import Accesses, accesses_of
 from vramfit.cluster.offload.activations import activation_peak_bytes
-from vramfit.cluster.offload.chunks import Choice, Packing, cheapest, moves_of, packings
+from vramfit.cluster.offload.chunks import moves_of
 from vramfit.cluster.offload.options import OFFLOAD_OPTIONS, PEAK_MODEL_OPTIONS
-from vramfit.cluster.offload.placement import Budget, Placement, host_elements, place
-from vramfit.cluster.offload.rates import Rates, cache_benefit, elixir_rates, state_benefit, state_factor
+from vramfit.cluster.offload.placement import Budget
+from vramfit.cluster.offload.rates import Rates, elixir_rates, state_factor
+from vramfit.cluster.offload.sizing import LEAST_CHUNK_BYTES, Sizing, choose
 from vramfit.errors import VramfitError
 from vramfit.estimator import usable_bytes
 from vramfit.models.model import Model
 from vramfit.models.modules import count_parameters
 from vramfit.run.resolve import resolve
-from vramfit.units import ITEM_BYTES, MIB, format_bytes, round_up
+from vramfit.units import ITEM_BYTES, format_bytes, round_up
 
-LEAST_CHUNK_BYTES = 32 * MIB
-ALIGNMENT = 1024  # elements; also the interval of Gemini's own search
-_SEARCH_EFFORT = 2**23  # Elixir's bound on sizes tried × tensors
 _MOMENTS = {"adamw_torch": 2, "adamw_torch_fused": 2, "sgd": 1}
 
 
@@ -71,75 +68,29 @@ class Offload:
     warnings: tuple[str, ...]
 
 
-def candidate_packings(sizes: list[int], element_bytes: int, budget: Budget) -> list[list[Packing]]:
-    """Elixir's range of sizes; then, for cards too small for those, the sizes down to the largest parameter."""
-    least, align = LEAST_CHUNK_BYTES // element_bytes, lcm(ALIGNMENT, budget.gpus)
-    if sum(sizes) <= least:
-        whole = round_up(sum(sizes), align)
-        return [list(packings(sizes, whole, whole, align))]
-    while least < max(sizes):
-        least *= 2
-    tries = max(1, _SEARCH_EFFORT >> (len(sizes) - 1).bit_length())
-    interval = round_up(max(1, 2 * least // tries), align)
-    ranges = ((least, 3 * least), (0, least - 1))
-    return [list(packings(sizes, low, min(high, budget.capacity), interval)) for low, high in ranges]
-
-
-def choose(
-    accesses: Accesses, budget: Budget, element_bytes: int, cache_first: bool, host_limit_bytes: int | None
-) -> tuple[Choice, Placement, bool] | None:
-    """The size, its placement, and whether the cache came first. Over the host's limit, the one nearest to it.
-
-    Each size is judged with the blocks that its placement leaves, where Elixir assumes that the cache gets all.
-    """
-    host_limit = 2**62 if host_limit_bytes is None else host_limit_bytes // (budget.state_factor * element_bytes)
-    over: list[tuple[int, Packing, Placement, bool]] = []
-    for group in candidate_packings(accesses.sizes, element_bytes, budget):
-        for first in dict.fromkeys((cache_first, False)):  # state first leaves less on the host
-            within = {}
-            for packing in group:
-                if placement := place(packing, budget, cache_first=first):
-                    if (host := host_elements(packing, placement, budget)) <= host_limit:
-                        within[packing] = placement
-                    else:
-                        over.append((host, packing, placement, first))
-            if choice := cheapest([(packing, each.blocks) for packing, each in within.items()], accesses.steps):
-                return choice, within[choice.packing], first
-    for _, packing, placement, first in sorted(over):
-        if choice := cheapest([(packing, placement.blocks)], accesses.steps):
-            return choice, placement, first
-    return None
-
-
-def _chunk_plan(
-    chosen: tuple[Choice, Placement, bool], budget: Budget, element_bytes: int, rates: Rates, fixed: Mapping[str, int]
-) -> ChunkPlan:
-    (packing, blocks, loads), placement, cache_first = chosen
-    size, on_host = packing.chunk_size, host_elements(packing, placement, budget)
+def _chunk_plan(sizing: Sizing, budget: Budget, fixed: Mapping[str, int]) -> ChunkPlan:
+    packing, placement = sizing.packing, sizing.placement
+    size, blocks = packing.chunk_size, placement.blocks
     state = placement.gpu_chunks * budget.state(size) + placement.shared_on_gpu * budget.state(budget.shared)
     held = {"cache blocks": blocks * size, "prefetch blocks": placement.prefetch_blocks * size, "training state": state}
-    breakdown = {label: count * element_bytes for label, count in held.items()} | dict(fixed)
-    # A chunk comes up from the host at each load. Only its gradient goes back, once: an eviction changes nothing.
-    fetched = sum(count for chunk, count in loads.items() if chunk >= placement.gpu_chunks) * size
-    fetched += budget.shared * (not placement.shared_on_gpu)
-    on_gpu = packing.chunks * size + budget.shared - on_host
+    breakdown = {label: count * budget.element_bytes for label, count in held.items()} | dict(fixed)
     return ChunkPlan(
         chunk_size=size,
         chunks=packing.chunks,
         blocks=blocks,
         prefetch_blocks=placement.prefetch_blocks,
         waste=packing.waste,
-        moves=moves_of(loads),
-        priority="cache" if cache_first else "state",
+        moves=moves_of(sizing.loads),
+        priority="cache" if sizing.cache_first else "state",
         gpu_chunks=placement.gpu_chunks,
         host_chunks=packing.chunks - placement.gpu_chunks,
         shared_elements=budget.shared,
         shared_on_gpu=bool(budget.shared) and placement.shared_on_gpu,
         peak_bytes=sum(breakdown.values()),
         driver_bytes=_driver_bytes(budget.gpus),
-        host_bytes=on_host * budget.state_factor * element_bytes,
-        transfer_seconds=element_bytes * (fetched / rates.host_to_gpu + on_host / rates.gpu_to_host) / 1e9,
-        update_seconds=(on_host / rates.cpu_update + on_gpu / rates.gpu_update) / 1e9,
+        host_bytes=sizing.host_bytes,
+        transfer_seconds=sizing.transfer_seconds,
+        update_seconds=sizing.update_seconds,
         breakdown={label: size for label, size in sorted(breakdown.items(), key=lambda each: -each[1]) if size},
     )
 
@@ -148,8 +99,8 @@ def _driver_bytes(gpus: int) -> int:
     return COMMUNICATOR_BYTES * (gpus > 1)
 
 
-def _no_room(budget: Budget, accesses: Accesses, element_bytes: int, activation_bytes: int) -> str:
-    block, left = max(accesses.sizes) * element_bytes, max(0, budget.capacity) * element_bytes
+def _no_room(budget: Budget, accesses: Accesses, activation_bytes: int) -> str:
+    block, left = max(accesses.sizes) * budget.element_bytes, max(0, budget.capacity) * budget.element_bytes
     remedies = "a shorter --sequence-len, a smaller --batch-size or a larger card"
     return (
         f"Activations take {format_bytes(activation_bytes)}, which leaves {format_bytes(left)} for the cache; it needs "
@@ -182,22 +133,22 @@ def plan_offload(model: Model, given: Mapping[str, Any]) -> Offload:
     held_back = int(activation_bytes * options["activation_margin"]) + _driver_bytes(gpus)
     budget = Budget(
         capacity=(usable_bytes(job) - held_back - sum(fixed.values())) // element_bytes,
+        element_bytes=element_bytes,
         gpus=gpus,
         state_factor=state_factor(element_bytes, _MOMENTS[options["optimizer"]]),
         shared=shared,
         segment=accesses.segment,
-        prefetch=options["prefetch"],
+        prefetch=options["prefetch"] and sum(accesses.sizes) * element_bytes > LEAST_CHUNK_BYTES,
     )
     rates = elixir_rates(gpus)._replace(**{name: options[name] for name in Rates._fields if name in options})
-    cache_first = cache_benefit(rates, element_bytes) > state_benefit(rates, element_bytes, budget.state_factor, gpus)
-    chosen = choose(accesses, budget, element_bytes, cache_first, host_limit)
-    plan = _chunk_plan(chosen, budget, element_bytes, rates, fixed) if chosen else None
+    sizing = choose(accesses, budget, rates, host_limit)
+    plan = _chunk_plan(sizing, budget, fixed) if sizing else None
 
     warnings = model_warnings(model, job.run.sequence_len)
     verdict: Literal["fits", "oom", "host_oom"] = "fits"
     problem = None
     if plan is None:
-        verdict, problem = "oom", _no_room(budget, accesses, element_bytes, activation_bytes)
+        verdict, problem = "oom", _no_room(budget, accesses, activation_bytes)
     elif host_limit is not None and plan.host_bytes > host_limit:
         need, limit = format_bytes(plan.host_bytes), format_bytes(host_limit)
         verdict, problem = "host_oom", f"The host needs {need}, and --host-memory is {limit}. Add RAM or GPUs."

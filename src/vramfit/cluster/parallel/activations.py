@@ -75,7 +75,7 @@ def layer_bytes(training: Training, tensor: int, splits_sequence: bool) -> Layer
 
 
 def layers_in_flight(training: Training, layout: Layout, rank: int) -> int:
-    """Layer passes that await their backward on one stage: Megatron's get_pp_rank_microbatches, plus the one in hand."""
+    """Layer passes that await their backward: the warm-up of Megatron's get_pp_rank_microbatches, and one more."""
     p, v = layout.pipeline, layout.interleave
     warm_up = p - rank - 1 if v == 1 else 2 * (p - rank - 1) + (v - 1) * p
     chunks = min(warm_up + 1, layout.accumulation(training.global_batch) * v)

@@ -197,3 +197,9 @@ def hardware_of(options: Mapping[str, Any]) -> Hardware:
         node_bandwidth=options["node_bandwidth"] * 1e9,
         network_bandwidth=options["network_bandwidth"] * 1e9,
     )
+
+
+def rate_warnings(given: Mapping[str, Any], card: str | None) -> list[str]:
+    if card is None or "A100" in card or "tflops" in given or "node_bandwidth" in given:
+        return []
+    return [f"The ranking uses an A100 node's rates. Set --tflops and the bandwidths to those of your {card} nodes."]
