@@ -4,6 +4,7 @@ Under a dispatch mode, isTensorSubclassLike is true of every tensor, so autograd
 of place where a real run works in place. And a mode sees no op that another op's kernel calls.
 """
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,8 @@ def _add(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_formula = ticket.block.node == position.node and ticket.block.op != "mul"
         if is_formula or old._is_view() or not _is_dense(old):
             return result
-    ticket.heir = ticket_of(result)
+    heir = ticket_of(result)
+    ticket.heir = heir and weakref.ref(heir)
     return result
 
 

@@ -6,6 +6,7 @@ treat them as real. Only `Device` may compute with them: a real kernel would run
 
 import ctypes
 import mmap
+import weakref
 from collections.abc import Sequence
 from itertools import count
 from math import prod
@@ -39,16 +40,17 @@ _offsets = count(step=64)
 class Ticket:
     """Rides on a storage and reports its death. It refers to no tensor, so it keeps none alive."""
 
-    __slots__ = ("block", "heir", "known", "ledger")
+    __slots__ = ("__weakref__", "block", "heir", "known", "ledger")
 
     def __init__(self, ledger: Ledger, block: Block | None, known: bool) -> None:
         self.ledger = ledger
         self.block = block
         self.known = known  # whether the storage holds the values that a real run would
-        self.heir: Ticket | None = None  # the result of an op that a real run may have done in place
+        # The result of an op that a real run may have done in place. Weak, or its death would wait for this one.
+        self.heir: weakref.ref[Ticket] | None = None
 
     def __del__(self) -> None:
-        block, heir, entries = self.block, self.heir, self.ledger.entries
+        block, heir, entries = self.block, self.heir and self.heir(), self.ledger.entries
         if block is None:
             return
         if heir is not None and heir.block is entries[-1]:
