@@ -6,6 +6,7 @@ The commands take turns, so that a change in the machine's load touches them all
 """
 
 import argparse
+import compileall
 import csv
 import os
 import random
@@ -16,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import vramfit
 from vramfit.units import MIB
 
 BASELINE = ["-c", "import typer, rich.table, marshmallow_dataclass"]
@@ -78,8 +80,10 @@ def main() -> int:
     options = parser.parse_args()
 
     commands = {name: (["-m", "vramfit", *words.split()], bar) for name, (words, bar) in COMMANDS.items()}
+    # As pip does on installing a wheel; a checkout has no bytecode where PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(Path(vramfit.__file__).parent, quiet=1)
     for arguments in (BASELINE, *(arguments for arguments, _ in commands.values())):
-        run_once(arguments)  # compiles bytecode and fills the file cache
+        run_once(arguments)  # fills the file cache
     baselines = []
     runs: dict[str, list[tuple[float, int]]] = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from vramfit.cli.command import COMMANDS, load_command
-from vramfit.cli.parser import parse
-from vramfit.cli.words import route
+from vramfit.cli.parser import parse, route
 
 M = "google/gemma_2b"
 

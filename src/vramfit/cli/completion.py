@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from vramfit.cli.command import COMMANDS, DONE, MODEL
-from vramfit.cli.parser import typer_command
+from vramfit.cli.command import COMMANDS, DONE, MODEL, SET, load_command
 from vramfit.errors import VramfitError
 
 
@@ -36,6 +36,30 @@ def _completer(name: str) -> Callable[[str], list[str]] | None:
     return complete
 
 
+def _typer_command(name: str) -> Any:
+    command = load_command(name)
+    parameters = []
+
+    def add(key: str, annotation: Any, declaration: Any) -> None:
+        parameters.append(Parameter(key, Parameter.KEYWORD_ONLY, annotation=annotation, default=declaration))
+
+    if command.argument:
+        add("argument", str, typer.Argument("", autocompletion=_completer(command.argument.metavar)))
+    for option in command.options:
+        flags = filter(None, (option.flag, option.short))
+        declaration = typer.Option(None, *flags, help=option.help, autocompletion=_completer(option.name))
+        add(option.name, list[str] if option is SET else str, declaration)
+
+    def receive(**_: object) -> None:
+        """typer reads a command's parameters from a function's signature."""
+
+    receive.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    receive.__annotations__ = {each.name: each.annotation for each in parameters}
+    app = typer.Typer(add_completion=False)
+    app.command(name)(receive)
+    return typer.main.get_command(app)
+
+
 class _Commands(TyperGroup):
     """Lists every command, and builds only the one on the line."""
 
@@ -44,12 +68,12 @@ class _Commands(TyperGroup):
         return super().parse_args(ctx, ["plan", *args] if implied else args)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        return args[0], typer_command(args[0], _completer), args[1:]
+        return args[0], _typer_command(args[0]), args[1:]
 
     def shell_complete(self, ctx: Any, incomplete: str) -> Any:
         found = super().shell_complete(ctx, incomplete)
         if not found:  # `vramfit goo`
-            found = typer_command("plan", _completer).params[0].shell_complete(ctx, incomplete)
+            found = _typer_command("plan").params[0].shell_complete(ctx, incomplete)
         return found
 
 

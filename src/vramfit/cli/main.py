@@ -1,11 +1,12 @@
 """The entry point: finds the command, runs it, and turns every ending into an exit code."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
 
 from vramfit.cli.command import BAD_INPUT, COMMANDS, DONE, load_command
-from vramfit.cli.words import route
+from vramfit.cli.parser import parse, route
 from vramfit.errors import VramfitError
 from vramfit.report.streams import note, prepare_streams
 
@@ -14,10 +15,11 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 BUG = 70  # EX_SOFTWARE; Python's own 1 would read as "does not fit"
 
+# These make many small objects that last, and searching them for cycles again and again takes a tenth of the time.
+_ARITHMETIC = ("plan", "explain", "batch")
+
 
 def _dispatch(words: list[str]) -> int:
-    from vramfit.cli import parser
-
     if "_VRAMFIT_COMPLETE" in os.environ or {"--install-completion", "--show-completion"} & set(words[:1]):
         from vramfit.cli.completion import complete
 
@@ -38,7 +40,13 @@ def _dispatch(words: list[str]) -> int:
     name, words = route(words)
     if {"--help", "-h"} & set(words):
         return _dispatch(["help", name])
-    return load_command(name).run(parser.parse(name, words))
+    thresholds = gc.get_threshold()
+    if name in _ARITHMETIC:
+        gc.set_threshold(100_000)
+    try:
+        return load_command(name).run(parse(name, words))
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def run(words: Sequence[str]) -> int:
@@ -75,4 +83,6 @@ def _discard_output() -> None:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    gc.freeze()  # spares the last collection, on the way out
+    sys.exit(code)

@@ -47,11 +47,11 @@ def _print_table(records: Records, id_column: str | None) -> None:
         *("left", "wrap", "left", "right", "right", "right", "left"),
         headers=("Id" if id_column else "Row", "Model", "Method", "Tokens", "Peak", "Use", "Verdict"),
     )
-    table.columns[0].max_width = 20
+    table.columns[0].max_width = 24
     warned: dict[str, list[int]] = {}
     for number, record in records:
         label = str(record.get(id_column, "") if id_column else number)
-        model = text(str(record["model"] or "").rpartition("/")[2][:100])
+        model = text(str(record["model"] or "")[:100])
         if "error" in record:
             table.add_row(text(label), model, "", "", "", "", text("error", "bold red"))
             continue
@@ -61,7 +61,8 @@ def _print_table(records: Records, id_column: str | None) -> None:
             warned.setdefault(warning, []).append(number)
     notes = [f"{_rows(numbers)}: {warning}" for warning, numbers in warned.items()]
     holds = "Each row's cells, then the flags, then vramfit's defaults. --format csv gives every setting."
-    show(table, "", footing([("Holds for", holds)], notes))
+    show(table, wide=True)
+    show("", footing([("Holds for", holds)], notes))
 
 
 def _rows(numbers: list[int]) -> str:

@@ -29,10 +29,10 @@ def width() -> int:
     return max(40, min(console().width, _WIDEST))
 
 
-def show(*parts: RenderableType) -> None:
-    """Print to stdout, one part under another."""
+def show(*parts: RenderableType, wide: bool = False) -> None:
+    """Print to stdout, one part under another. A `wide` table takes the whole terminal, or in a pipe what it needs."""
     out = console()
-    out.width = width()
+    out.width = width() if not wide else out.width if out.is_terminal else 1000
     with out.capture() as captured:
         for part in parts:
             out.print(text(part) if isinstance(part, str) else part)
