@@ -1,7 +1,20 @@
 """Find the fine-tuning configurations that fit on a GPU, without the GPU."""
 
-from vramfit.api import estimate, plan
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from vramfit.errors import VramfitError
-from vramfit.result import Estimate, Plan
+
+if TYPE_CHECKING:
+    from vramfit.api import estimate, plan
+    from vramfit.result import Estimate, Plan
+else:
+
+    def __getattr__(name):
+        """Imported on first use, so that --help and tab completion do not wait for the engine."""
+        if name not in __all__:
+            raise AttributeError(f"module 'vramfit' has no attribute {name!r}")
+        return getattr(import_module("vramfit.api" if name.islower() else "vramfit.result"), name)
+
 
 __all__ = ["Estimate", "Plan", "VramfitError", "estimate", "plan"]
