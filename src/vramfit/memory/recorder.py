@@ -69,11 +69,14 @@ class Recorder:
             return
         # Outside the layers, freeing a repeated layer's tensor frees that of every layer it stands for.
         layers = self.layers or (allocation.layers if len(allocation.layers) > 1 else ())
+        if len(layers) > 1 and not allocation.layers:  # a tensor that layers share goes once, with the lowest
+            layers = layers[:1]
         if layers is not self._section_layers and layers != self._section_layers:
             self._open(layers)
         live = self._live[allocation.kind]
         position = -1 if live[-1] is allocation else live.index(allocation)
-        if position > 0:  # counted from the newest, which holds however many layers came before
+        # Counting from the newest holds however many layers came before. An earlier section's oldest stays 0.
+        if position > 0 or (position == 0 and allocation.section is self._section):
             position -= len(live)
         del live[position]
         self._section.events.append((allocation.kind, position))

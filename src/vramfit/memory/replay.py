@@ -9,6 +9,7 @@ from itertools import accumulate
 
 from vramfit.memory.allocator import BLOCK_BYTES, SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, Block, ExpandablePool, Pool
 from vramfit.memory.peaks import Pricer, Runs, pricer_of, with_frees
+from vramfit.memory.thinning import without_temporaries
 from vramfit.memory.timeline import RANK, WINDOWS, Event, Kind, Point, Section, Timeline
 from vramfit.units import GIB, round_up
 
@@ -106,7 +107,7 @@ class _Card:
             if first_visit:
                 levels = list(accumulate(self.pricer.changes(section, signed_shares), initial=0))
                 whole = [event for event in section.events if sizes[event[0]] > SMALL_REQUEST_BYTES]
-                thinned = _thinned(whole, sizes) if thin and visits_left[section] > 2 else whole
+                thinned = without_temporaries(whole, sizes) if thin and visits_left[section] > 2 else whole
                 prepared[section] = max(levels), levels[-1], whole, thinned
             small_rise, small_change, whole, thinned = prepared[section]
             if section.empties_cache:
@@ -129,32 +130,6 @@ class _Card:
                 blocks[kind].append(block)
             else:
                 raise self._fail(kind, sizes, section)
-
-
-def _thinned(events: list[Event], sizes: list[int]) -> list[Event]:
-    """A repeated layer's events, less the temporaries that cannot change where its largest survivor lands.
-
-    The first and last repeats are replayed whole, so the cache still has to hold every temporary at both ends
-    of the stack, where memory is highest. benchmarks/replay.py measures what the shortcut costs.
-    """
-    born: dict[int, list[int]] = {}
-    death_of: dict[int, int] = {}
-    for index, (kind, position) in enumerate(events):
-        if position is None:
-            born.setdefault(kind, []).append(index)
-        elif position < 0 and len(born.get(kind, ())) >= -position:
-            death_of[born[kind].pop(position)] = index
-    survivors = [index for indices in born.values() for index in indices]
-    anchor = max(survivors, key=lambda index: (sizes[events[index][0]], index), default=-1)
-    # A kind that is freed out of order keeps all its events, since those frees count its live tensors.
-    out_of_order = {kind for kind, position in events if position is not None and position != -1}
-    dropped = {
-        index
-        for birth, death in death_of.items()
-        if not birth < anchor < death and events[birth][0] not in out_of_order
-        for index in (birth, death)
-    }
-    return [event for index, event in enumerate(events) if index not in dropped]
 
 
 @lru_cache(maxsize=32)

@@ -162,7 +162,7 @@ FAMILIES = {
     "granite": Family(
         _LLAMA_KEYS,
         _LLAMA,
-        fixed={"embedding_scale": True, "residual_scale": True, "logit_scale": True},
+        fixed={"input_scale": True, "residual_scale": True, "logit_scale": True},
     ),
 }
 

@@ -81,7 +81,8 @@ class ModelSpec:
     # Only whether these steps exist affects memory, not their values.
     attention_softcap: bool = False
     logit_softcap: bool = False
-    embedding_scale: bool = False
+    embedding_scale: bool = False  # inside the embedding module
+    input_scale: bool = False  # after it
     residual_scale: bool = False
     logit_scale: bool = False
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vramfit.memory.timeline import Shape
+from vramfit.memory.timeline import Dim, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops
 from vramfit.peak_model.dims import not_multiple, plus, rounded_up
@@ -137,11 +137,14 @@ def _fused(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) ->
 
 
 def _backward_scratch(tape: Tape, kernel: str, query: Shape, key: Shape, dtype: str) -> Sequence[Storage]:
-    """From flash_api.cpp and attention_backward.cu. cuDNN does not document its own, so it gets flash's."""
+    """From flash_api.cpp and attention_backward.cu. cuDNN's exact size is undocumented."""
     batch, heads, length, size = query
     assert isinstance(size, int)
+    rows: int | Dim
     if kernel == "efficient":
-        rows, width = rounded_up(length, 64), round_up(size, 64)
+        rows, width = rounded_up(length, 128 if 64 < size <= 128 and dtype != "fp32" else 64), round_up(size, 64)
+    elif kernel == "cudnn":
+        rows, width = length, size
     else:
         rows = plus(length, 128) if kernel == "varlen" else rounded_up(length, 128)
         width = round_up(size, 32 if size <= 128 else 64)
@@ -149,6 +152,9 @@ def _backward_scratch(tape: Tape, kernel: str, query: Shape, key: Shape, dtype: 
         tape.hold("attention backward row sums", (batch, heads, rows), "fp32"),
         tape.hold("query gradient accumulator", (batch, heads, rows, width), "fp32"),
     ]
+    if kernel == "efficient" and size > 128 and dtype != "fp32":  # kNeedsAccumGradK and kNeedsAccumGradV
+        shape = (2, batch, heads, rounded_up(key[2], 64), round_up(size, 128))
+        scratch.append(tape.hold("key and value gradient accumulators", shape, "fp32"))
     if key[1] != heads:
         scratch += [tape.hold("key and value gradients for every head", (*query[:2], *key[2:]), dtype) for _ in "kv"]
     return scratch

@@ -26,11 +26,14 @@ def decode(network: Network, ids: Tensor, cache: list[Storage] | None) -> Tensor
         run.checkpointing and tape.behaviours.checkpointing_makes_inputs_require_grad
     ):
         require_gradient(embeddings)
+    if spec.input_scale:
+        embeddings = ops.scale("scaled embedding", embeddings)
     positions = positions_for(spec, embeddings, cache)
     hidden = embeddings
     for layer in network.layers:
         tape.begin("forward", layer.layers)
-        hidden = checkpoint(partial(_layer, spec, layer, positions), hidden, run.checkpointing)
+        arguments = positions[spec.slides(layer.layers[0])]
+        hidden = checkpoint(partial(_layer, spec, layer, arguments), hidden, run.checkpointing)
     tape.begin("central_activation", backward="central_autograd")
     return normalize(spec, network.after["final_norm"], hidden)
 
@@ -59,7 +62,7 @@ def _add_residual(spec: ModelSpec, residual: Tensor, x: Tensor, label: str) -> T
 
 
 def _attention(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    size, slides = spec.head_size, spec.slides(layer.layers[0])
+    size = spec.head_size
     fused = project(layer["qkv"], x) if spec.fused_qkv else None
 
     def heads(role: str, count: int) -> Tensor:
@@ -70,13 +73,12 @@ def _attention(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor) -
     if spec.qk_norm == "head":
         q = normalize(spec, layer["q_norm"], q)
         k = normalize(spec, layer["k_norm"], k)
-    rotary = positions.rotary[-1 if slides else 0]
-    q, k = rotate(spec, q, rotary, "query"), rotate(spec, k, rotary, "key")
+    q, k = rotate(spec, q, positions.rotary, "query"), rotate(spec, k, positions.rotary, "key")
     if positions.cache is not None:  # DynamicCache concatenates each onto an empty tensor of the key's dtype
         k = ops.clone(k, "cached key")
         v = ops.clone(v, "cached value") if v.dtype == k.dtype else ops.cast(v, k.dtype)
         positions.cache += k.storage, v.storage
-    output, weights = attend(spec, q, k, v, positions.masks[slides])
+    output, weights = attend(spec, q, k, v, positions.mask)
     return project(layer["o"], output), weights
 
 

@@ -53,6 +53,8 @@ def load_weights(network: Network, *, trainable: bool) -> None:
             label = f"{module.name} weight"
             weights.weight = parameter(tape, label, module.shape, run.dtype, "weights", trainable=trainable)
 
+    if run.double_quant and not spec.prequantized:  # bitsandbytes keeps the original that each weight copies
+        network.buffers.append(tape.hold("8-bit code", (256,), "fp32", "weights"))
     for group in (by_name(network.after, head=True), *map(by_name, (network.before, *network.layers, network.after))):
         tape.enter(_WINDOW, group.layers)
         for weights in group.modules.values():
@@ -70,10 +72,10 @@ def load_weights(network: Network, *, trainable: bool) -> None:
         network.buffers.append(tape.hold("embedding scale", (1,), run.dtype, "weights"))
 
 
-def _convert(tensor: Tensor | None, dtype: str) -> None:
+def _convert(tensor: Tensor | None, dtype: str, category: str = "weights") -> None:
     """param.data = param.data.to(dtype): both copies are alive for a moment."""
     if tensor and tensor.dtype != dtype:
-        tensor.storage, tensor.dtype = tensor.tape.hold(tensor.label, tensor.shape, dtype, "weights"), dtype
+        tensor.storage, tensor.dtype = tensor.tape.hold(tensor.label, tensor.shape, dtype, category), dtype
 
 
 def prepare_quantized(network: Network) -> None:
@@ -102,10 +104,18 @@ def add_adapters(network: Network) -> None:
             _train_a_copy(tape, weights)
         elif module.kind in ("linear", "embedding") and any(map(module.matches, run.lora_targets or ())):
             _add_lora(tape, weights)
+    # Adapters start in their base layer's dtype. peft then widens them all, and a trainer may narrow them again.
+    for weights in network.each(_WINDOW) if tape.behaviours.adapters_are_upcast else ():
+        for adapter in weights.adapters():
+            _convert(adapter, "fp32", "adapters")
+    narrows_all = run.trainer == "trl" and run.method == "qlora" and run.adapter_dtype == "bf16"
+    for weights in network.each(_WINDOW):
+        for each in weights.trainable() if narrows_all else weights.adapters():
+            _convert(each, run.adapter_dtype or run.dtype, "adapters")
 
 
 def _add_lora(tape: Tape, weights: Weights) -> None:
-    module, dtype = weights.module, tape.run.adapter_dtype or tape.run.dtype
+    module, dtype = weights.module, weights.weight.dtype if weights.weight else tape.run.compute_dtype or "fp32"
     outputs, inputs = module.shape if module.kind == "linear" else reversed(module.shape)
 
     def adapter(name: str, shape: Shape) -> Tensor:
@@ -120,14 +130,12 @@ def _add_lora(tape: Tape, weights: Weights) -> None:
 
 def _train_a_copy(tape: Tape, weights: Weights) -> None:
     """ModulesToSaveWrapper keeps the frozen original too, and a tied head's copy is no longer tied."""
-    # TRL narrows every trainable weight of a quantized model along with the adapters.
-    narrowed = tape.run.trainer == "trl" and tape.run.method == "qlora" and tape.run.adapter_dtype == "bf16"
 
     def trainable_copy(original: Tensor | None, part: str) -> Tensor | None:
         if original is None:
             return None
-        label, dtype = f"{weights.module.name} trained {part}", "bf16" if narrowed else original.dtype
-        return parameter(tape, label, original.shape, dtype, "adapters", trainable=True)
+        label = f"{weights.module.name} trained {part}"
+        return parameter(tape, label, original.shape, original.dtype, "adapters", trainable=True)
 
     weights.frozen = replace(weights)
     weights.weight, weights.bias = trainable_copy(weights.weight, "weight"), trainable_copy(weights.bias, "bias")

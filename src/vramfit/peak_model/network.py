@@ -27,7 +27,10 @@ class Weights:
     def parameters(self) -> list[Tensor]:
         """Those that this module owns: a tied weight is the embedding's."""
         weight = None if self.module.tied and self.frozen is None else self.weight
-        return [each for each in (weight, self.bias, self.lora_a, self.lora_b, self.magnitude) if each]
+        return [each for each in (weight, self.bias) if each] + self.adapters()
+
+    def adapters(self) -> list[Tensor]:
+        return [each for each in (self.lora_a, self.lora_b, self.magnitude) if each]
 
     def trainable(self) -> list[Tensor]:
         return [each for each in self.parameters() if each.node]

@@ -14,13 +14,16 @@ Rotary = tuple[Tensor, Tensor]  # cos and sin
 
 @dataclass
 class Positions:
+    """One layer's arguments. A checkpoint keeps them until that layer's backward."""
+
     ids: Tensor
-    masks: dict[bool, Tensor | None]  # by whether the layer slides
-    rotary: list[Rotary]
+    mask: Tensor | None
+    rotary: Rotary
     cache: list[Storage] | None  # each layer's keys and values, if the model keeps them
 
 
-def positions_for(spec: ModelSpec, embeddings: Tensor, cache: list[Storage] | None) -> Positions:
+def positions_for(spec: ModelSpec, embeddings: Tensor, cache: list[Storage] | None) -> dict[bool, Positions]:
+    """By whether the layer slides."""
     tape, length = embeddings.tape, embeddings.shape[1]
     ids = tape.new("position ids", (1, length), "int64")
     kinds = sorted({spec.slides(layer) for layer in range(min(spec.num_layers, len(spec.layer_pattern)))})
@@ -30,7 +33,8 @@ def positions_for(spec: ModelSpec, embeddings: Tensor, cache: list[Storage] | No
     def table(name: str) -> Tensor:
         return tape.new(f"rotary {name}", shape, embeddings.dtype)
 
-    return Positions(ids, masks, [(table("cos"), table("sin")) for _ in range(spec.rotary_tables)], cache)
+    rotary = [(table("cos"), table("sin")) for _ in range(min(spec.rotary_tables, len(kinds)))]
+    return {slides: Positions(ids, masks[slides], rotary[-1 if slides else 0], cache) for slides in kinds}
 
 
 @cache

@@ -69,7 +69,7 @@ def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
     if dropped is not x:
         base = ops.linear("DoRA base output", dropped, weight)
     else:
-        base = ops.add_constant("DoRA base output", result) if weights.bias else result
+        base = ops.add("DoRA base output", result, weights.bias) if weights.bias else result
     rescaled = ops.multiply("DoRA output", base, ops.add_constant("DoRA scale", ratio))
     return ops.add("DoRA output", rescaled, ops.scale("DoRA output", ops.multiply("DoRA output", low_rank, ratio)))
 
@@ -88,11 +88,8 @@ def embed(weights: Weights, ids: Tensor, *, scaled: bool = False) -> Tensor:
     if weights.magnitude:
         with tape.grad_mode(False):
             dora_weight_norm(weights, tape.new("DoRA's B × A", table.shape, tape.autocast or weights.lora_a.dtype))
-    update = ops.linear(
-        "adapter output",
-        ops.embedding("lora_A output", ids, weights.lora_a, transposed=True),
-        ops.view(weights.lora_b, weights.lora_b.shape),  # transposed, so autocast does not cache it
-    )
+    up = ops.view(weights.lora_b, weights.lora_b.shape)  # transposed, so autocast does not cache it
+    update = ops.linear("adapter output", ops.embedding("lora_A output", ids, weights.lora_a, transposed=True), up)
     if weights.magnitude:
         update = ops.multiply("DoRA output", update, weights.magnitude)
     update = ops.scale("adapter output", update)

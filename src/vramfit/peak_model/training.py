@@ -51,9 +51,11 @@ def _causal_lm(network: Network, ids: Tensor) -> Output:
     return Output({"chunked": chunked_loss, "fused": fused_loss}[tape.run.loss](network, hidden), None, cache)
 
 
-def _micro_step(network: Network, ids: Tensor, workspaces: list[Storage]) -> None:
+def _micro_step(network: Network, workspaces: list[Storage]) -> None:
     tape, run = network.tape, network.tape.run
-    output: Output | None = forward(network, ids)
+    tape.enter("forward")
+    batch = batch_of(tape, BATCH)
+    output: Output | None = forward(network, batch[0])
     assert output
     if output.logits and run.trainer == "trl":
         measure_accuracy(output.logits)
@@ -76,7 +78,6 @@ def training_step(network: Network) -> list[Storage]:
     tape = network.tape
     tape.recorder.begin_step()
     workspaces = [_workspace(tape)]
-    batches = [batch_of(tape, BATCH) for _ in range(min(tape.run.grad_accum, 2))]
-    for batch in batches:
-        _micro_step(network, batch[0], workspaces)
+    for _ in range(min(tape.run.grad_accum, 2)):
+        _micro_step(network, workspaces)
     return workspaces + optimizer_step(network)

@@ -1,0 +1,92 @@
+"""The peak model against the tracer, peak by peak, with the libraries that are installed.
+
+    python -m benchmarks.agreement [--seeds N] [FAMILY ...]
+    python -m benchmarks.agreement FAMILY --seed N     # what each engine holds at every peak that differs
+"""
+
+import argparse
+from collections import Counter
+from dataclasses import replace
+from math import prod
+
+from benchmarks.scenarios import FAMILIES, scenario
+from vramfit.errors import VramfitError
+from vramfit.memory.moments import live_at_peak
+from vramfit.memory.peaks import Pricer
+from vramfit.memory.timeline import WINDOWS, live_counts
+from vramfit.peak_model.engine import simulate
+from vramfit.trace.engine import trace
+
+
+def _without_workspaces(timeline):
+    kinds = [kind._replace(shape=(0,)) if kind.label == "cuBLAS workspace" else kind for kind in timeline.kinds]
+    return replace(timeline, kinds=kinds)
+
+
+def levels(timeline, point):
+    """The resident bytes, and each named peak's rise above them, without cuBLAS's workspaces."""
+    pricer = Pricer(_without_workspaces(timeline))
+    resident = pricer.resident_bytes(pricer.sizes(point))
+    # Loading comes before anything is resident, so it is compared whole.
+    rises = {name: peak - (0 if name == WINDOWS[0] else resident) for name, peak in pricer.peaks(point).items()}
+    return {"resident": resident, "paged": pricer.elsewhere_bytes(point, "paged"), **rises}
+
+
+def errors(job, modelled=None, traced=None):
+    """The peak model's relative error in each level."""
+    ours, theirs = levels(modelled or simulate(job)[1], job.point), levels(traced or trace(job), job.point)
+    return {name: (ours.get(name, 0) - theirs.get(name, 0)) / (theirs.get(name) or 1) for name in theirs | ours}
+
+
+def misses(found):
+    return {name: error for name, error in found.items() if abs(error) > (0 if name in ("resident", "paged") else 0.01)}
+
+
+def _held(timeline, point, window):
+    if window in WINDOWS:
+        return [(each.label, each.shape, each.dtype, each.count) for each in live_at_peak(timeline, point, window)]
+    kinds = [(timeline.kinds[k], count) for k, count in live_counts(timeline.loading + timeline.first_step).items()]
+    return [(kind.label, (kind.bytes_at(point),), "uint8", count) for kind, count in kinds if count and kind.bytes_at(point)]
+
+
+def show_differences(job):
+    timelines = _without_workspaces(simulate(job)[1]), _without_workspaces(trace(job))
+    print(job.model.config, job.run, sep="\n")
+    for window, error in misses(errors(job, *timelines)).items():
+        print(f"{window}: {error:+.2%}")
+        counts, labels = Counter(), {}
+        for sign, timeline in zip((1, -1), timelines, strict=True):
+            for label, shape, dtype, count in _held(timeline, job.point, window):
+                counts[prod(shape), dtype] += sign * count
+                labels.setdefault((prod(shape), dtype), {1: [], -1: []})[sign].append(f"{label}×{count}")
+        for size in sorted((size for size, count in counts.items() if count), reverse=True)[:6]:
+            print(f"  {counts[size]:+} of {size}\n    model: {labels[size][1][:9]}\n    trace: {labels[size][-1][:9]}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=list(FAMILIES))
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE")
+    arguments = parser.parse_args()
+    fixed = {"versions": "installed"} | dict(each.split("=", 1) for each in arguments.option)
+    if arguments.seed is not None:
+        return show_differences(scenario(arguments.families[0], arguments.seed, **fixed))
+    worst, agreeing = [], 0
+    for family in arguments.families:
+        for seed in range(arguments.seeds):
+            try:
+                found = errors(scenario(family, seed, **fixed))
+            except VramfitError as refusal:
+                print(f"{family} {seed}: not compared: {refusal}")
+                continue
+            worst.append(max(map(abs, found.values())))
+            agreeing += not misses(found)
+            if misses(found):
+                print(f"{family} {seed}:", *(f"{name} {error:+.2%}" for name, error in misses(found).items()))
+    print(f"{agreeing} of {len(worst)} agree. Worst level: {max(worst):.2%}")
+
+
+if __name__ == "__main__":
+    main()

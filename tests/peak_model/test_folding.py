@@ -1,0 +1,35 @@
+"""A few recorded layers stand for all of them, and one timeline for many points."""
+
+import pytest
+
+from benchmarks.scenarios import FAMILIES, scenario
+from vramfit.memory.peaks import Pricer
+from vramfit.memory.replay import UNLIMITED_BYTES, replay
+from vramfit.memory.timeline import Point, live_counts
+from vramfit.peak_model.engine import simulate, timelines_of
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_folded_layers_give_the_peaks_of_all_layers(family, seed):
+    job = scenario(family, seed, layers=9)
+    folded, whole = (simulate(job, fold=fold)[1] for fold in (True, False))
+    assert Pricer(folded).peaks(job.point) == Pricer(whole).peaks(job.point)
+    assert not any(live_counts(folded.step).values())
+    assert replay(folded, job.point, UNLIMITED_BYTES).reserved_bytes >= max(Pricer(folded).peaks(job.point).values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_reused_timeline_equals_a_fresh_one(family):
+    job = scenario(family, 0, method="qlora")
+    timeline_at = timelines_of(job)
+    for point in [Point(1, 16, 1), Point(3, 255, 8), Point(1, 256, 512), Point(8, 4001, 64), Point(2, 17, 2)]:
+        assert Pricer(timeline_at(point)).peaks(point) == Pricer(simulate(job.at(point))[1]).peaks(point)
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_shallow_models_have_only_the_windows_of_their_layers(layers):
+    job = scenario("llama", 0, layers=layers, method="full")
+    peaks = Pricer(simulate(job)[1]).peaks(job.point)
+    assert ("backward_top" in peaks, "backward_middle" in peaks) == (layers > 1, layers > 2)
+    assert "backward_bottom_mid" in peaks
