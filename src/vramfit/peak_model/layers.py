@@ -8,7 +8,7 @@ from functools import partial
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops
 from vramfit.peak_model.attention import attend
-from vramfit.peak_model.autograd import checkpoint, require_gradient
+from vramfit.peak_model.autograd import require_gradient
 from vramfit.peak_model.heads import split_heads
 from vramfit.peak_model.network import Group, Network
 from vramfit.peak_model.norms import activate, normalize
@@ -33,7 +33,7 @@ def decode(network: Network, ids: Tensor, cache: list[Storage] | None) -> Tensor
     for layer in network.layers:
         tape.begin("forward", layer.layers)
         arguments = positions[spec.slides(layer.layers[0])]
-        hidden = checkpoint(partial(_layer, spec, layer, arguments), hidden, run.checkpointing)
+        hidden = network.run_layer(layer, partial(_layer, spec, layer, arguments), hidden)
     tape.begin("central_activation", backward="central_autograd")
     return normalize(spec, network.after["final_norm"], hidden)
 

@@ -156,3 +156,6 @@ def fused_loss(network: Network, hidden: Tensor) -> Tensor:
     _running = statistics(11)
     _held = over_tiles(keeps_weights=False)
     return tape.apply("loss", (1,), "fp32", [scored, head], backward, [scored, head, targets, *statistics(3)])
+
+
+LOGITLESS_LOSSES = {"chunked": chunked_loss, "fused": fused_loss}

@@ -1,12 +1,13 @@
 """A model's weights on the card, with as few layers as can stand for all of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from vramfit.memory.recorder import Layers
 from vramfit.memory.timeline import Shape
 from vramfit.models.modules import Module, modules_of
 from vramfit.models.spec import ModelSpec
+from vramfit.peak_model.autograd import checkpoint
 from vramfit.peak_model.quantization import Quantized
 from vramfit.peak_model.tape import Leaf, Storage, Tape, Tensor
 
@@ -47,6 +48,13 @@ class Group:
         return self.modules[role]
 
 
+LayerFunction = Callable[[Tensor], Tensor]
+
+
+def checkpointed(layer: Group, function: LayerFunction, x: Tensor) -> Tensor:
+    return checkpoint(function, x, x.tape.run.checkpointing)
+
+
 @dataclass(eq=False)
 class Network:
     tape: Tape
@@ -56,6 +64,8 @@ class Network:
     after: Group
     unused: list[Group]  # loaded but never run, such as a vision tower
     buffers: list[Storage] = field(default_factory=list)
+    # Every layer is called through this, which is where sharding gathers its weights.
+    run_layer: Callable[[Group, LayerFunction, Tensor], Tensor] = checkpointed
 
     def each(self, window: str, order: list[Group] | None = None) -> Iterator[Weights]:
         """Every module, with the recorder told which layers it stands for."""

@@ -1,23 +1,14 @@
 """The training loop: what it holds between the model's forward pass, backward and the optimizer."""
 
-from dataclasses import dataclass
-
 from vramfit.memory.timeline import BATCH, LENGTH, Dim
 from vramfit.peak_model import ops
 from vramfit.peak_model.autograd import backward
-from vramfit.peak_model.layers import decode
-from vramfit.peak_model.losses import chunked_loss, full_loss, fused_loss, logits_of, measure_accuracy
+from vramfit.peak_model.forward import Output, forward
+from vramfit.peak_model.losses import measure_accuracy
 from vramfit.peak_model.network import Network
 from vramfit.peak_model.optimizers import optimizer_step
 from vramfit.peak_model.tape import Storage, Tape, Tensor
 from vramfit.run.kernels import cublas_workspace_bytes
-
-
-@dataclass
-class Output:
-    loss: Tensor
-    logits: Tensor | None
-    cache: list[Storage] | None
 
 
 def batch_of(tape: Tape, sequences: int | Dim) -> list[Tensor]:
@@ -31,31 +22,21 @@ def batch_of(tape: Tape, sequences: int | Dim) -> list[Tensor]:
     return [tape.new(label, (sequences, LENGTH), "int64") for label in labels]
 
 
-def forward(network: Network, ids: Tensor) -> Output:
+def _mixed_forward(network: Network, ids: Tensor) -> Output:
     """The model's forward, as accelerate wraps it for mixed precision."""
     tape, run = network.tape, network.tape.run
     with tape.autocasting(None if run.autocast == "none" else run.autocast):
-        output = _causal_lm(network, ids)
+        output = forward(network, ids)
     if output.logits and run.autocast != "none" and run.trainer != "manual":
         output.logits = ops.cast(output.logits, "fp32")  # convert_outputs_to_fp32
     return output
-
-
-def _causal_lm(network: Network, ids: Tensor) -> Output:
-    tape = network.tape
-    cache: list[Storage] | None = [] if tape.run.use_cache else None
-    hidden = decode(network, ids, cache)
-    if tape.run.loss == "full":
-        logits = logits_of(network, hidden)
-        return Output(full_loss(logits), logits, cache)
-    return Output({"chunked": chunked_loss, "fused": fused_loss}[tape.run.loss](network, hidden), None, cache)
 
 
 def _micro_step(network: Network, workspaces: list[Storage]) -> None:
     tape, run = network.tape, network.tape.run
     tape.enter("forward")
     batch = batch_of(tape, BATCH)
-    output: Output | None = forward(network, batch[0])
+    output: Output | None = _mixed_forward(network, batch[0])
     assert output
     if output.logits and run.trainer == "trl":
         measure_accuracy(output.logits)
