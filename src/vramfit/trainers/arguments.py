@@ -1,0 +1,107 @@
+"""transformers' TrainingArguments, which TRL and LLaMA-Factory take as they are and Axolotl under other names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.run.options import RUN_OPTIONS
+from vramfit.trainers.adapters import renamed
+from vramfit.trainers.keys import Keys
+from vramfit.trainers.reading import HIGH, LOW, Reading, Unmodelled
+
+TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+ARGUMENTS_UNMODELLED: Unmodelled = {
+    "torch_compile": (LOW, "compiles the model, which changes what is kept"),
+    "torch_compile_backend": (LOW, "compiles the model, which changes what is kept"),
+    "torch_compile_mode": (LOW, "compiles the model, which changes what is kept"),
+    "neftune_noise_alpha": (LOW, "adds a tensor of noise to the embeddings"),
+    "label_smoothing_factor": (LOW, "takes a second softmax over the full logits"),
+    "auto_find_batch_size": (HIGH, "lowers the batch size after running out of memory"),
+    "parallelism_config": (LOW, "splits tensors or sequences across GPUs"),
+    "optim_args": (LOW, "can change the optimizer's state"),
+}
+
+# Optimizers that hold no more than a modelled one.
+_SMALLER_THAN = {
+    **dict.fromkeys(("lion_8bit", "rmsprop_bnb_8bit", "adamw_torch_4bit"), "adamw_8bit"),
+    **dict.fromkeys(("rmsprop", "adagrad"), "adamw_torch"),
+    **dict.fromkeys(("paged_lion_32bit", "paged_lion_8bit"), "paged_adamw_32bit"),
+}
+_NAMES = {
+    "batch_size": "per_device_train_batch_size",
+    "grad_accum": "gradient_accumulation_steps",
+    "eval_batch_size": "per_device_eval_batch_size",
+    "optimizer": "optim",
+}
+
+
+def read_optimizer(reading: Reading, keys: Keys, key: str) -> None:
+    if not keys.has(key):
+        return
+    name = keys.text(key)
+    try:
+        stand_in = RUN_OPTIONS["optimizer"].parse(name)
+    except ValueError:
+        stand_in = _SMALLER_THAN.get(name, "adamw_8bit" if "8bit" in name else "adamw_torch")
+        # torchao's optimizers work on fp32 copies of a weight, so their smaller state is no guarantee.
+        way = HIGH if name in _SMALLER_THAN and "torch" not in name else LOW
+        reading.errs(key, way, f"is {name[:80]}, estimated as {stand_in}")
+    reading.take("optimizer", keys, key, stand_in)
+
+
+def read_attention(reading: Reading, keys: Keys, key: str, name: str) -> None:
+    """`name` is an attn_implementation."""
+    if name in ("eager", "sdpa", "flash_attention_2"):
+        reading.take("attention", keys, key, name)
+    elif "flash" in name:  # later versions and Hub kernels keep the same tensors
+        reading.take("attention", keys, key, "flash_attention_2")
+    elif name:
+        reading.take("attention", keys, key, "sdpa_efficient")
+        reading.errs(key, LOW, f"selects {name[:80]}, estimated as PyTorch's memory-efficient kernel")
+
+
+def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str]:
+    """The key that decides it, and the type."""
+    fp16 = keys.boolean("fp16")
+    bf16 = keys.boolean("bf16", bf16_by_default and not fp16)
+    if fp16 and bf16:
+        raise keys.refuse("fp16", "bf16 is true too, which the trainer refuses. Keep one.")
+    return ("fp16", "fp16") if fp16 else ("bf16", "bf16" if bf16 else "none")
+
+
+def read_arguments(reading: Reading, keys: Keys, *, evaluates_at_end: bool = False) -> None:
+    for name, default in (("batch_size", 8), ("grad_accum", 1)):
+        reading.take(name, keys, _NAMES[name], keys.integer(_NAMES[name], default))
+    read_optimizer(reading, keys, "optim")
+    strategy, size = keys.first("eval_strategy", "evaluation_strategy"), _NAMES["eval_batch_size"]
+    evaluates = keys.choice(strategy, {"no": False, "steps": True, "epoch": True}, "no")
+    if evaluates or evaluates_at_end or keys.boolean("eval_on_start"):
+        reading.take("eval_batch_size", keys, size, keys.integer(size, 8))
+    else:
+        reading.note_idle(keys, (size,), "without eval_strategy")
+    reading.note_unmodelled(keys, ARGUMENTS_UNMODELLED)
+
+
+def write_arguments(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+    edits = renamed(options, _NAMES)
+    strategy = keys.get(keys.first("eval_strategy", "evaluation_strategy"))
+    if "eval_batch_size" in options and strategy in (None, "no") and not keys.is_on("do_eval"):
+        edits["eval_strategy"] = "epoch"
+    if "autocast" in options:
+        edits |= write_mixed_precision(options["autocast"], keys)
+    return edits
+
+
+def write_mixed_precision(autocast: str, keys: Keys) -> dict[str, bool]:
+    fp16 = {"fp16": autocast == "fp16"} if autocast == "fp16" or keys.has("fp16") else {}
+    return {"bf16": autocast == "bf16"} | fp16
+
+
+def write_quantization(options: Mapping[str, Any], keys: Keys) -> dict[str, bool]:
+    """load_in_4bit and load_in_8bit, for TRL and Axolotl."""
+    if "method" not in options and "quant" not in options:
+        return {}
+    quantized = options.get("method", "qlora") == "qlora"
+    eight = quantized and (options["quant"] == "int8" if "quant" in options else keys.is_on("load_in_8bit"))
+    wanted = {"load_in_4bit": quantized and not eight, "load_in_8bit": eight}
+    return {key: on for key, on in wanted.items() if on != keys.is_on(key)}

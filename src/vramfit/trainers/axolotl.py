@@ -1,0 +1,275 @@
+"""A file for `axolotl train`, read as Axolotl 0.19 reads it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.run.behaviours import Behaviours
+from vramfit.run.options import Run
+from vramfit.run.targets import ALL_LINEAR
+from vramfit.trainers import arguments
+from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed
+from vramfit.trainers.keys import Keys
+from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled, known_keys, note_unknown, unsupported_task
+
+LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
+_LIGER_LOSS = "liger_fused_linear_cross_entropy"
+_LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_layer_norm", "liger_swiglu", "liger_glu_activation")
+_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
+_LORA = {
+    "lora_r": "lora_r",
+    "lora_dropout": "lora_dropout",
+    "dora": "peft_use_dora",
+    "modules_to_save": "lora_modules_to_save",
+}
+_NAMES = {
+    "sequence_len": "sequence_len",
+    "batch_size": "micro_batch_size",
+    "grad_accum": "gradient_accumulation_steps",
+    "eval_batch_size": "eval_batch_size",
+    "optimizer": "optimizer",
+}
+_OLDER_ATTENTION = {
+    "xformers_attention": "xformers",
+    "sage_attention": "sage",
+    "flex_attention": "flex_attention",
+    "flash_attention": "flash_attention_2",
+    "sdp_attention": "sdpa",
+    "eager_attention": "eager",
+}
+_UNMODELLED: Unmodelled = {
+    **arguments.ARGUMENTS_UNMODELLED,
+    "activation_offloading": (HIGH, "moves saved activations to host RAM"),
+    "layer_offloading": (HIGH, "moves frozen layers to host RAM"),
+    "selective_checkpointing": (LOW, "keeps some of each layer's activations"),
+    "chunked_cross_entropy": (HIGH, "widens the logits a chunk at a time"),
+    "flash_attn_cross_entropy": (HIGH, "fuses the softmax into the loss"),
+    "tiled_mlp": (HIGH, "runs each MLP in tiles"),
+    "unfrozen_parameters": (HIGH, "trains only some weights"),
+    "peft_layers_to_transform": (HIGH, "adapts only some layers"),
+    "quantize_moe_experts": (HIGH, "quantizes fused experts"),
+    "embeddings_skip_upcast": (HIGH, "skips the embeddings' first passage through fp32"),
+    "lora_rank_pattern": (LOW, "gives some modules another rank"),
+    "lora_target_parameters": (LOW, "adapts bare parameters, such as fused experts"),
+    "lora_model_dir": (LOW, "loads an adapter, whose own rank and targets apply"),
+    "peft_layer_replication": (LOW, "repeats layers"),
+    "peft_trainable_token_indices": (LOW, "trains rows of the embedding, through a merged copy of it"),
+    "peft.loftq_config": (LOW, "decomposes every weight while loading"),
+    "relora": (LOW, "merges the adapters into the weights now and then"),
+    "tokens": (LOW, "can grow the vocabulary tables, by copying them"),
+    "resize_token_embeddings_to_32x": (LOW, "can grow the vocabulary tables, by copying them"),
+    "fp8": (LOW, "keeps fp8 copies of weights and activations"),
+    "qat": (LOW, "keeps fake-quantized copies of weights"),
+    "gptq": (LOW, "uses GPTQ's kernels and buffers"),
+    "model_quantization_config": (LOW, "converts the checkpoint while loading"),
+    "overrides_of_model_config": (LOW, "changes the model's config"),
+    "model_config": (LOW, "changes the model's config"),
+    "trainer_cls": (LOW, "replaces the trainer"),
+    "use_eaft": (LOW, "takes its own softmax over the logits"),
+    "dpo_use_weighting": (LOW, "takes a second softmax over the logits"),
+    "dpo_use_liger_kernel": (HIGH, "fuses the loss"),
+    "do_causal_lm_eval": (LOW, "generates text, with a key-value cache"),
+    "do_bench_eval": (LOW, "runs a benchmark with batches of its own"),
+    "generate_samples": (LOW, "generates text, with a key-value cache"),
+    "gpu_memory_limit": (HIGH, "spreads the model over devices"),
+    "max_memory": (HIGH, "spreads the model over devices"),
+    "lora_on_cpu": (HIGH, "keeps the adapters in host RAM while loading"),
+}
+_DEGREES = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree", "dp_replicate_size")
+
+
+def _read_task(reading: Reading, keys: Keys) -> None:
+    for key in ("reward_model", "process_reward_model"):
+        if keys.boolean(key):
+            raise unsupported_task(keys, key, "reward model")
+    if (task := keys.text("rl")) not in ("", "dpo", "ipo"):
+        raise unsupported_task(keys, "rl", task[:80].upper())
+    reading.take("task", keys, "rl", "dpo" if task else "sft")
+    if task and keys.boolean("precompute_ref_log_probs"):
+        reading.take("dpo_reference", keys, "precompute_ref_log_probs", "precomputed")
+    elif task and keys.is_on("rl_adapter_ref_model"):
+        reading.take("dpo_reference", keys, "rl_adapter_ref_model", "model")
+
+
+def _read_precision(reading: Reading, keys: Keys) -> None:
+    """resolve_dtype. torch counts emulated bf16 as support, so auto is bf16 on every card."""
+    fp16, written = keys.boolean("fp16"), keys.get("bf16", "auto")
+    bf16 = (not fp16 if written == "auto" else written == "full" or keys.boolean("bf16")) or keys.boolean("bfloat16")
+    narrow = fp16 or keys.boolean("float16") or keys.boolean("load_in_8bit")
+    key = "fp16" if fp16 and not bf16 else "bf16"
+    reading.take("dtype", keys, key, "bf16" if bf16 else "fp16" if narrow else "fp32")
+    reading.take("autocast", keys, key, "none" if written == "full" else "bf16" if bf16 else "fp16" if fp16 else "none")
+
+
+def _read_quantization(reading: Reading, keys: Keys, adapter: str) -> None:
+    four, eight = keys.boolean("load_in_4bit"), keys.boolean("load_in_8bit")
+    if adapter == "full" and (four or eight):
+        raise keys.refuse("load_in_4bit" if four else "load_in_8bit", "Axolotl refuses that without an adapter.")
+    if adapter == "qlora" and (eight or not four):
+        raise keys.refuse("adapter", "Axolotl then needs load_in_4bit: true, and no load_in_8bit.")
+    reading.take("method", keys, "load_in_8bit" if eight else "adapter", "qlora" if eight else adapter)
+    if eight:
+        reading.take("quant", keys, "load_in_8bit", "int8")
+    if adapter != "qlora":
+        idle = ("load_in_4bit", "bnb_config_kwargs") if four else ("bnb_config_kwargs",)
+        reading.note_idle(keys, idle, "without adapter: qlora, so no weight is in 4 bits")
+        return
+    bnb = keys.section("bnb_config_kwargs")
+    reading.take("quant", bnb, "bnb_4bit_quant_type", bnb.text("bnb_4bit_quant_type", "nf4"))
+    reading.take("double_quant", bnb, "bnb_4bit_use_double_quant", bnb.boolean("bnb_4bit_use_double_quant", True))
+    if bnb.has("bnb_4bit_compute_dtype"):
+        reading.take("compute_dtype", bnb, "bnb_4bit_compute_dtype", bnb.text("bnb_4bit_compute_dtype"))
+    reading.note_unmodelled(bnb, {"llm_int8_skip_modules": (LOW, "leaves some weights unquantized")})
+
+
+def _read_lora(reading: Reading, keys: Keys) -> None:
+    if not keys.has("lora_r"):
+        raise keys.refuse("lora_r", "an adapter needs a rank, and Axolotl has no default. Set it, or give -r.")
+    reading.take("lora_r", keys, "lora_r", keys.integer("lora_r"))
+    reading.take("lora_dropout", keys, "lora_dropout", keys.number("lora_dropout"))
+    reading.take("dora", keys, "peft_use_dora", keys.boolean("peft_use_dora"))
+    names = keys.names("lora_target_modules")
+    if keys.boolean("lora_target_linear"):
+        read_targets(reading, keys, "lora_target_linear", [ALL_LINEAR, *names])
+    else:
+        is_pattern = isinstance(keys.get("lora_target_modules"), str)
+        read_targets(reading, keys, "lora_target_modules", names[0] if is_pattern else names)
+    read_saved_modules(reading, keys, "lora_modules_to_save", keys.names("lora_modules_to_save"))
+    if not keys.boolean("peft_autocast_adapter_dtype", True):
+        reading.take("adapter_dtype", keys, "peft_autocast_adapter_dtype", reading.options["dtype"])
+    # check_auto_enable_lora_kernels
+    prevented = any(map(keys.is_on, ("rl", "load_in_8bit", "trust_remote_code"))) or any(map(keys.has, _KERNELS))
+    if on := [key for key in _KERNELS if keys.is_on(key)]:
+        reading.errs(on[0], HIGH, "fuses the adapters into their layers")
+    elif not prevented:
+        reading.errs(_KERNELS[0], HIGH, "and its like are on by default, and fuse the adapters into their layers")
+
+
+def _read_batches(reading: Reading, keys: Keys) -> None:
+    for name, default in (("sequence_len", 512), ("batch_size", 1), ("grad_accum", 1)):
+        reading.take(name, keys, _NAMES[name], keys.integer(_NAMES[name], default))
+    if keys.has("batch_size") and not keys.has("gradient_accumulation_steps"):
+        steps = (keys.integer("batch_size") or 0) // reading.options["batch_size"]
+        reading.take("grad_accum", keys, "batch_size", steps or 1)
+    schedule = keys.get(keys.first("evals_per_epoch", "eval_steps", "eval_strategy", "evaluation_strategy"))
+    if (keys.number("val_set_size") or keys.is_on("test_datasets")) and schedule not in (None, False, "no"):
+        size = keys.integer("eval_batch_size") or reading.options["batch_size"]
+        reading.take("eval_batch_size", keys, "eval_batch_size", size)
+        if (keys.integer("eval_sequence_len") or 0) > reading.options["sequence_len"]:
+            reading.errs("eval_sequence_len", LOW, "is longer than sequence_len")
+
+
+def _read_checkpointing(reading: Reading, keys: Keys) -> None:
+    key = "gradient_checkpointing"
+    offloads = keys.get(key) in ("offload", "offload_disk")
+    if offloads:
+        reading.errs(key, HIGH, "also moves saved activations off the card")
+    mode: str | bool = offloads or keys.boolean(key) or keys.is_on("activation_offloading")
+    if mode and (keys.has(f"{key}_kwargs") or keys.has("unfrozen_parameters")):
+        mode = "reentrant" if keys.get(f"{key}_kwargs.use_reentrant") else "nonreentrant"
+    reading.take("checkpointing", keys, key, mode)
+
+
+def _read_attention(reading: Reading, keys: Keys) -> None:
+    older = [key for key in _OLDER_ATTENTION if keys.is_on(key)]
+    if older and keys.has("attn_implementation"):
+        raise keys.refuse(older[0], "Axolotl refuses that beside attn_implementation. Keep one.")
+    key = older[0] if older else "attn_implementation"
+    arguments.read_attention(reading, keys, key, _OLDER_ATTENTION.get(key) or keys.text(key))
+    if keys.boolean("sample_packing") and reading.options.get("attention") == "flash_attention_2":
+        # Samples are told apart by their positions, and every batch is padded to the full length.
+        if keys.boolean("pad_to_sequence_len", True):
+            reading.take("padded", keys, "sample_packing", False)
+
+
+def _read_plugins(reading: Reading, keys: Keys) -> None:
+    plugins = [name.rpartition(".")[2] for name in keys.names("plugins")]
+    sft = reading.options["task"] == "sft"
+    if "LigerPlugin" not in plugins:
+        reading.note_idle(keys, (_LIGER_LOSS, *_LIGER_LAYERS), "without LigerPlugin in plugins")
+    else:
+        if sft and keys.boolean(_LIGER_LOSS):
+            reading.take("loss", keys, _LIGER_LOSS, "liger")
+        if on := [key for key in (*_LIGER_LAYERS, "liger_cross_entropy") if keys.is_on(key)]:
+            reading.errs(on[0], HIGH, "fuses part of the model")
+    if "CutCrossEntropyPlugin" not in plugins:
+        reading.note_idle(keys, ("cut_cross_entropy",), "without CutCrossEntropyPlugin in plugins")
+    elif sft and keys.boolean("cut_cross_entropy", True):
+        reading.take("loss", keys, "plugins", "liger")
+        reading.errs("CutCrossEntropyPlugin", HIGH, "holds no logits, and is estimated as Liger's loss, which holds a few")
+    for plugin in plugins[:20]:
+        if plugin not in ("LigerPlugin", "CutCrossEntropyPlugin"):
+            reading.errs("plugins", LOW, f"holds {plugin[:80]}, which can change anything")
+
+
+def read(keys: Keys, reading: Reading) -> None:
+    _read_task(reading, keys)
+    _read_precision(reading, keys)
+    adapter = keys.choice("adapter", {"": "full", "lora": "lora", "qlora": "qlora"}, "")
+    _read_quantization(reading, keys, adapter)
+    if adapter == "full":
+        idle = (*_LORA.values(), "lora_target_modules", "lora_target_linear")
+        reading.note_idle(keys, idle, "without an adapter, so every weight is trained")
+    else:
+        _read_lora(reading, keys)
+    _read_batches(reading, keys)
+    arguments.read_optimizer(reading, keys, "optimizer")
+    _read_checkpointing(reading, keys)
+    _read_attention(reading, keys)
+    _read_plugins(reading, keys)
+    reading.note_unmodelled(keys, _UNMODELLED)
+    for key in _DEGREES:
+        if (keys.integer(key) or 1) > 1:
+            reading.errs(key, LOW, "divides the GPUs in another way than plain sharding")
+    note_unknown(reading, keys, known_keys("axolotl"), "not among Axolotl's keys, so it ignores that.")
+
+
+def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = dict(bits := arguments.write_quantization(options, keys))
+    if "method" in options or "quant" in options:
+        four = bits.get("load_in_4bit", keys.is_on("load_in_4bit"))
+        edits["adapter"] = None if options.get("method") == "full" else "qlora" if four else "lora"
+    if edits.get("adapter") and not keys.has("adapter"):  # Axolotl has no default for these
+        needed = {"lora_r": 16, "lora_alpha": 32}
+        if not keys.has("lora_target_modules") and "lora_targets" not in options:
+            needed["lora_target_linear"] = True
+        edits |= {key: value for key, value in needed.items() if not keys.has(key)}
+    edits |= renamed(options, {**_LORA, "lora_targets": "lora_target_modules"})
+    if "lora_targets" in options:
+        names = [name for name in options["lora_targets"] if name != ALL_LINEAR]
+        edits["lora_target_modules"] = names or None
+        if ALL_LINEAR in options["lora_targets"] or keys.has("lora_target_linear"):
+            edits["lora_target_linear"] = ALL_LINEAR in options["lora_targets"]
+    bnb = {"double_quant": "bnb_config_kwargs.bnb_4bit_use_double_quant"}
+    if options.get("quant") == "fp4" or keys.has("bnb_config_kwargs.bnb_4bit_quant_type"):
+        bnb["quant"] = "bnb_config_kwargs.bnb_4bit_quant_type"
+    edits |= renamed(options, bnb) | renamed(options, _NAMES)
+    if "grad_accum" in options and keys.has("batch_size"):
+        edits["batch_size"] = None
+    if "eval_batch_size" in options and not (keys.is_on("val_set_size") or keys.is_on("test_datasets")):
+        edits |= {"val_set_size": 0.05, "eval_strategy": "epoch"}
+    if dtype := options.get("dtype", options.get("autocast")):
+        edits |= arguments.write_mixed_precision(dtype, keys)
+    if "checkpointing" in options:
+        edits["gradient_checkpointing"] = bool(options["checkpointing"])
+        if isinstance(options["checkpointing"], str):
+            edits["gradient_checkpointing_kwargs.use_reentrant"] = options["checkpointing"] == "reentrant"
+    if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
+        edits |= {"attn_implementation": options["attention"]} | {key: False for key in _OLDER_ATTENTION if keys.is_on(key)}
+    if options.get("loss") == "liger":
+        if not any(name.endswith("LigerPlugin") for name in keys.names("plugins")):
+            edits["plugins"] = [*keys.names("plugins"), LIGER_PLUGIN]
+        # Axolotl allows one replacement for the loss.
+        edits |= {_LIGER_LOSS: True} | {key: False for key in ("chunked_cross_entropy", "liger_cross_entropy") if keys.is_on(key)}
+    if options.get("task") == "dpo" and not keys.has("rl"):
+        edits["rl"] = "dpo"
+    if options.get("dpo_reference") == "precomputed":
+        edits["precompute_ref_log_probs"] = True
+    return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
+
+
+def _boilerplate(run: Run) -> dict[str, Any]:
+    kind = "chat_template.default" if run.task == "dpo" else "chat_template"
+    return {"learning_rate": 2e-5 if run.method == "full" else 2e-4, "datasets": [{"path": "YOUR_DATASET", "type": kind}]}
+
+
+AXOLOTL = Trainer("axolotl", "Axolotl", "pydantic", "base_model", read, write, _boilerplate, lambda _: "axolotl train")

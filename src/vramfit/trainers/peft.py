@@ -1,0 +1,57 @@
+"""A saved adapter_config.json, which describes the adapters and nothing else of the run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.run.behaviours import Behaviours
+from vramfit.run.options import flag
+from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed
+from vramfit.trainers.keys import Keys
+from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled, unsupported_task
+
+_NAMES = {
+    "lora_r": "r",
+    "lora_targets": "target_modules",
+    "lora_dropout": "lora_dropout",
+    "dora": "use_dora",
+    "modules_to_save": "modules_to_save",
+}
+_VARIANTS = ("use_qalora", "use_bdlora", "arrow_config", "velora_config", "monteclora_config", "kasa_config")
+_UNMODELLED: Unmodelled = {
+    "exclude_modules": (HIGH, "leaves some modules out"),
+    "layers_to_transform": (HIGH, "adapts only some layers"),
+    "rank_pattern": (LOW, "gives some modules another rank"),
+    "target_parameters": (LOW, "adapts bare parameters, such as fused experts"),
+    "trainable_token_indices": (LOW, "trains rows of the embedding, through a merged copy of it"),
+    "layer_replication": (LOW, "repeats layers"),
+    "lora_bias": (LOW, "gives each adapter a bias"),
+    "alora_invocation_tokens": (LOW, "masks the adapters by position"),
+    **dict.fromkeys(_VARIANTS, (LOW, "selects a variant of LoRA")),
+}
+
+
+def read(keys: Keys, reading: Reading) -> None:
+    if keys.text("peft_type", "LORA") != "LORA":
+        raise keys.refuse("peft_type", "vramfit models only LORA adapters.")
+    if keys.text("task_type", "CAUSAL_LM") != "CAUSAL_LM":
+        raise unsupported_task(keys, "task_type", keys.text("task_type")[:80])
+    reading.take("method", keys, "peft_type", "lora")
+    reading.take("lora_r", keys, "r", keys.integer("r", 8))
+    reading.take("lora_dropout", keys, "lora_dropout", keys.number("lora_dropout"))
+    reading.take("dora", keys, "use_dora", keys.boolean("use_dora"))
+    names = keys.names("target_modules")
+    read_targets(reading, keys, "target_modules", names[0] if isinstance(keys.get("target_modules"), str) else names)
+    read_saved_modules(reading, keys, "modules_to_save", keys.names("modules_to_save"))
+    if keys.text("bias", "none") != "none":
+        reading.errs("bias", LOW, "trains the model's biases")
+    reading.note_unmodelled(keys, _UNMODELLED)
+    missing = [flag(name) for name in ("method", "sequence_len", "batch_size", "dtype") if name not in reading.flags]
+    if missing:
+        reading.warnings.append(f"An adapter's file does not describe the run, so {', '.join(missing)} took defaults.")
+
+
+def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    return renamed(options, _NAMES)
+
+
+PEFT = Trainer("peft", "peft", "none", "base_model_name_or_path", read, write)

@@ -1,0 +1,100 @@
+"""What a reader makes of a file: options, where each came from, and what it could not model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vramfit.errors import VramfitError, did_you_mean
+from vramfit.models.model import Model
+from vramfit.run.behaviours import Behaviours
+from vramfit.run.options import RUN_OPTIONS, Run
+from vramfit.trainers.keys import Conversion, Keys
+
+LOW, HIGH = "low", "high"
+# Keys that change memory in ways that are not modelled: what each does, and which way the estimate then errs.
+Unmodelled = Mapping[str, tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str  # the trainer's
+    place: str | None  # the file and line; None for a default
+
+
+@dataclass
+class Reading:
+    model: Model
+    behaviours: Behaviours
+    flags: Mapping[str, Any]  # parsed; they override the file
+    options: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    too_low: list[str] = field(default_factory=list)  # the keys for which the estimate could be too low
+
+    def take(self, name: str, keys: Keys, key: str, value: object) -> None:
+        """Set an option from a key, or from that key's default."""
+        try:
+            self.options[name] = RUN_OPTIONS[name].parse(value)
+        except ValueError as error:
+            raise keys.refuse(key, str(error)) from None
+        written = keys.has(key) or keys.is_null(key)
+        self.origins[name] = Origin(keys.prefix + key, keys.place(key) if written else None)
+
+    def known(self, name: str, default: Any = None) -> Any:
+        """An option's value so far, a flag's included."""
+        return self.flags.get(name, self.options.get(name, default))
+
+    def errs(self, key: str, way: str, what: str) -> None:
+        if way == LOW:
+            self.too_low.append(key)
+        effect = "could be too low" if way == LOW else "errs high"
+        self.warnings.append(f"{key} {what}. That is not modelled, so the estimate {effect}.")
+
+    def note_unmodelled(self, keys: Keys, table: Unmodelled) -> None:
+        for key, (way, what) in table.items():
+            if key.partition(".")[0] in keys.values and keys.is_on(key):
+                self.errs(keys.prefix + key, way, what)
+
+    def note_idle(self, keys: Keys, idle: tuple[str, ...], why: str) -> None:
+        if found := [keys.prefix + key for key in idle if keys.has(key)]:
+            self.warnings.append(f"{', '.join(found)} {'does' if len(found) == 1 else 'do'} nothing {why}.")
+
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str
+    title: str
+    conversion: Conversion
+    model_key: str
+    read: Callable[[Keys, Reading], None]
+    # The keys that give these options their values, in the file as it stands. Others are left out.
+    write: Callable[[Mapping[str, Any], Keys, Behaviours], dict[str, Any]]
+    # What a new file needs besides, and the command that runs it.
+    boilerplate: Callable[[Run], dict[str, Any]] = lambda _: {}
+    command: Callable[[Run], str] = lambda _: ""
+
+
+@cache
+def known_keys(name: str) -> frozenset[str]:
+    lines = (Path(__file__).parent / "known_keys" / f"{name}.txt").read_text(encoding="utf-8").splitlines()
+    return frozenset(key for line in lines if not line.startswith("#") for key in line.split())
+
+
+@cache
+def _nearest(key: str, known: frozenset[str]) -> str:
+    alike = [name for name in sorted(known) if abs(len(name) - len(key)) <= 2 and name[0] == key[:1]]
+    return did_you_mean(key, [name for name in alike if len(set(name) ^ set(key)) <= 2])
+
+
+def note_unknown(reading: Reading, keys: Keys, known: frozenset[str], consequence: str) -> None:
+    """`consequence` follows the keys' names."""
+    if unknown := [key for key in keys.values if key not in known and keys.has(key)]:
+        more = f" and {len(unknown) - 20} more" if len(unknown) > 20 else ""
+        hints = "".join(dict.fromkeys(_nearest(key, known) for key in unknown[:20]))
+        reading.warnings.append(f"{', '.join(key[:80] for key in unknown[:20])}{more}: {consequence}{hints}")
+
+
+def unsupported_task(keys: Keys, key: str, task: str) -> VramfitError:
+    return VramfitError(f"{keys.place(key)}: {key} makes this a {task} run, and vramfit models only SFT and DPO.")

@@ -1,0 +1,254 @@
+"""A file for `trl sft --config` or `trl dpo --config`, read as trl/scripts reads it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.run.behaviours import Behaviours
+from vramfit.run.options import Run
+from vramfit.trainers import arguments
+from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed
+from vramfit.trainers.arguments import TORCH_DTYPES
+from vramfit.trainers.keys import Keys
+from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled, known_keys, note_unknown, unsupported_task
+
+_DTYPES = {written: name for name, written in TORCH_DTYPES.items()}
+_LORA = {
+    "lora_r": "lora_r",
+    "lora_targets": "lora_target_modules",
+    "lora_dropout": "lora_dropout",
+    "dora": "use_dora",
+    "modules_to_save": "lora_modules_to_save",
+}
+_OTHER_TASKS = {
+    "GRPO or RLOO": ("num_generations", "reward_funcs", "use_vllm", "num_iterations", "scale_rewards"),
+    "PPO": ("num_ppo_epochs", "reward_model_path", "kl_coef", "num_mini_batches", "total_episodes"),
+    "KTO": ("desirable_weight", "undesirable_weight"),
+    "CPO or SimPO": ("cpo_alpha", "simpo_gamma"),
+    "distillation": ("teacher_model_name_or_path", "lmbda", "seq_kd"),
+    "reward model": ("center_rewards_coefficient",),
+    "online": ("reward_model_name_or_path", "judge", "max_new_tokens"),
+}
+_DPO_SIGNS = ("beta", "ref_model", "ref_model_name_or_path", "max_prompt_length")
+_SFT_LOSSES = ("nll", "chunked_nll", "dft")
+_LAUNCHER_KEYS = frozenset(("env", "accelerate_config", "config_file", "num_processes", "nproc_per_node"))
+_UNMODELLED: Unmodelled = {
+    "activation_offloading": (HIGH, "moves saved activations to host RAM"),
+    "lora_target_parameters": (LOW, "adapts bare parameters, such as fused experts"),
+    "model_init_kwargs.quantization_config": (HIGH, "quantizes the model"),
+    "model_init_kwargs.use_kernels": (HIGH, "swaps in fused kernels"),
+    "chat_template_path": (LOW, "can add tokens, and then trains the output head"),
+    "sync_ref_model": (LOW, "blends the policy into the reference model"),
+    "use_weighting": (LOW, "takes a second softmax over the logits"),
+    "generate_during_eval": (LOW, "generates text, with a key-value cache"),
+}
+_CHECKPOINTING_UNMODELLED: Unmodelled = {
+    "selective": (LOW, "keeps attention's outputs"),
+    "offload": (HIGH, "moves each layer's input to host RAM"),
+}
+
+
+def _read_task(reading: Reading, keys: Keys) -> None:
+    for task, signs in _OTHER_TASKS.items():
+        if keys.has(key := keys.first(*signs)):
+            raise unsupported_task(keys, key, task)
+    if keys.text("lora_task_type", "CAUSAL_LM") != "CAUSAL_LM":
+        raise unsupported_task(keys, "lora_task_type", keys.text("lora_task_type")[:80])
+    signs = [key for key in (*_DPO_SIGNS, *sorted(known_keys("trl_dpo") - known_keys("trl_sft"))) if keys.has(key)]
+    if keys.has("loss_type") and keys.get("loss_type") not in _SFT_LOSSES:
+        signs.append("loss_type")
+    reading.take("task", keys, signs[0] if signs else "subcommand", "dpo" if signs else "sft")
+    if "task" not in reading.flags:
+        why = f"{signs[0]} marks it as DPO" if signs else "it is read as SFT, having no DPO key such as beta"
+        reading.warnings.append(f"A TRL file does not name its task: {why}. --task overrides that.")
+
+
+def _dtype_key(keys: Keys, behaviours: Behaviours) -> str:
+    names = {"dtype": behaviours.trl_reads_dtype, "torch_dtype": behaviours.trl_reads_torch_dtype}
+    read = [key for key, is_read in names.items() if is_read]
+    within = keys.first("model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
+    return within if behaviours.trl_merges_model_kwargs and keys.has(within) else keys.first(*read)
+
+
+def _length_key(keys: Keys, behaviours: Behaviours, task: str) -> str:
+    if task == "dpo" or not behaviours.trl_reads_max_seq_length:
+        return "max_length"
+    return keys.first("max_length", "max_seq_length") if behaviours.trl_reads_max_length else "max_seq_length"
+
+
+def _attention_key(keys: Keys, behaviours: Behaviours) -> str:
+    within = "model_init_kwargs.attn_implementation"
+    return within if behaviours.trl_merges_model_kwargs and keys.has(within) else "attn_implementation"
+
+
+def _checkpointing_key(keys: Keys, behaviours: Behaviours, suffix: str = "") -> str:
+    newer = f"activation_checkpointing{suffix}"
+    return newer if behaviours.checkpointing_has_new_name and keys.has(newer) else f"gradient_checkpointing{suffix}"
+
+
+def _read_dtype(reading: Reading, keys: Keys) -> None:
+    key = _dtype_key(keys, reading.behaviours)
+    unset = keys.is_null(key) or (not keys.has(key) and reading.behaviours.trl_reads_torch_dtype)
+    default = "auto" if unset and reading.behaviours.loading_follows_checkpoint_dtype else "float32"
+    dtype = keys.choice(key, {**_DTYPES, "auto": None}, default)
+    if dtype is None:
+        config = reading.model.config or {}
+        dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+        if dtype is None:
+            reading.errs(key, LOW, "leaves the type to the checkpoint, taken as bfloat16 though some are float32")
+    reading.take("dtype", keys, key, dtype or "bf16")
+    if unset and keys.boolean("load_in_4bit"):  # BitsAndBytesConfig's own default
+        reading.take("compute_dtype", keys, key, "fp32")
+
+
+def _read_method(reading: Reading, keys: Keys) -> None:
+    four, eight, peft = (keys.boolean(key) for key in ("load_in_4bit", "load_in_8bit", "use_peft"))
+    bits = "load_in_4bit" if four else "load_in_8bit"
+    if four and eight:
+        raise keys.refuse("load_in_8bit", "load_in_4bit is true too, which TRL refuses. Keep one.")
+    if (four or eight) and not peft:
+        raise keys.refuse(bits, "quantized weights cannot be trained in full. Add use_peft: true.")
+    reading.take("method", keys, bits if four or eight else "use_peft", "qlora" if four or eight else "lora" if peft else "full")
+    if four:
+        reading.take("quant", keys, "bnb_4bit_quant_type", keys.text("bnb_4bit_quant_type", "nf4"))
+        reading.take("double_quant", keys, "use_bnb_nested_quant", keys.boolean("use_bnb_nested_quant"))
+    else:
+        reading.note_idle(keys, ("bnb_4bit_quant_type", "use_bnb_nested_quant"), "without load_in_4bit")
+    if eight:
+        reading.take("quant", keys, bits, "int8")
+    if not peft:
+        reading.note_idle(keys, tuple(_LORA.values()), "without use_peft: true, so every weight is trained")
+        return
+    reading.take("lora_r", keys, "lora_r", keys.integer("lora_r", 16))
+    reading.take("lora_dropout", keys, "lora_dropout", keys.number("lora_dropout", 0.05))
+    reading.take("dora", keys, "use_dora", keys.boolean("use_dora"))
+    names = keys.names("lora_target_modules")
+    is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.]+", names[0])
+    read_targets(reading, keys, "lora_target_modules", names[0] if is_pattern else names)
+    read_saved_modules(reading, keys, "lora_modules_to_save", keys.names("lora_modules_to_save"))
+
+
+def _read_checkpointing(reading: Reading, keys: Keys) -> None:
+    key = _checkpointing_key(keys, reading.behaviours)
+    mode: str | bool = keys.boolean(key, reading.behaviours.trl_checkpoints_by_default)
+    more = keys.section(_checkpointing_key(keys, reading.behaviours, "_kwargs"))
+    if mode:
+        if more.has("use_reentrant"):
+            mode = "reentrant" if more.get("use_reentrant") else "nonreentrant"
+        if (more.integer("every_n_layers") or 1) > 1:
+            reading.errs(more.prefix + "every_n_layers", LOW, "keeps the activations of the other layers")
+        reading.note_unmodelled(more, _CHECKPOINTING_UNMODELLED)
+    reading.take("checkpointing", keys, key, mode)
+
+
+def _read_sft_loss(reading: Reading, keys: Keys) -> None:
+    behaviours, kind = reading.behaviours, keys.get("loss_type")
+    if keys.boolean("use_liger_kernel"):
+        if not behaviours.trl_fuses_head:
+            reading.take("loss", keys, "use_liger_kernel", "liger")
+        reading.errs("use_liger_kernel", HIGH, "fuses norms, rotary embeddings and activations")
+    elif kind in ("nll", "dft") and not behaviours.trl_fuses_head:
+        reading.take("loss", keys, "loss_type", "full")
+    if kind == "dft" and not behaviours.trl_fuses_head:
+        reading.errs("loss_type", LOW, "is dft, which takes its own softmax over the logits")
+    if keys.is_on("label_smoothing_factor"):
+        reading.take("loss", keys, "label_smoothing_factor", "full")
+
+
+def _note_ignored(reading: Reading, keys: Keys, task: str) -> None:
+    behaviours = reading.behaviours
+    renames = {
+        ("dtype", "torch_dtype"): _dtype_key(keys, behaviours),
+        ("max_length", "max_seq_length"): _length_key(keys, behaviours, task),
+    }
+    for spellings, read in renames.items():
+        for key in spellings:
+            if keys.has(key) and key != read and not keys.has(read):
+                reading.warnings.append(
+                    f"This release of TRL ignores {key}, and uses the default of {read}. "
+                    f"Rename it, or name your release with --versions trl=X.Y."
+                )
+    known = known_keys("training_arguments") | known_keys("trl") | known_keys(f"trl_{task}") | _LAUNCHER_KEYS
+    known |= {key for spellings in renames for key in spellings}
+    note_unknown(reading, keys, known, f"not among the newest TRL's {task.upper()} keys, so its scripts ignore that.")
+
+
+def read(keys: Keys, reading: Reading) -> None:
+    _read_task(reading, keys)
+    behaviours, task = reading.behaviours, reading.known("task")
+    _read_method(reading, keys)
+    _read_dtype(reading, keys)
+    reading.take("autocast", keys, *arguments.mixed_precision(keys, behaviours.trl_mixes_bf16_by_default))
+    length = _length_key(keys, behaviours, task)
+    if keys.is_null(length):
+        raise keys.refuse(length, "null turns truncation off, so your longest sample decides. Give its length with -s.")
+    reading.take("sequence_len", keys, length, keys.integer(length, 1024))
+    arguments.read_arguments(reading, keys)
+    _read_checkpointing(reading, keys)
+    attention = _attention_key(keys, behaviours)
+    arguments.read_attention(reading, keys, attention, keys.text(attention))
+    if task == "sft":
+        _read_sft_loss(reading, keys)
+    elif keys.boolean("precompute_ref_log_probs"):
+        reading.take("dpo_reference", keys, "precompute_ref_log_probs", "precomputed")
+        if (keys.integer("precompute_ref_batch_size") or 0) > reading.options["batch_size"]:
+            reading.errs("precompute_ref_batch_size", LOW, "scores larger batches than training uses")
+    if task == "dpo" and keys.is_on(liger := keys.first("use_liger_kernel", "use_liger_loss")):
+        reading.errs(liger, HIGH, "fuses parts of the model")
+    packed = keys.boolean("packing") and keys.get("packing_strategy") != "wrapped"
+    if (packed or keys.boolean("padding_free")) and reading.options.get("attention") != "flash_attention_2":
+        if max(reading.options["batch_size"], reading.options.get("eval_batch_size", 1)) > 1:
+            what = "joins a batch into one row, whose attention mask grows with its square without FlashAttention"
+            reading.errs("packing" if packed else "padding_free", LOW, what)
+    if reading.options["sequence_len"] % (keys.get("pad_to_multiple_of") if isinstance(keys.get("pad_to_multiple_of"), int) and keys.get("pad_to_multiple_of") else 1):
+        reading.errs("pad_to_multiple_of", LOW, f"pads batches past {length}")
+    for variable in ("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF"):
+        if keys.has(variable):
+            reading.take("expandable_segments", keys, variable, "expandable_segments:True" in keys.text(variable))
+    reading.note_unmodelled(keys, _UNMODELLED)
+    _note_ignored(reading, keys, task)
+
+
+def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    task = options.get("task", "dpo" if keys.has(keys.first(*_DPO_SIGNS)) else "sft")
+    if "dtype" in options:
+        edits[_dtype_key(keys, behaviours)] = TORCH_DTYPES[options["dtype"]]
+    if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
+        edits[_attention_key(keys, behaviours)] = options["attention"]
+    if "method" in options and keys.is_on("use_peft") != (options["method"] != "full"):
+        edits["use_peft"] = options["method"] != "full"
+    edits |= arguments.write_quantization(options, keys)
+    if options.get("quant") in ("nf4", "fp4"):
+        edits["bnb_4bit_quant_type"] = options["quant"]
+    edits |= renamed(options, {"double_quant": "use_bnb_nested_quant", **_LORA})
+    edits |= renamed(options, {"sequence_len": _length_key(keys, behaviours, task)})
+    edits |= arguments.write_arguments(options, keys)
+    if "checkpointing" in options:
+        mode = options["checkpointing"]
+        edits[_checkpointing_key(keys, behaviours)] = bool(mode)
+        if isinstance(mode, str):
+            edits[_checkpointing_key(keys, behaviours, "_kwargs") + ".use_reentrant"] = mode == "reentrant"
+    if "loss" in options and task == "sft" and not behaviours.trl_fuses_head:
+        if (options["loss"] == "liger") != keys.is_on("use_liger_kernel"):
+            edits["use_liger_kernel"] = options["loss"] == "liger"
+        if behaviours.trl_chunks_loss:
+            edits["loss_type"] = "chunked_nll" if options["loss"] == "chunked" else "nll"
+    if options.get("task") == "dpo" and not keys.has("beta"):
+        edits["beta"] = 0.1
+    if options.get("dpo_reference") == "precomputed" or ("dpo_reference" in options and keys.has("precompute_ref_log_probs")):
+        edits["precompute_ref_log_probs"] = options["dpo_reference"] == "precomputed"
+    if options.get("expandable_segments"):
+        variable = keys.first("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
+        others = [each for each in keys.text(variable).split(",") if each and "expandable_segments" not in each]
+        edits[variable] = ",".join([*others, "expandable_segments:True"])
+    return edits
+
+
+def _boilerplate(run: Run) -> dict[str, Any]:
+    return {"dataset_name": "YOUR_DATASET", "output_dir": "outputs"}
+
+
+TRL = Trainer(
+    "trl", "TRL", "argparse", "model_name_or_path", read, write, _boilerplate, lambda run: f"trl {run.task} --config"
+)
