@@ -111,6 +111,8 @@ class Run:
     lora_r: int | None = option(
         integer(1, 2**14), "N", "LoRA rank.", "16", SHAPE, short="-r", swept=True, methods=_PEFT)
     grad_accum: int = option(integer(1, 2**20), "N", "Gradient accumulation steps.", "1", SHAPE)
+    target_len: int | None = option(
+        integer(1, 2**24), "N", "Tokens in an encoder-decoder's longest target.", "--sequence-len", SHAPE)
     padded: bool | None = option(
         boolean, "BOOL", "Batches vary in length and carry a padding mask.", "the worse of the two", SHAPE)
 
@@ -194,6 +196,10 @@ class Run:
     zero_sub_group_size: int | None = option(
         integer(1, 2**40), "N", "ZeRO-3's sub_group_size, in elements.", "1e9", SHARDING)
 
+    head: str = option(
+        choice("lm", "mlm", "classification", aliases={"masked_lm": "mlm"}), "NAME",
+        "What the model predicts: lm, or for an encoder mlm or classification.", "lm; mlm for an encoder", ENGINE)
+    num_labels: int | None = option(integer(1, 2**20), "N", "Classes of a classification head.", "2", ENGINE)
     engine: str = option(
         choice("auto", "model", "trace"), "NAME",
         "model (built in), trace (runs the installed libraries) or auto.", "auto", ENGINE)

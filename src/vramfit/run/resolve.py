@@ -78,6 +78,7 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
     run["gpu"] = capacity.card
     _default(run, platform=capacity.platform or "linux")
     _default(run, expandable_segments=run["trainer"] == "axolotl" and run["platform"] == "linux")
+    _resolve_head(run, model)
     _resolve_precision(run, capacity)
     if run["method"] == "qlora":
         _resolve_quantization(run, behaviours)
@@ -97,6 +98,31 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
 
 def _default(run: dict[str, Any], **defaults: object) -> None:
     run.update({name: value for name, value in defaults.items() if run[name] is None})
+
+
+def _resolve_head(run: dict[str, Any], model: Model) -> None:
+    if model.spec:
+        architecture = getattr(model.spec, "architecture", "decoder")
+    elif model.config and model.config.get("is_encoder_decoder"):
+        architecture = "encoder_decoder"
+    else:  # only the tracer knows
+        architecture = "encoder" if run["head"] in ("mlm", "classification") else "decoder"
+    heads = ("mlm", "classification") if architecture == "encoder" else ("lm",)
+    _default(run, head=heads[0])
+    if run["head"] not in heads:
+        raise VramfitError(f"--head {run['head']} does not apply to {model.name}. Use {' or '.join(heads)}.")
+    if run["head"] == "classification":
+        _default(run, num_labels=2)
+    elif run["num_labels"]:
+        raise VramfitError("--num-labels applies to --head classification. Drop it, or add that.")
+    # Left as None, the target is as long as the input, at every length of a sweep.
+    if run["target_len"] and architecture != "encoder_decoder":
+        raise VramfitError(f"--target-len applies to an encoder-decoder, and {model.name} is not one. Drop it.")
+    if architecture != "decoder" and (run["task"] == "dpo" or run["loss"] not in (None, "full")):
+        given = "--task dpo" if run["task"] == "dpo" else f"--loss {run['loss']}"
+        raise VramfitError(f"{given} is modelled for causal language models, and {model.name} is not one. Drop it.")
+    if architecture != "decoder":
+        _default(run, loss="full")
 
 
 def _resolve_precision(run: dict[str, Any], capacity: Capacity) -> None:

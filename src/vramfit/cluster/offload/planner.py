@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vramfit.cluster.inputs import dense_decoder, half_dtype, known_capacity, model_warnings, with_defaults
-from vramfit.cluster.nccl import COMMUNICATOR_BYTES
+from vramfit.run.nccl import COMMUNICATOR_BYTES
 from vramfit.cluster.offload.accesses import Accesses, accesses_of
 from vramfit.cluster.offload.activations import activation_peak_bytes
 from vramfit.cluster.offload.chunks import moves_of

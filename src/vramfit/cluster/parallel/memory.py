@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from vramfit.cluster.nccl import COMMUNICATOR_BYTES
+from vramfit.run.nccl import COMMUNICATOR_BYTES
 from vramfit.cluster.parallel.activations import batches_in_flight, kept_bytes, layer_bytes
 from vramfit.cluster.parallel.layout import Layout, Training
 from vramfit.cluster.parallel.weights import FP32_BYTES, HALF_BYTES, slice_of, stage_parameters, state_bytes
