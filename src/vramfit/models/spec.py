@@ -54,6 +54,7 @@ class ModelSpec:
     max_length: int = _count(2**30)
     tied_embeddings: bool = False
 
+    architecture: Literal["decoder", "encoder", "encoder_decoder"] = "decoder"
     # rms: scaled in the input's dtype. rms_gemma: scaled by 1 + weight in fp32.
     norm: Literal["rms", "rms_gemma"] = "rms"
     # sandwich: a second norm on the output of attention and of the MLP.
