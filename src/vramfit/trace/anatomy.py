@@ -6,7 +6,10 @@ from collections.abc import Iterator
 import torch
 
 _WRAPPERS = {"base_model", "model", "transformer", "language_model", "base_layer", "default", "modules_to_save"}
-_MLP = re.compile(r"mlp|ffn|feed_?forward|moe|expert|^fc\d|^intermediate|^output\.|^(up|down|gate)_proj", re.IGNORECASE)
+_MLP = re.compile(
+    r"mlp|ffn|feed_?forward|moe|expert|DenseReluDense|^(fc\d|ff\.|intermediate|output\.|(up|down|gate)_proj)",
+    re.IGNORECASE,
+)
 
 
 def short_name(path: str) -> str:
@@ -23,7 +26,7 @@ def is_linear(module: torch.nn.Module) -> bool:
 
 def is_projection(module: torch.nn.Module) -> bool:
     """A linear layer, with its adapter if it has one, or a bank of experts."""
-    stacked = any(weight.dim() == 3 for weight in module.parameters(recurse=False))
+    stacked = any(weight.dim() == 3 and min(weight.shape) > 1 for weight in module.parameters(recurse=False))
     return is_linear(getattr(module, "base_layer", module)) or stacked
 
 
@@ -36,8 +39,8 @@ def _stacks(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.ModuleList]]
             yield path, module
 
 
-def _stack_of(model: torch.nn.Module) -> tuple[str, list[torch.nn.Module]]:
-    """The decoder's layers. A vision or audio tower has a stack too, but not beside the token embedding."""
+def _stacks_of_layers(model: torch.nn.Module) -> dict[str, list[torch.nn.Module]]:
+    """The decoder's layers, after the encoder's. A vision or audio tower has a stack too, but not beside the tokens."""
     embedding = model.get_input_embeddings()
     home = next((path for path, module in model.named_modules() if module is embedding), "").split(".")
 
@@ -47,22 +50,30 @@ def _stack_of(model: torch.nn.Module) -> tuple[str, list[torch.nn.Module]]:
         deep = any(is_projection(inner) for inner in stack[1][0].modules() if inner is not stack[1][0])
         return deep, shared, sum(weight.numel() for weight in stack[1].parameters())
 
-    path, layers = max(_stacks(model), key=rank, default=("", []))
-    return path, list(layers)
+    stacks = list(_stacks(model))
+    groups = [stacks]
+    if getattr(model.config, "is_encoder_decoder", False):
+        groups = [[each for each in stacks if side in each[0].split(".")] for side in ("encoder", "decoder")]
+    return {path: list(layers) for path, layers in (max(group, key=rank) for group in groups if group)}
 
 
 def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    return _stack_of(model)[1]
+    """In the order in which they run. ALBERT runs each of its groups several times."""
+    layers = [layer for stack in _stacks_of_layers(model).values() for layer in stack]
+    if getattr(model.config, "num_hidden_groups", None) == len(layers):
+        depth = model.config.num_hidden_layers
+        return [layers[index * len(layers) // depth] for index in range(depth)]
+    return layers
 
 
 def paths_by_group(model: torch.nn.Module) -> dict[str, list[str]]:
     """What each of the three LoRA switches adapts. Whatever mixes tokens counts as attention."""
-    embedding, (stack, _) = model.get_input_embeddings(), _stack_of(model)
+    embedding, stacks = model.get_input_embeddings(), tuple(path + "." for path in _stacks_of_layers(model))
     groups: dict[str, list[str]] = {"embedding": [], "attention": [], "mlp": []}
     for path, module in model.named_modules():
         if module is embedding:
             groups["embedding"].append(path)
-        elif is_linear(module) and path.startswith(stack + "."):
+        elif is_linear(module) and path.startswith(stacks):
             name = short_name(path)
             if name.rpartition(".")[2] not in ("gate", "router", "shared_expert_gate"):
                 groups["mlp" if _MLP.search(name) else "attention"].append(path)

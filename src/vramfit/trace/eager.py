@@ -22,6 +22,7 @@ def install(device: Device) -> None:
     device.kernels |= dict.fromkeys(scatters, partial(_scatter_into_zeros, device))
     device.kernels["_safe_softmax"] = partial(_safe_softmax, device)
     device.kernels["logsumexp"] = partial(_logsumexp, device)
+    device.kernels["_grouped_mm"] = partial(_grouped_product, device)
     softmaxes = ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
     device.kernels |= dict.fromkeys(softmaxes, partial(with_contiguous_inputs, device))
     device.kernels |= dict.fromkeys(
@@ -91,3 +92,15 @@ def _logsumexp(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> An
     result = device.compute(op, args, kwargs)
     device.new("exponentials of logsumexp", args[0].shape, args[0].dtype)
     return result
+
+
+def _grouped_product(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The meta kernel takes bf16 alone; a device loops over the groups for the other types."""
+    left, right = args[:2]
+    if left.dim() == right.dim():
+        groups = left.shape[0] if left.dim() == 3 else (args[2] if len(args) > 2 else kwargs["offs"]).shape[0]
+        shape = [groups, left.shape[-2], right.shape[-1]]
+    else:
+        shape = [left.shape[-2], right.shape[-1]]
+    label, category = device.position.describe("_grouped_mm", tuple(shape), None)
+    return device.new(label, shape, left.dtype, category)

@@ -54,13 +54,14 @@ def _refuse_untraceable(job: Job) -> None:
     untraceable = {
         "--loss liger": run.loss == "liger",
         f"--strategy {run.strategy}": run.strategy != "single",
-        f"--task {run.task}": run.task != "sft",
+        "--task dpo with --loss chunked": run.task == "dpo" and run.loss == "chunked",
     }
     for option, asked in untraceable.items():
         if asked:
             remedy = "Use --engine model." if job.model.spec else "Drop it; only the tracer knows this architecture."
-            raise VramfitError(f"The tracer follows one GPU's supervised step and cannot run {option}. {remedy}")
-    tokens = max(run.batch_size, run.eval_batch_size or 0) * run.sequence_len
+            raise VramfitError(f"The tracer cannot run {option}. {remedy}")
+    rows = max(run.batch_size, run.eval_batch_size or 0) * (2 if run.task == "dpo" else 1)
+    tokens = rows * max(run.sequence_len, run.target_len or 0)
     if tokens > MAX_TOKENS:
         raise VramfitError(
             f"A batch of {tokens:,} tokens is past the tracer's limit of {MAX_TOKENS:,}. "

@@ -4,16 +4,20 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import peft
 import torch
 from transformers.quantizers import AutoHfQuantizer
 
+from vramfit.memory.timeline import WINDOWS
 from vramfit.run.job import Job
-from vramfit.trace import recipe
+from vramfit.trace import adapters, recipe
 from vramfit.trace.anatomy import short_name
 from vramfit.trace.device import Device
+from vramfit.trace.document import config_document
 from vramfit.trace.storage import DTYPES, block_of, is_known, rename
 
-_UNQUANTIZED_EXPERTS = (
+CODE_BOOK = "8-bit code book"
+UNQUANTIZED_EXPERTS = (
     "transformers keeps this model's experts in one tensor, which bitsandbytes does not quantize: they stay 16-bit."
 )
 
@@ -22,6 +26,7 @@ _UNQUANTIZED_EXPERTS = (
 class Loaded:
     model: Any  # inside peft's wrapper, if it has adapters
     base: Any
+    reference: Any  # DPO's frozen copy, or None
     parameters: int
     trainable_parameters: int
     warm_up_bytes: int
@@ -29,35 +34,64 @@ class Loaded:
 
 def load(device: Device, job: Job) -> Loaded:
     run = job.run
-    with device.on_host():
-        model = base = recipe.build(job)
-        parameters = sum(weight.numel() for weight in base.parameters())
-        if run.method == "qlora":
-            quantizer = AutoHfQuantizer.from_config(recipe.quantization_config(job), pre_quantized=False)
-            quantizer.preprocess_model(model=base, device_map=None, keep_in_fp32_modules=_kept_wide(base, job))
-    warm_up_bytes = _warm_up_bytes(base, job)
-    _place_weights(device, base, job)
+    base, parameters, warm_up_bytes = _from_pretrained(device, job)
     if run.method == "qlora":
-        quantizer.postprocess_model(base)
-        if any(weight.dim() == 3 and "expert" in name for name, weight in base.named_parameters()):
-            device.notes[_UNQUANTIZED_EXPERTS] = None
         recipe.widen(base, run)
         _name_weights(base)
         if recipe.widens_everything(run) and job.behaviours.kbit_prep_empties_cache:
             device.ledger.empty_cache()
         if run.kbit_prep == "norms":
             recipe.keep_only_norms_wide(base, run)
-    if run.method != "full":
-        start = len(device.ledger.entries)
-        model = recipe.add_adapters(base, job)
-        for block in device.ledger.blocks_since(start):
-            if block.op in ("empty", "randn", "zeros") and not block.alive:  # peft makes adapters on the host
-                block.counted = False
+    model = base if run.method == "full" else _add_adapters(device, base, job)
     _name_weights(base, adapted=run.method != "full")
     if run.checkpointing:
         recipe.enable_checkpointing(base, run)
+    reference = None
+    if run.dpo_reference == "model":
+        reference = _from_pretrained(device, job)[0].eval()
+        _name_weights(reference, owner="reference ")
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    return Loaded(model, base, parameters, trainable, warm_up_bytes)
+    return Loaded(model, base, reference, parameters, trainable, warm_up_bytes)
+
+
+def _from_pretrained(device: Device, job: Job) -> tuple[Any, int, int]:
+    """The model on the card, its number of parameters, and the bytes of the warm-up block."""
+    quantized = job.run.method == "qlora"
+    with device.on_host():
+        model = recipe.build(job)
+        parameters = sum(weight.numel() for weight in model.parameters())
+        if quantized:
+            quantizer = AutoHfQuantizer.from_config(recipe.quantization_config(job), pre_quantized=False)
+            quantizer.preprocess_model(model=model, device_map=None, keep_in_fp32_modules=_kept_wide(model, job))
+    warm_up_bytes = _warm_up_bytes(model, job)
+    start = len(device.ledger.entries)
+    _place_weights(device, model, job)
+    if quantized and _is_prequantized(job):
+        # Such a checkpoint holds the results of quantizing, so nothing that makes them reaches the card.
+        for block in device.ledger.blocks_since(start):
+            block.counted = block.alive and block.label != CODE_BOOK
+    if quantized:
+        quantizer.postprocess_model(model)
+        if any(weight.dim() == 3 and "expert" in name for name, weight in model.named_parameters()):
+            device.notes[UNQUANTIZED_EXPERTS] = None
+    return model, parameters, warm_up_bytes
+
+
+def _is_prequantized(job: Job) -> bool:
+    spec = job.model.spec
+    return spec.prequantized if spec else bool(config_document(job).get("quantization_config"))
+
+
+def _add_adapters(device: Device, base: Any, job: Job) -> Any:
+    device.ledger.enter(WINDOWS[0], 0)  # a section of their own: a replay loads the weights once for every rank
+    start = len(device.ledger.entries)
+    model = peft.get_peft_model(base, adapters.lora_config(base, job))
+    # peft makes adapters on the host. One that it moves without a cast is the same tensor here, and stays counted.
+    for block in device.ledger.blocks_since(start):
+        if block.op in ("empty", "randn", "zeros") and not block.alive:
+            block.counted = False
+    adapters.cast_adapters(model, job.run)
+    return model
 
 
 def _kept_wide(model: Any, job: Job) -> list[str]:
@@ -129,9 +163,9 @@ def _weight_label(name: str) -> str:
     return f"{module} {leaf}".strip()
 
 
-def _name_weights(model: Any, *, adapted: bool = False) -> None:
+def _name_weights(model: Any, *, adapted: bool = False, owner: str = "") -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        label = _weight_label(name)
+        label = owner + _weight_label(name)
         rename(tensor, label, "adapters" if adapted and tensor.requires_grad else "weights")
         state = getattr(tensor, "quant_state", None)
         inner = getattr(state, "state2", None)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,14 +10,13 @@ from accelerate.utils import convert_outputs_to_fp32
 
 from vramfit.errors import VramfitError
 from vramfit.run.job import Job
+from vramfit.run.options import Run
 from vramfit.run.versions import installed
+from vramfit.trace.batches import Batch
 from vramfit.trace.storage import DTYPES
 
-# From a batch to its loss and the model's whole output.
-Loss = Callable[[dict[str, Any]], tuple[torch.Tensor, Any]]
 
-
-def _from_trl(job: Job, module: str, name: str) -> Any:
+def from_trl(job: Job, module: str, name: str) -> Any:
     found = getattr(import_module(f"trl.trainer.{module}"), name, None)
     if found is None:
         raise VramfitError(
@@ -28,14 +26,7 @@ def _from_trl(job: Job, module: str, name: str) -> Any:
     return found
 
 
-def loss_for(model: Any, base: Any, job: Job, device_type: str = "cpu") -> Loss:
-    run = job.run
-    if run.loss == "fused":
-        _from_trl(job, "utils", "add_fused_lm_head")(base, outputs=("log_probs", "entropy", "is_top1"))
-    elif run.loss == "chunked":
-        chunk_tokens = _from_trl(job, "sft_trainer", "_CHUNKED_LM_HEAD_CHUNK_SIZE")
-        _from_trl(job, "sft_trainer", "_patch_chunked_ce_lm_head")(base, chunk_size=chunk_tokens)
-
+def mixed_precision(model: Any, run: Run, device_type: str = "cpu") -> Callable[..., Any]:
     def forward(**inputs: Any) -> Any:
         mixed = run.autocast != "none"
         with torch.autocast(device_type, DTYPES[run.autocast]) if mixed else nullcontext():
@@ -43,25 +34,55 @@ def loss_for(model: Any, base: Any, job: Job, device_type: str = "cpu") -> Loss:
 
     # Accelerator.prepare_model wraps the forward pass so.
     converts = run.autocast != "none" and run.trainer != "manual"
-    return partial(_loss, job, convert_outputs_to_fp32(forward) if converts else forward)
+    return convert_outputs_to_fp32(forward) if converts else forward  # type: ignore[no-any-return]
 
 
-def _loss(job: Job, forward: Callable[..., Any], batch: dict[str, Any]) -> tuple[torch.Tensor, Any]:
-    if job.run.loss == "fused":  # SFTTrainer.compute_loss
-        outputs = forward(**batch, fused_lm_head=True)
-        return (-outputs.log_probs).sum() / outputs.label_mask.sum().clamp(min=1), outputs
-    outputs = forward(**batch)
-    if job.run.trainer == "trl" and job.run.loss == "full":
-        _log_metrics(job, outputs.logits)
-    return outputs["loss"], outputs
+def router_options(model: Any) -> dict[str, bool]:
+    """With its fused head, TRL adds the load-balancing loss whenever the config gives that a weight."""
+    config = model.config.get_text_config()
+    balances = hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", 0)
+    return {"output_router_logits": True} if balances else {}
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def _log_metrics(job: Job, logits: torch.Tensor) -> None:
-    """What SFTTrainer.compute_loss reads off whole logits, while the graph is alive."""
-    behaviours = job.behaviours
-    if behaviours.trl_measures_entropy:
-        _from_trl(job, "utils", "entropy_from_logits")(logits)
-    if behaviours.trl_measures_accuracy:
-        shifted = logits[..., :-1, :]
-        (shifted.contiguous() if behaviours.trl_metrics_copy_logits else shifted).argmax(-1)
+class Supervised:
+    """compute_loss and prediction_step of Trainer and of SFTTrainer."""
+
+    def __init__(self, model: Any, base: Any, job: Job, device_type: str = "cpu") -> None:
+        self.base, self.job = base, job
+        if job.run.loss == "fused":
+            from_trl(job, "utils", "add_fused_lm_head")(base, outputs=("log_probs", "entropy", "is_top1"))
+        elif job.run.loss == "chunked":
+            chunk_tokens = from_trl(job, "sft_trainer", "_CHUNKED_LM_HEAD_CHUNK_SIZE")
+            from_trl(job, "sft_trainer", "_patch_chunked_ce_lm_head")(base, chunk_size=chunk_tokens)
+        self.forward = mixed_precision(model, job.run, device_type)
+
+    def loss(self, batch: Batch) -> tuple[torch.Tensor, Any]:
+        """With the model's whole output."""
+        run = self.job.run
+        if run.loss == "fused":
+            routing = router_options(self.base)
+            outputs = self.forward(**batch, **routing, fused_lm_head=True)
+            loss = (-outputs.log_probs).sum() / outputs.label_mask.sum().clamp(min=1)
+            return loss + outputs.aux_loss if routing else loss, outputs
+        outputs = self.forward(**batch)
+        if run.trainer == "trl" and run.loss == "full":
+            self._log_metrics(outputs.logits)
+        return outputs["loss"], outputs
+
+    def predictions(self, batch: Batch) -> list[torch.Tensor]:
+        """What compute_metrics gets of one batch."""
+        _, outputs = self.loss(batch)
+        if self.job.run.loss != "full":  # there were no logits, so SFTTrainer runs the model again
+            return [self.forward(**{name: each for name, each in batch.items() if name != "labels"}).logits]
+        ignored = ("loss", *getattr(self.base.config, "keys_to_ignore_at_inference", ()))
+        return [each for name, each in outputs.items() if name not in ignored and isinstance(each, torch.Tensor)]
+
+    def _log_metrics(self, logits: torch.Tensor) -> None:
+        """What SFTTrainer.compute_loss reads off whole logits, while the graph is alive."""
+        behaviours = self.job.behaviours
+        with torch.no_grad():
+            if behaviours.trl_measures_entropy:
+                from_trl(self.job, "utils", "entropy_from_logits")(logits)
+            if behaviours.trl_measures_accuracy:
+                shifted = logits[..., :-1, :]
+                (shifted.contiguous() if behaviours.trl_metrics_copy_logits else shifted).argmax(-1)

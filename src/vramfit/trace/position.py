@@ -62,8 +62,10 @@ class Position:
         self._node_name = ""
 
     def watch(self, model: torch.nn.Module) -> None:
-        layers = {layer: index for index, layer in enumerate(layers_of(model))}
-        self._top = len(layers) - 1
+        layers: dict[torch.nn.Module, list[int]] = {}  # the places in the stack where each runs
+        for index, layer in enumerate(layers_of(model)):
+            layers.setdefault(layer, []).append(index)
+            self._top = index
         head = model.get_output_embeddings()
         self._vocabulary = head.weight.shape[0] if hasattr(head, "weight") else -1
         for path, module in model.named_modules():
@@ -84,6 +86,11 @@ class Position:
     def begin_forward(self, window: str = "forward") -> None:
         self.enter(window)
         self._starts, self._spans = [], []
+        self.begin_pass()
+
+    def begin_pass(self) -> None:
+        """Another pass over a model may follow the first, as DPO's reference does."""
+        self.enter("forward" if self.window == "central_activation" else self.window)
         self._visit, self._above_layers = None, False
         self._mark()
 
@@ -105,8 +112,9 @@ class Position:
             return self._names[-1]
         return "layer" if self.in_backward else "training loop"  # a recomputation may begin inside the layer
 
-    def _open(self, name: str, layer: int | None, projects: bool, *_: Any) -> None:
-        if layer is not None:
+    def _open(self, name: str, places: list[int] | None, projects: bool, *_: Any) -> None:
+        if places:
+            layer = self._place_among(places)
             self._visit = _Visit(layer)
             self._above_layers = False
             if not self.in_backward:
@@ -118,10 +126,14 @@ class Position:
         self._names.append(name)
         self._mark()
 
-    def _close(self, layer: int | None, projects: bool, *_: Any) -> None:
+    def _place_among(self, places: list[int]) -> int:
+        return self._visit.layer if self._visit and self._visit.layer in places else places[0]
+
+    def _close(self, places: list[int] | None, projects: bool, *_: Any) -> None:
         self._names.pop()
         self._projections -= projects
-        if layer is not None:
+        if places:
+            layer = self._place_among(places)
             # What runs between two layers counts with the upper one.
             self._visit = None if layer == self._top else _Visit(layer + 1)
             self._above_layers = layer == self._top

@@ -1,21 +1,37 @@
 """A run's options in the libraries' own terms. The tracer and `vramfit measure` both follow it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
 
 import peft
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.run.job import Job
-from vramfit.run.options import Run, flag
-from vramfit.run.targets import ALL_LINEAR, SWITCHES
-from vramfit.trace.anatomy import is_linear, paths_by_group
+from vramfit.run.options import Run
 from vramfit.trace.document import config_document
 from vramfit.trace.storage import DTYPES
 
-IGNORED_LABEL = -100
+# For each head: what a model with it is called, and the Auto classes to try, each with its table of configs.
+_CAUSAL = ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING")
+_BUILDERS = {
+    "lm": (
+        "a causal language model",
+        [_CAUSAL, ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING")],
+    ),
+    "seq2seq": (
+        "a text-to-text model",
+        [("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"), _CAUSAL],
+    ),
+    "mlm": ("a masked language model", [("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING")]),
+    "classification": (
+        "a text classifier",
+        [("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING")],
+    ),
+}
 
 
 def model_config(job: Job) -> Any:
@@ -37,15 +53,37 @@ def model_config(job: Job) -> Any:
     return transformers.AutoConfig.from_pretrained(model.origin, trust_remote_code=True)
 
 
+def is_encoder_decoder(config: Any) -> bool:
+    return bool(getattr(config, "is_encoder_decoder", False))
+
+
+def _builder(job: Job, config: Any, native: bool) -> Any:
+    head = "seq2seq" if job.run.head == "lm" and is_encoder_decoder(config) else job.run.head
+    kind, builders = _BUILDERS[head]
+    for builder, table in builders:
+        if not native or type(config) in getattr(transformers, table, ()):
+            return getattr(transformers, builder)
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    remedy = "Use --head mlm." if masked else "Use another --head, or another model."
+    raise VramfitError(f"transformers cannot build {job.model.name}, a {config.model_type} model, as {kind}. {remedy}")
+
+
+def _fill_token_ids(config: Any, run: Run) -> None:
+    """A script takes these from its tokenizer where the config has none."""
+    needed = ["pad_token_id"] * (run.head == "classification" or is_encoder_decoder(config))
+    for name in needed + ["decoder_start_token_id"] * is_encoder_decoder(config):
+        if getattr(config, name, None) is None:
+            setattr(config, name, 0)
+
+
 def build(job: Job) -> Any:
     """The model with fresh weights, unquantized."""
     run, config = job.run, model_config(job)
     native = config.model_type in transformers.CONFIG_MAPPING
-    builder = transformers.AutoModelForCausalLM
-    if native and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        if type(config) not in getattr(transformers, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", ()):
-            raise VramfitError(f"{job.model.name} is a {config.model_type} model, not a causal language model.")
-        builder = transformers.AutoModelForImageTextToText
+    builder = _builder(job, config, native)
+    _fill_token_ids(config, run)
+    if run.num_labels:
+        config.num_labels, config.problem_type = run.num_labels, None
     # Left to itself, transformers takes SDPA where the model has it.
     attention = None if run.attention.startswith("sdpa") else run.attention
     dtype_key = "dtype" if hasattr(config, "dtype") else "torch_dtype"
@@ -56,6 +94,8 @@ def build(job: Job) -> Any:
 def quantization_config(job: Job) -> Any:
     run, saved = job.run, config_document(job).get("quantization_config") or {}
     skipped = saved.get("llm_int8_skip_modules")
+    if run.head == "classification":  # peft trains these, and fails unless they are kept from quantizing
+        skipped = [*(skipped or ()), "classifier", "pre_classifier", "score"]
     if run.quant == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
     return transformers.BitsAndBytesConfig(
@@ -89,57 +129,6 @@ def _is_norm(module: Any) -> bool:
     return "norm" in type(module).__name__.lower()
 
 
-def _targets(model: Any, job: Job) -> list[str]:
-    run, groups = job.run, paths_by_group(model)
-    if run.lora_targets is None:
-        paths = [path for name, group in SWITCHES.items() if getattr(run, name) for path in groups[group]]
-        if not paths:
-            raise VramfitError(f"{job.model.name} has no layer that the LoRA switches select. Use --lora-targets.")
-        return paths
-    head = model.get_output_embeddings()
-    linear = [path for path, module in model.named_modules() if is_linear(module) and module is not head]
-    targets = []
-    for name in run.lora_targets:
-        if name.lower().replace("_", "-") == ALL_LINEAR:
-            targets += linear
-        else:
-            targets.append(_require_module(model, job, "lora_targets", name))
-    return targets
-
-
-def _require_module(model: Any, job: Job, option: str, name: str) -> str:
-    """peft passes over a name that matches nothing, as long as another does."""
-    paths = [path for path, _ in (*model.named_modules(), *model.named_parameters())]
-    if not any(f".{path}".endswith(f".{name}") for path in paths):
-        holders = (path for path, module in model.named_modules() if hasattr(module, "weight"))
-        known = list(dict.fromkeys(path.rpartition(".")[2] for path in holders))
-        raise VramfitError(
-            f"{flag(option)}: {job.model.name} has no module {quoted(name)}. "
-            f"It has {', '.join(known)}.{did_you_mean(name, known)}"
-        )
-    return name
-
-
-def add_adapters(model: Any, job: Job) -> Any:
-    run = job.run
-    saved = [_require_module(model, job, "modules_to_save", name) for name in run.modules_to_save or ()]
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None,
-        r=run.lora_r,
-        target_modules=_targets(model, job),
-        lora_dropout=run.lora_dropout,
-        use_dora=run.dora,
-        modules_to_save=saved or None,
-    )
-    adapted = peft.get_peft_model(model, config)
-    # SFTTrainer narrows every trainable weight of a quantized model, not only the adapters.
-    narrows_all = run.trainer == "trl" and run.method == "qlora" and run.adapter_dtype == "bf16"
-    for name, weight in adapted.named_parameters():
-        if weight.requires_grad and (narrows_all or "lora_" in name):
-            weight.data = weight.data.to(DTYPES[run.adapter_dtype or run.dtype])
-    return adapted
-
-
 def enable_checkpointing(model: Any, run: Run) -> None:
     if not model.supports_gradient_checkpointing:
         raise VramfitError(f"{type(model).__name__} has no gradient checkpointing. Use --checkpointing false.")
@@ -155,18 +144,9 @@ def set_cache(model: Any, wanted: bool) -> None:
             module.config.use_cache = wanted
 
 
-def batch_of(job: Job, sequences: int) -> dict[str, torch.Tensor]:
-    """A padded batch is the worst one: it needs a mask, and all but one of its tokens are real."""
-    run = job.run
-    batch = {"input_ids": torch.full((sequences, run.sequence_len), 5)}
-    batch["labels"] = batch["input_ids"] if run.trainer == "manual" else batch["input_ids"].clone()
-    if run.padded or run.trainer != "manual":
-        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    if run.padded and run.sequence_len > 1:
-        batch["attention_mask"][-1, -1] = 0
-        if run.trainer != "manual":
-            batch["labels"][-1, -1] = IGNORED_LABEL
-    return batch
+def forced_kernel(run: Run) -> AbstractContextManager[Any]:
+    backends = {"sdpa_math": SDPBackend.MATH, "sdpa_efficient": SDPBackend.EFFICIENT_ATTENTION}
+    return sdpa_kernel(backends[run.attention]) if run.attention in backends else nullcontext()
 
 
 def optimizer_for(model: Any, run: Run, *, foreach: bool) -> Any:

@@ -9,11 +9,11 @@ import torch
 
 from vramfit.memory.timeline import Dim, Timeline
 from vramfit.run.job import Job
-from vramfit.trace import eager, values
+from vramfit.trace import eager, recipe, values
 from vramfit.trace.cuda import attention, autocast, operators
 from vramfit.trace.device import Device
 from vramfit.trace.ledger import Ledger, fold
-from vramfit.trace.loading import load
+from vramfit.trace.loading import UNQUANTIZED_EXPERTS, load
 from vramfit.trace.patching import Patches
 from vramfit.trace.training import Training
 
@@ -32,6 +32,8 @@ def record(job: Job, *, cuda: bool = True) -> Timeline:
             bnb.install(device, patches, job)
         if cuda:
             _imitate_cuda(device, patches, job)
+        else:
+            patches.enter_context(recipe.forced_kernel(run))
         with device, torch.enable_grad():
             loaded = load(device, job)
             training = Training(device, loaded, job, cuda=cuda)
@@ -40,7 +42,9 @@ def record(job: Job, *, cuda: bool = True) -> Timeline:
             if not _repeats(device.ledger, start):
                 training.step()
         trainable = loaded.trainable_parameters
-        facts = loaded.parameters, Dim(lambda _: trainable), loaded.warm_up_bytes, tuple(device.notes)
+        said = (UNQUANTIZED_EXPERTS, values.UNIFORM_ROUTING) if job.model.spec else ()  # a spec has its own caveats
+        notes = tuple(note for note in device.notes if note not in said)
+        facts = loaded.parameters, Dim(lambda _: trainable), loaded.warm_up_bytes, notes
         return fold(device.ledger.recorded().finish(*facts))
 
 

@@ -1,26 +1,30 @@
 """One optimizer step, with the habits of Trainer's loop or of a plain one."""
 
-from dataclasses import replace
-from typing import Any
-
 import torch
 
 from vramfit.run.job import Job
 from vramfit.trace import recipe
+from vramfit.trace.batches import Batch, batch_of
 from vramfit.trace.device import Device
+from vramfit.trace.evaluation import evaluate
 from vramfit.trace.loading import Loaded
-from vramfit.trace.losses import loss_for
+from vramfit.trace.losses import Supervised
+from vramfit.trace.preference import Preference
 from vramfit.trace.storage import block_of, rename
 
 
 class Training:
     def __init__(self, device: Device, loaded: Loaded, job: Job, *, cuda: bool) -> None:
         self.device, self.model, self.job, self.cuda = device, loaded.model, job, cuda
-        self.loss_of = loss_for(loaded.model, loaded.base, job)
+        paired = job.run.task == "dpo"
+        self.task = Preference(device, loaded, job) if paired else Supervised(loaded.model, loaded.base, job)
+        self.has_decoder_stack = recipe.is_encoder_decoder(loaded.base.config)
         self.optimizer = recipe.optimizer_for(loaded.model, job.run, foreach=cuda)
         recipe.keep_embeddings_32bit(loaded.model, job)
         self.trained = [weight for weight in loaded.model.parameters() if weight.requires_grad]
         device.position.watch(loaded.base)
+        if loaded.reference is not None:
+            device.position.watch(loaded.reference)
 
     def step(self) -> None:
         run = self.job.run
@@ -32,10 +36,10 @@ class Training:
             self._micro_step()
         self._update()
         if run.eval_batch_size:
-            self._evaluate(run.eval_batch_size)
+            self._evaluate()
 
-    def _batch(self, sequences: int) -> dict[str, Any]:
-        batch = recipe.batch_of(self.job, sequences)
+    def _batch(self, samples: int) -> Batch:
+        batch = batch_of(self.job.run, samples, has_decoder_stack=self.has_decoder_stack)
         for name, tensor in batch.items():
             rename(tensor, name.replace("_", " "), "activations")
         return batch
@@ -44,7 +48,7 @@ class Training:
         run, position = self.job.run, self.device.position
         position.begin_forward()
         batch = self._batch(run.batch_size)
-        loss, outputs = self.loss_of(batch)
+        loss, outputs = self.task.loss(batch)
         position.enter("central_activation")
         if not run.keep_logits:
             del outputs
@@ -68,10 +72,9 @@ class Training:
                     rename(tensor, f"optimizer's {name}{owner}", "optimizer")
         self.model.zero_grad(set_to_none=True)
 
-    def _evaluate(self, sequences: int) -> None:
+    def _evaluate(self) -> None:
         self.device.position.begin_forward("evaluation")
         self.model.eval()
-        # Checkpointing turns the cache off only while training.
-        recipe.set_cache(self.model, replace(self.job, run=replace(self.job.run, checkpointing=False)).uses_cache)
+        recipe.set_cache(self.model, getattr(self.job, "evaluation_uses_cache", self.job.uses_cache))
         with torch.no_grad():
-            self.loss_of(self._batch(sequences))
+            evaluate(self.device, self.task, self.job.run, self._batch)

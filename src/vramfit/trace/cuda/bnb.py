@@ -11,6 +11,7 @@ from vramfit.errors import VramfitError
 from vramfit.run import kernels
 from vramfit.run.job import Job
 from vramfit.trace.device import Device
+from vramfit.trace.loading import CODE_BOOK
 from vramfit.trace.patching import Patches
 from vramfit.trace.storage import block_of
 
@@ -32,6 +33,7 @@ def install(device: Device, patches: Patches, job: Job) -> None:
         "dequantize_blockwise": _dequantize_blockwise,
         "gemm_4bit": partial(_gemm_4bit, job),
         "int8_vectorwise_quant": _quantize_rows,
+        "int8_vectorwise_dequant": _dequantize_rows,
         "int8_scaled_mm": _scaled_product,
         "int8_mixed_scaled_mm": _mixed_product,
         "optimizer_update_32bit": _update,
@@ -45,6 +47,9 @@ def install(device: Device, patches: Patches, job: Job) -> None:
     if hasattr(_functions, "MatMul8bitFp"):
         patches.set(_functions, "MatMul8bitFp", _functions.MatMul8bitLt)
     patches.set(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)
+    # On the CPU alone, peft's dequantize_module_weight moves the weight to where it is, which loses its scales.
+    move = bitsandbytes.nn.Int8Params.to
+    patches.set(bitsandbytes.nn.Int8Params, "to", lambda *args, **kwargs: _moved(move, *args, **kwargs))
     optimizer = bitsandbytes.optim.optimizer.Optimizer8bit
     patches.set(optimizer, "get_state_buffer", lambda *args, **kwargs: _state_buffer(device, *args, **kwargs))
     patches.set(bitsandbytes.optim.GlobalOptimManager, "_instance", None)
@@ -53,8 +58,12 @@ def install(device: Device, patches: Patches, job: Job) -> None:
     patches.set(bitsandbytes.functional, "create_dynamic_map", partial(_code_book, device))
 
 
+def _moved(move: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    return weight if weight.dtype == torch.int8 else move(weight, *args, **kwargs)
+
+
 def _code_book(device: Device, *_: Any, **__: Any) -> torch.Tensor:
-    return device.new("8-bit code book", (256,), FP32, "weights")
+    return device.new(CODE_BOOK, (256,), FP32, "weights")
 
 
 def _state_buffer(device: Device, optimizer: Any, weight: torch.Tensor, dtype: torch.dtype = FP32) -> torch.Tensor:
@@ -112,6 +121,11 @@ def _quantize_rows(device: Device, source: Any, threshold: float = 0.0) -> Any:
     _magnitudes = device.new("magnitudes of an int8 layer's input", source.shape, FP16)
     device.new("outliers in an int8 layer's input", source.shape, torch.bool)
     return quantized, scales, torch.empty(0, dtype=torch.int64)
+
+
+def _dequantize_rows(device: Device, source: Any, _: Any) -> torch.Tensor:
+    _unscaled = device.new("dequantized weight", source.shape, FP32)
+    return device.new("dequantized weight", source.shape, FP32)
 
 
 def _scaled_product(

@@ -1,5 +1,6 @@
 """Stands in for the flash-attn package, under transformers' own code for padding and dtypes."""
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -22,27 +23,32 @@ def install(device: Device, patches: Patches) -> None:
         for name in list(vars(utils)):  # what an earlier import left, and what this one will
             if name == "_loaded_implementation" or (name.endswith("_fn") and name.startswith("_")):
                 patches.set(utils, name, None)
-        patches.set(PreTrainedModel, "_check_and_adjust_attn_implementation", _accept)
+        utils.lazy_import_flash_attention(NAME)
+        patches.set(
+            PreTrainedModel, "_check_and_adjust_attn_implementation", lambda model, *_, **__: _accept(patches, model)
+        )
         return
     stand_ins = {"flash_attn_func": dense, "flash_attn_varlen_func": varlen, "pad_input": _pad, "unpad_input": _unpad}
     stand_ins |= {"index_first_axis": torch.Tensor.__getitem__, "_flash_supports_window_size": True}
     for name, stand_in in stand_ins.items():
         patches.set(utils, name, stand_in)
-    patches.set(PreTrainedModel, "_check_and_enable_flash_attn_2", classmethod(_enable))
+    patches.set(PreTrainedModel, "_check_and_enable_flash_attn_2", classmethod(partial(_enable, patches)))
 
 
-def _require_support(model_class: Any) -> None:
+def _require_support(patches: Patches, model_class: Any) -> None:
     if not any(getattr(model_class, name, False) for name in ("_supports_flash_attn", "_supports_flash_attn_2")):
         raise ValueError(f"{model_class.__name__} does not support Flash Attention 2")
+    # Some models import this only if the package is installed.
+    patches.set(sys.modules[model_class.__module__], "_flash_attention_forward", utils._flash_attention_forward)
 
 
-def _accept(model: Any, *_: Any, **__: Any) -> str:
-    _require_support(type(model))
+def _accept(patches: Patches, model: Any) -> str:
+    _require_support(patches, type(model))
     return NAME
 
 
-def _enable(model_class: Any, config: Any, *_: Any, **__: Any) -> Any:
-    _require_support(model_class)
+def _enable(patches: Patches, model_class: Any, config: Any, *_: Any, **__: Any) -> Any:
+    _require_support(patches, model_class)
     config._attn_implementation = NAME
     return config
 
@@ -51,7 +57,10 @@ def _dense(device: Device, query: Any, key: Any, value: Any, *_: Any, **__: Any)
     return FusedAttention.apply(device, "flash", 0, query, key, value, None)
 
 
-def _varlen(device: Device, query: Any, key: Any, value: Any, cu_seqlens_q: Any, *_: Any, **__: Any) -> Any:
+def _varlen(
+    device: Device, query: Any, key: Any, value: Any, cu_seqlens_q: Any, *_: Any, softcap: float = 0.0, **__: Any
+) -> Any:
+    """transformers reads off this signature that the kernel can cap its scores, which takes no memory."""
     rows = (each.unsqueeze(0) for each in (query, key, value))
     return FusedAttention.apply(device, "flash", len(cu_seqlens_q) - 1, *rows, None).squeeze(0)
 

@@ -1,6 +1,8 @@
 """Ordinary ops that take another path on CUDA, or allocate inside their kernels."""
 
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from vramfit.units import MIB
 
 aten = torch.ops.aten
 WORKSPACE = "cuBLAS workspace"
+_EXPERTS = "transformers.integrations.moe"
 _MOST_UNSORTED_TOKENS = 3072  # embedding_dense_backward_cuda
 _ROWS_PER_PARTIAL_SUM = 10  # NROWS_PER_THREAD in EmbeddingBackwardKernel.cu
 
@@ -26,7 +29,9 @@ def install(device: Device, patches: Patches, job: Job) -> None:
         patches.composite("aten::rms_norm", partial(_rms_norm, device))
     device.kernels["_softmax_backward_data"] = partial(_softmax_backward, device)
     device.kernels["embedding_dense_backward"] = partial(_embedding_backward, device)
-    device.kernels["_grouped_mm"] = partial(_grouped_product, device)
+    experts = find_spec(_EXPERTS) and import_module(_EXPERTS)
+    if hasattr(experts, "_can_use_grouped_mm") and job.capacity.capability < (8, 0):
+        patches.set(experts, "_can_use_grouped_mm", lambda *_: False)
     workspaces: dict[tuple[bool, str], torch.Tensor] = {}
     patches.callback(workspaces.clear)
     device.kernels |= dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), partial(_product, device, job, workspaces))
@@ -108,15 +113,3 @@ def _product(
         if thread not in workspaces and device.recording:
             workspaces[thread] = device.new(WORKSPACE, (size_bytes,), torch.uint8)
     return result
-
-
-def _grouped_product(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The meta kernel takes bf16 alone; CUDA loops over the groups for the other types."""
-    left, right = args[:2]
-    if left.dim() == right.dim():
-        groups = left.shape[0] if left.dim() == 3 else (args[2] if len(args) > 2 else kwargs["offs"]).shape[0]
-        shape = [groups, left.shape[-2], right.shape[-1]]
-    else:
-        shape = [left.shape[-2], right.shape[-1]]
-    label, category = device.position.describe("_grouped_mm", tuple(shape), None)
-    return device.new(label, shape, left.dtype, category)
