@@ -23,6 +23,7 @@ COMMANDS = {
     "batch": "One estimate for each row of a CSV or JSON Lines file.",
     "parallel": "Search data, tensor, pipeline and sharding layouts for a cluster.",
     "offload": "Plan full fine-tuning with states in host RAM.",
+    "measure": "Run real steps on this machine's device, beside the prediction.",
     "models": "List the bundled models.",
     "gpus": "List the known cards.",
     "spec": "Print a model's spec as JSON, ready to save and edit.",
@@ -46,7 +47,9 @@ def _path(value: object) -> Path:
 
 OUTPUT = "Output"
 MODEL = Argument("MODEL", "A name from `vramfit models`, a Hub id, a spec file, or a config.json or its folder.")
-SET = Option("set", values.text, "FIELD=VALUE", "Override a field of the model's spec; repeatable.", "", ENGINE)
+SET = Option(
+    "set", values.text, "FIELD=VALUE", "Override a field of the model's spec; repeatable.", "", ENGINE, repeats=True
+)
 FORMAT = Option("format", values.choice("table", "json", "csv"), "NAME", "table, json or csv.", "table", OUTPUT)
 HTML = Option("html", _path, "FILE", "Also write the report as one self-contained page.", "", OUTPUT)
 

@@ -1,13 +1,26 @@
 """Changes to torch and the libraries that last for one trace."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from transformers.utils import logging as progress
 
 _ABSENT = object()
+
+
+def silence(stack: ExitStack) -> None:
+    """The libraries' advice and progress bars, until the stack closes."""
+    stack.enter_context(warnings.catch_warnings())
+    warnings.simplefilter("ignore")
+    stack.callback(logging.disable, logging.root.manager.disable)
+    logging.disable(logging.WARNING)
+    if progress.is_progress_bar_enabled():
+        progress.disable_progress_bar()
+        stack.callback(progress.enable_progress_bar)
 
 
 class Patches(ExitStack):

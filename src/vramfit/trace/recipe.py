@@ -84,11 +84,14 @@ def build(job: Job) -> Any:
     _fill_token_ids(config, run)
     if run.num_labels:
         config.num_labels, config.problem_type = run.num_labels, None
+    trusted = run.trust_remote_code and not native
+    return builder.from_config(config, trust_remote_code=trusted, **loading_options(config, run))
+
+
+def loading_options(config: Any, run: Run) -> dict[str, Any]:
     # Left to itself, transformers takes SDPA where the model has it.
     attention = None if run.attention.startswith("sdpa") else run.attention
-    dtype_key = "dtype" if hasattr(config, "dtype") else "torch_dtype"
-    options = {dtype_key: DTYPES[run.dtype], "attn_implementation": attention}
-    return builder.from_config(config, trust_remote_code=run.trust_remote_code and not native, **options)
+    return {"dtype" if hasattr(config, "dtype") else "torch_dtype": DTYPES[run.dtype], "attn_implementation": attention}
 
 
 def quantization_config(job: Job) -> Any:

@@ -1,8 +1,6 @@
 """Runs the installed libraries on the stand-in device, and returns what they allocated."""
 
 import gc
-import logging
-import warnings
 from importlib.util import find_spec
 
 import torch
@@ -14,7 +12,7 @@ from vramfit.trace.cuda import attention, autocast, operators
 from vramfit.trace.device import Device
 from vramfit.trace.ledger import Ledger, fold
 from vramfit.trace.loading import UNQUANTIZED_EXPERTS, load
-from vramfit.trace.patching import Patches
+from vramfit.trace.patching import Patches, silence
 from vramfit.trace.training import Training
 
 
@@ -50,10 +48,7 @@ def record(job: Job, *, cuda: bool = True) -> Timeline:
 
 def _quieten(patches: Patches) -> None:
     """Silence the libraries' advice, and take chance out of the trace: no collector, and a fixed seed."""
-    patches.enter_context(warnings.catch_warnings())
-    warnings.simplefilter("ignore")
-    patches.callback(logging.disable, logging.root.manager.disable)
-    logging.disable(logging.WARNING)
+    silence(patches)
     patches.enter_context(torch.random.fork_rng(devices=[]))
     torch.default_generator.manual_seed(0)
     if gc.isenabled():

@@ -1,0 +1,137 @@
+"""Predicts a run, then makes it. torch is imported only once the options are known to be sound."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from vramfit.errors import VramfitError
+from vramfit.estimator import assess, paddings
+from vramfit.gpus.capacity import Capacity, capacity_for
+from vramfit.measure.result import EVALUATION, LOADING, STEPS, TRAINING, Measurement
+from vramfit.memory.peaks import Pricer
+from vramfit.memory.timeline import WINDOWS, Timeline
+from vramfit.models.model import Model
+from vramfit.report.streams import note
+from vramfit.run.caveats import caveats
+from vramfit.run.job import Job
+from vramfit.run.options import CARD, RUN_OPTIONS, SHARDING
+from vramfit.run.resolve import resolve, with_model_defaults
+from vramfit.run.versions import installed, parse_versions
+from vramfit.trace.engine import library_errors, trace
+from vramfit.units import ITEM_BYTES, format_bytes
+
+# The card, the libraries and the loss that they bring are this machine's, and are not for choosing.
+OPTIONS = {
+    name: option
+    for name, option in RUN_OPTIONS.items()
+    if name == "expandable_segments" or not (option.group in (CARD, SHARDING) or name in ("versions", "loss"))
+}
+_ON_CPU = "There is no CUDA device, so this checks the tracer against the libraries, and says nothing of a GPU."
+_CPU_KERNELS = "bitsandbytes has other kernels on the CPU, whose temporaries are measured but not predicted."
+
+
+def measure(model: Model, given: Mapping[str, Any]) -> Measurement:
+    options = {name: value for name, value in with_model_defaults(model, given).items() if name in OPTIONS}
+    options |= {"versions": parse_versions("installed")} if installed() else {}
+    if options.get("task") == "dpo":
+        options.setdefault("trainer", "trl")
+    job = resolve(model, options, Capacity("none", None))
+    _refuse_unmeasurable(job)
+    if job.run.expandable_segments:  # torch reads this as CUDA starts
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    with library_errors(job, "measured"):
+        import torch
+
+    if not torch.cuda.is_available():
+        return _on_cpu(job)
+    job = resolve(model, options, capacity_for(None, None))
+    estimate = assess(job)
+    _require_host_ram(job, estimate.parameters * ITEM_BYTES[job.run.dtype])
+    facts = {"verdict": estimate.verdict, "predicted_reserved_bytes": estimate.reserved_bytes}
+    return _beside(replace(job, run=estimate.run), "cuda", _by_phase(estimate.peaks), estimate.warnings, **facts)
+
+
+def _refuse_unmeasurable(job: Job) -> None:
+    run = job.run
+    refusals = {
+        f"--trainer {run.trainer}. Use transformers, trl or manual": run.trainer in ("axolotl", "llamafactory"),
+        "--task dpo outside TRL. Use --trainer trl": run.task == "dpo" and run.trainer != "trl",
+        "--keep-logits in a trainer. Use --trainer manual": run.keep_logits and run.trainer != "manual",
+        "--eval-samples in a plain loop. Use another --trainer": run.eval_samples and run.trainer == "manual",
+    }
+    for refusal, asked in refusals.items():
+        if asked:
+            raise VramfitError(f"vramfit measure cannot run {refusal}.")
+
+
+def _on_cpu(job: Job) -> Measurement:
+    run = job.run
+    needs_cuda = {
+        f"--attention {run.attention}": run.attention in ("flash_attention_2", "sdpa_efficient"),
+        "--autocast fp16": run.autocast == "fp16",
+        f"--optimizer {run.optimizer}": run.optimizer.startswith("paged"),
+    }
+    for option, asked in needs_cuda.items():
+        if asked:
+            raise VramfitError(f"{option} needs a CUDA device, and torch sees none here. Drop it.")
+    traces: list[tuple[Job, Timeline]] = [
+        (each, trace(each, cuda=False)) for each in paddings(replace(job, run=replace(run, engine="trace")))
+    ]
+    predictions = [(each, timeline, _by_phase(Pricer(timeline).peaks(job.point))) for each, timeline in traces]
+    job, timeline, predicted = max(predictions, key=lambda prediction: prediction[2][TRAINING])
+    _require_host_ram(job, max(*predicted.values(), timeline.parameters * ITEM_BYTES[run.dtype]))
+    del predicted[LOADING]  # host and device are one here, so the weights' first copy would count too
+    uses_bitsandbytes = run.method == "qlora" or run.optimizer.endswith("bit")
+    warnings = (_ON_CPU, *[_CPU_KERNELS] * uses_bitsandbytes, *caveats(job), *timeline.warnings)
+    return _beside(job, "cpu", predicted, warnings, verdict=None, predicted_reserved_bytes=None)
+
+
+def _by_phase(peaks: Mapping[str, int]) -> dict[str, int]:
+    phases: dict[str, int] = {}
+    for window, size in peaks.items():
+        phase = {WINDOWS[0]: LOADING, "evaluation": EVALUATION}.get(window, TRAINING)
+        phases[phase] = max(phases.get(phase, 0), size)
+    return phases
+
+
+def _require_host_ram(job: Job, needed_bytes: int) -> None:
+    """Running out of it would end the process without a word."""
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf
+        ram_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed_bytes > ram_bytes:
+            raise VramfitError(
+                f"Measuring {job.model.name} needs {format_bytes(needed_bytes)} of host RAM, and this machine has "
+                f"{format_bytes(ram_bytes)}. Use a smaller run, or fewer layers, such as --set num_layers=2."
+            )
+
+
+def _beside(job: Job, device: Any, predicted: dict[str, int], warnings: tuple[str, ...], **facts: Any) -> Measurement:
+    note(f"Running {STEPS} steps of {job.run.batch_size} × {job.run.sequence_len:,} tokens on {device}…")
+    failed_in = None
+    with library_errors(job, "measured"), ExitStack() as stack:
+        import torch
+
+        from vramfit.measure.counters import CpuCounter, CudaCounter
+        from vramfit.measure.steps import train
+        from vramfit.trace.patching import silence
+
+        silence(stack)
+        with CudaCounter() if device == "cuda" else CpuCounter() as counter:
+            try:
+                train(job, device, counter)
+            except torch.cuda.OutOfMemoryError:
+                failed_in = counter.phase or TRAINING
+    return Measurement(
+        model=job.model.name,
+        run=job.run,
+        device=device,
+        outcome="oom" if failed_in else "ok",
+        failed_in=failed_in,
+        predicted_bytes=predicted,
+        measured_bytes={phase: size for phase, size in counter.peaks.items() if phase in predicted},
+        measured_reserved_bytes=counter.reserved_bytes,
+        warnings=warnings,
+        **facts,
+    )
