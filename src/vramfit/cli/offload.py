@@ -1,6 +1,7 @@
 """`vramfit offload MODEL`."""
 
 from vramfit.cli.command import FORMAT, MODEL, SET, Call, Command, exit_code
+from vramfit.cluster.inputs import with_carried
 from vramfit.cluster.offload.options import OFFLOAD_OPTIONS
 from vramfit.errors import VramfitError
 
@@ -10,16 +11,19 @@ def offload(call: Call) -> int:
     from vramfit.report import offload as report
     from vramfit.report.streams import note
 
-    given, output = call.options(OFFLOAD_OPTIONS), call.format
+    given, output, model = call.options(OFFLOAD_OPTIONS), call.format, call.model()
+    given = with_carried(model, given, OFFLOAD_OPTIONS)
     engine = given.get("emit")
     if engine == "colossalai" and given.get("dtype") == "fp32":
         raise VramfitError("ColossalAI's Gemini trains in 16 bits. Use --dtype bf16 or fp16, or --emit deepspeed.")
-    found = plan_offload(call.model(), given)
+    if engine and given.get("optimizer") == "sgd":
+        raise VramfitError(f"--emit {engine} offloads Adam only. Drop it, or use --optimizer adamw_torch.")
+    found = plan_offload(model, given)
     if not engine:
         report.print_offload(found, output)
     elif found.verdict == "fits":
         report.print_settings(engine, found)
-    if found.problem:
+    if found.problem and (engine or output != "table"):
         note(f"It does not fit. {found.problem}")
     return exit_code(found.verdict)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vramfit.cli.command import DOES_NOT_FIT, DONE, FORMAT, MODEL, SET, Call, Command
-from vramfit.cluster.inputs import dense_decoder, known_capacity, model_warnings
+from vramfit.cluster.inputs import dense_decoder, known_capacity, model_warnings, with_carried
 from vramfit.cluster.parallel.options import (
     PADDLE_TOOL,
     PARALLEL_OPTIONS,
@@ -37,7 +37,7 @@ def _print_paddle_tool(spec: "ModelSpec", options: Mapping[str, Any]) -> int:
 
 def _asked_about(name: str, space: "Space") -> "Layout":
     try:
-        return parse_name(name, space.plainest, space.training.refined_operators, space.custom)
+        return parse_name(name, space.plainest, space.gpus, space.training.refined_operators, space.custom)
     except ValueError as error:
         raise VramfitError(f"--why {quoted(name)}: {error}") from None
 
@@ -48,7 +48,8 @@ def parallel(call: Call) -> int:
     from vramfit.report import parallel as report
 
     given = call.options(PARALLEL_OPTIONS)
-    options, output, model = settled(given), call.format, call.model()
+    output, model = call.format, call.model()
+    options = settled(with_carried(model, given, PARALLEL_OPTIONS))
     spec, engine = dense_decoder(model, "parallel"), options.get("emit")
     if engine == PADDLE_TOOL:
         return _print_paddle_tool(spec, options)

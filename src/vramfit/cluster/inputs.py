@@ -9,7 +9,8 @@ from vramfit.gpus.capacity import Capacity, capacity_for
 from vramfit.models.model import Model
 from vramfit.models.modules import modules_of
 from vramfit.models.spec import ModelSpec
-from vramfit.run.options import Option
+from vramfit.run.options import RUN_OPTIONS, Option
+from vramfit.run.resolve import with_model_defaults
 
 # The modules of a dense decoder layer, in the order in which a forward pass reaches them.
 LAYER_ROLES = (
@@ -28,8 +29,16 @@ def dense_decoder(model: Model, command: str) -> ModelSpec:
     return model.spec
 
 
+def with_carried(model: Model, given: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
+    """`given`, over those of the command's options that the model's file carries."""
+    run = with_model_defaults(model, {name: value for name, value in given.items() if name in RUN_OPTIONS})
+    return {name: value for name, value in run.items() if name in declared} | dict(given)
+
+
 def model_warnings(model: Model, sequence_len: int) -> list[str]:
     found = list(model.warnings)
+    if (method := with_model_defaults(model, {}).get("method", "full")) != "full":
+        found.append(f"{model.name} is set up for {method}, and this plan is for full training.")
     if model.spec and sequence_len > model.spec.max_length:
         found.append(f"{sequence_len:,} tokens is past the {model.spec.max_length:,} that {model.name} was built for.")
     return found

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _ENGINE_NOTES = {
-    "deepspeed": "DeepSpeed keeps gradients beside the weights, so it needs more memory than this plan; "
+    "deepspeed": "Use DeepSpeedCPUAdam, or add an optimizer section. "
+    "DeepSpeed keeps gradients beside the weights, so it needs more memory than this plan; "
     "`vramfit explain --method full --strategy zero3 --cpu-offload all` follows its own tensors.",
-    "colossalai": "Pass them to GeminiPlugin. It takes no block count, so it may move more than this plan does.",
+    "colossalai": "Pass them to GeminiPlugin, and use HybridAdam. It takes no block count, so it may move more than this plan does.",
 }
 
 
@@ -69,6 +70,7 @@ def print_offload(offload: Offload, output: str) -> None:
             "",
             *(_plan_parts(offload, offload.plan) if offload.plan else []),
             text("It fits." if fits else "It does not fit.", "bold " + VERDICT_STYLES["fits" if fits else "oom"]),
+            *filter(None, [offload.problem]),
             text(
                 f"Holds for full training in {offload.dtype} with {optimizer}, checkpointing "
                 f"{'on' if offload.checkpointing else 'off'} and no gradient accumulation. Untested on a GPU.",

@@ -157,12 +157,14 @@ def print_why(answer: Why, output: str, warnings: Sequence[str]) -> None:
 
 
 def print_settings(engine: str, search: Search, outcome: Outcome, warnings: Sequence[str]) -> None:
-    from vramfit.cluster.parallel.emit import WRITERS, layout_arguments
+    from vramfit.cluster.parallel.emit import WRITERS, layout_arguments, unexpressed
 
     space, best = search.space, outcome.ranked[0]
     sys.stdout.write(WRITERS[engine](space, best))
     peak = format_bytes(priced(best, search, outcome).peak_bytes)
     note(f"These settings are for {space.name(best)}, with an estimated peak of {peak}. They are untested on a GPU.")
+    if engine == "megatron" and (missing := unexpressed(space.training.spec)):
+        note(f"The model also has {', '.join(missing)}, which these arguments do not ask for. Add them.")
     if engine == "deepspeed":
         words = " ".join(layout_arguments(space.training, best))
         note(f"The file cannot split the model or recompute it. In Megatron-DeepSpeed, also pass: {words}")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vramfit.cluster.inputs import dense_decoder, half_dtype, known_capacity, model_warnings, with_defaults
-from vramfit.run.nccl import COMMUNICATOR_BYTES
 from vramfit.cluster.offload.accesses import Accesses, accesses_of
 from vramfit.cluster.offload.activations import activation_peak_bytes
 from vramfit.cluster.offload.chunks import moves_of
@@ -17,6 +16,7 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import usable_bytes
 from vramfit.models.model import Model
 from vramfit.models.modules import count_parameters
+from vramfit.run.nccl import COMMUNICATOR_BYTES
 from vramfit.run.resolve import resolve
 from vramfit.units import ITEM_BYTES, format_bytes, round_up
 

@@ -7,6 +7,7 @@ from vramfit.cluster.parallel.layout import Layout, Training
 from vramfit.cluster.parallel.space import Space
 from vramfit.cluster.parallel.weights import slice_of
 from vramfit.models.modules import modules_of
+from vramfit.models.spec import ModelSpec
 
 
 def _shape_arguments(training: Training) -> list[str]:
@@ -34,6 +35,21 @@ def _shape_arguments(training: Training) -> list[str]:
         "--untie-embeddings-and-output-weights": not spec.tied_embeddings,
     }
     return words + [word for word, wanted in switches.items() if wanted]
+
+
+def unexpressed(spec: ModelSpec) -> list[str]:
+    """What the model has and the arguments above do not ask for."""
+    features = {
+        f"a gated {spec.activation} MLP": spec.gated_mlp and spec.activation != "silu",
+        f"the {spec.activation} activation": not spec.gated_mlp and not spec.activation.startswith("gelu"),
+        f"{spec.block.replace('_', '-')} blocks": spec.block != "pre_norm",
+        "Gemma's norms": spec.norm == "rms_gemma",
+        "a sliding window": spec.sliding_window is not None,
+        "soft caps": spec.attention_softcap or spec.logit_softcap,
+        "partial rotary embeddings": spec.rotary_dim not in (None, spec.head_size),
+        "scaled embeddings": spec.embedding_scale or spec.input_scale,
+    }
+    return [name for name, present in features.items() if present]
 
 
 def layout_arguments(training: Training, layout: Layout) -> list[str]:
@@ -84,10 +100,12 @@ def deepspeed(space: Space, layout: Layout) -> str:
     """DeepSpeed derives the global batch from these. The model's own split is set in the training script."""
     training = space.training
     bucket = slice_of(training, layout.tensor).layer  # the estimate takes gradients and weights a layer at a time
-    zero: dict[str, Any] = {"stage": layout.zero_stage, "overlap_comm": bool(layout.overlap)}
-    if layout.zero_stage:
+    # Stage 0 rejects fp32 gradients, and for a single replica stage 1 holds the same tensors.
+    stage = layout.zero_stage or int(training.grad_dtype == "fp32")
+    zero: dict[str, Any] = {"stage": stage, "overlap_comm": bool(layout.overlap)}
+    if stage:
         zero |= {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket + bucket % 2}
-    if layout.zero_stage == 3:
+    if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_max_live_parameters": 2 * bucket}
         zero |= {"stage3_max_reuse_distance": 0}
     config = {

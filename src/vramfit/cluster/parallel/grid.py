@@ -61,9 +61,7 @@ def _grown(layouts: list[Layout], axis: _Axis, space: Space) -> list[Layout]:
         for value in axis.values:
             fields[at] = value if slot is None else (*fields[at][:slot], value, *fields[at][slot + 1 :])
             grown.append(Layout._make(fields))
-    if axis.field == "sharding":  # the data degree is whatever is left
-        return [each._replace(data=space.gpus // (each.tensor * each.pipeline * each.sharding) or 1) for each in grown]
-    return grown
+    return [each.filling(space.gpus) for each in grown] if axis.field == "sharding" else grown
 
 
 def valid_layouts(space: Space) -> tuple[list[Layout], Tally]:

@@ -149,7 +149,8 @@ def infer(
                         evidence.append((other, line))
 
     inferred = {layout: found[key] for layout, key in keys.items() if key in found}
-    return _unproven_overlap_trials([layout for layout, key in keys.items() if key not in measured], runs) | inferred
+    unsettled = set(pending)
+    return _unproven_overlap_trials([layout for layout, key in keys.items() if key in unsettled], runs) | inferred
 
 
 def _unproven_overlap_trials(layouts: Sequence[Layout], runs: Sequence[PastRun]) -> dict[Layout, Inference]:

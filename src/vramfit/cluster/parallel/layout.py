@@ -33,6 +33,10 @@ class Layout(NamedTuple):
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and self.tensor > 1
 
+    def filling(self, gpus: int) -> "Layout":
+        """With the data degree that the others leave."""
+        return self._replace(data=gpus // (self.tensor * self.pipeline * self.sharding) or 1)
+
     def accumulation(self, global_batch: int) -> int:
         """Micro-batches in one step."""
         return global_batch // (self.data * self.sharding * self.micro_batch)

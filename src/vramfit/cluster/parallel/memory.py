@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from vramfit.run.nccl import COMMUNICATOR_BYTES
 from vramfit.cluster.parallel.activations import batches_in_flight, kept_bytes, layer_bytes
 from vramfit.cluster.parallel.layout import Layout, Training
 from vramfit.cluster.parallel.weights import FP32_BYTES, HALF_BYTES, slice_of, stage_parameters, state_bytes
+from vramfit.run.nccl import COMMUNICATOR_BYTES
 from vramfit.units import ITEM_BYTES
 
 Tensors = dict[str, int]  # bytes by label

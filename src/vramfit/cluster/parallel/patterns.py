@@ -77,8 +77,10 @@ def parse_pattern(text: str) -> Pattern:
     return Pattern(text.strip(), terms)
 
 
-def parse_name(text: str, defaults: Layout, operators: Sequence[str], custom: Mapping[str, Sequence[str]]) -> Layout:
-    """The layout that `name_of` gives this name. What the name leaves out comes from `defaults`."""
+def parse_name(
+    text: str, defaults: Layout, gpus: int, operators: Sequence[str], custom: Mapping[str, Sequence[str]]
+) -> Layout:
+    """The layout that `name_of` gives this name. The data degree defaults to what is left, the rest to `defaults`."""
     head, *extras = text.split(",")
     terms = _terms(head)
     if None in terms.values():
@@ -101,7 +103,8 @@ def parse_name(text: str, defaults: Layout, operators: Sequence[str], custom: Ma
             chosen[name] = value
         else:
             raise ValueError(f"{quoted(extra)} is not NAME=VALUE for a dimension of --refined-recompute or --custom.")
-    return defaults._replace(**changes, refined=tuple(refined.values()), custom=tuple(chosen.values()))
+    layout = defaults._replace(**changes, refined=tuple(refined.values()), custom=tuple(chosen.values()))
+    return layout if "dp" in terms else layout.filling(gpus)
 
 
 def name_of(layout: Layout, operators: Sequence[str] = (), custom: Sequence[str] = ()) -> str:

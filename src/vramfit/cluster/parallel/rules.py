@@ -160,6 +160,8 @@ def _engine_has_it(layout: Layout, space: Space) -> str | None:
         return "Megatron's distributed optimizer is stage 1 only" if layout.zero_stage > 1 else None
     if layout.data > 1 and layout.sharding > 1:
         return "DeepSpeed shards over all replicas or none"
+    if layout.data > 1 and space.training.grad_dtype == "fp32":  # DeepSpeedEngine._do_optimizer_sanity_check
+        return "DeepSpeed has fp32 gradients only under ZeRO; without sharding, use a 16-bit --grad-dtype"
     return "DeepSpeed's pipeline does not interleave" if layout.interleave > 1 else None
 
 
