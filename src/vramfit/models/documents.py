@@ -8,9 +8,11 @@ from typing import Any
 from vramfit.errors import VramfitError, quoted
 from vramfit.files import read_json_object
 from vramfit.models import older_formats
-from vramfit.models.hf_config import Unmodelled, spec_of
+from vramfit.models.families.family import Unmodelled
+from vramfit.models.hf_config import spec_of
 from vramfit.models.model import Model
 from vramfit.models.quantized import quantization_defaults, require_evenly_quantized
+from vramfit.models.spec import ModelSpec
 from vramfit.models.spec_file import read_spec
 
 # No config.json of transformers has these, though T5's has num_layers and Gemma's a head_dim.
@@ -56,11 +58,22 @@ def model_of_config(config: Mapping[str, Any], name: str, origin: str | None = N
         require_evenly_quantized(config, spec)
     except Unmodelled as reason:
         return Model(name, None, config, origin, unmodelled=str(reason), defaults=defaults)
-    return Model(name, spec, config, origin, defaults=defaults, warnings=_other_head(config, name))
+    return Model(name, spec, config, origin, defaults=defaults | _saved_head(config, spec), warnings=_other_head(config, spec))
 
 
-def _other_head(config: Mapping[str, Any], name: str) -> tuple[str, ...]:
+def _saved_class(config: Mapping[str, Any]) -> str:
     saved = config.get("architectures")
-    if isinstance(saved, list) and saved and str(saved[0]).endswith(("Classification", "QuestionAnswering")):
-        return (f"{name} was saved as {quoted(saved[0])}. The estimate is for training it as a language model.",)
+    return str(saved[0]) if isinstance(saved, list) and saved else ""
+
+
+def _saved_head(config: Mapping[str, Any], spec: ModelSpec) -> dict[str, object]:
+    is_classifier = spec.architecture == "encoder" and _saved_class(config).endswith("SequenceClassification")
+    return {"head": "classification"} if is_classifier else {}
+
+
+def _other_head(config: Mapping[str, Any], spec: ModelSpec) -> tuple[str, ...]:
+    saved = _saved_class(config)
+    if saved.endswith(("Classification", "QuestionAnswering")) and not _saved_head(config, spec):
+        head = "with the head that --head names" if spec.architecture == "encoder" else "as a language model"
+        return (f"{spec.name} was saved as {quoted(saved)}. The estimate is for training it {head}.",)
     return ()

@@ -1,12 +1,12 @@
 """Between transformers' config.json and a spec, in both directions, by the table of families."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from vramfit.errors import VramfitError, quoted
 from vramfit.models.families import FAMILIES, MULTIMODAL, SIGLIP, Config, Family
-from vramfit.models.schema import load_spec
+from vramfit.models.families.family import Unmodelled, shortest_pattern
+from vramfit.models.schema import fields_of, load_spec
 from vramfit.models.spec import ModelSpec
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -16,6 +16,7 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_new",
+    "gelu_fast": "gelu_fast",
     "relu": "relu",
 }
 _LAYER_TYPES = {"sliding_attention": "s", "full_attention": "f"}
@@ -29,10 +30,6 @@ _UNEVEN_LAYERS = "per_layer_config"
 _DESCRIPTIVE = ("name", "hub_id", "source", "aliases", "prequantized")
 
 
-class Unmodelled(VramfitError):
-    """A sound config that a spec cannot hold. The tracer may still build it."""
-
-
 def spec_of(config: Config, name: str) -> ModelSpec:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
@@ -41,30 +38,37 @@ def spec_of(config: Config, name: str) -> ModelSpec:
         "name": name,
         "model_type": model_type,
         "checkpoint_dtype": DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
-        "prequantized": bool(config.get("quantization_config")),
+        "prequantized": bool(config.get("quantization_config")) and not is_mxfp4(config),
     }
     family = FAMILIES.get(MULTIMODAL.get(model_type, model_type))
     if family is None:
         raise Unmodelled(f"vramfit has no built-in model of {name}'s architecture, {quoted(model_type)}.")
     labels = dict(family.keys)
-    text = {**family.defaults, **config}
+    spelled = {key: config[other] for other, key in family.spellings.items() if other in config}
+    text = {**family.defaults, **config, **spelled}
     if model_type in MULTIMODAL:
         text = {**family.defaults, **section(config, "text_config")}
         text["tie_word_embeddings"] = config.get("tie_word_embeddings", True)  # the outer class owns the head
         values["vision_tower"] = _read_keys(SIGLIP, {**SIGLIP.defaults, **section(config, "vision_config")}, name)
         labels |= {f"vision_tower.{field}": f"vision_config.{key}" for field, key in SIGLIP.keys.items()}
     values |= {**family.fixed, **_read_keys(family, text, name)}
-    _fill_heads(values)
+    _fill_sizes(values)
     if family.window_switch and not text.get(family.window_switch):
         values.pop("sliding_window", None)
     spec = load_spec(values, labels)
+    changes = dict(family.read(text, spec))
     if family.partial_rotary:
-        spec = dataclasses.replace(spec, rotary_dim=_rotary_dim(text, spec.head_size))
+        changes["rotary_dim"] = _rotary_dim(text, spec.head_size)
     if family.slides and spec.sliding_window:
         pattern = _layer_pattern(family, text, spec)
-        changes: dict[str, Any] = {"layer_pattern": pattern} if "s" in pattern else {"sliding_window": None}
-        spec = dataclasses.replace(spec, **changes)
-    return spec
+        changes |= {"layer_pattern": pattern} if "s" in pattern else {"sliding_window": None}
+    return load_spec(fields_of(spec) | changes, labels) if changes else spec
+
+
+def is_mxfp4(config: Config) -> bool:
+    """gpt-oss is published so. Nothing trains in that format, so it is dequantized as it loads."""
+    saved = config.get("quantization_config")
+    return config.get("model_type") == "gpt_oss" and isinstance(saved, Mapping) and saved.get("quant_method") == "mxfp4"
 
 
 def section(config: Config, key: str) -> Config:
@@ -75,28 +79,30 @@ def section(config: Config, key: str) -> Config:
 
 
 def _read_keys(family: Family, config: Config, name: str) -> dict[str, Any]:
-    def unmodelled(key: str) -> Unmodelled:
-        return Unmodelled(f"{name} sets {key} to {quoted(config[key])}, which vramfit's built-in model lacks.")
-
     for key in (*family.unmodelled, *_EXTRA_OUTPUTS, _UNEVEN_LAYERS):
         if config.get(key):
-            raise unmodelled(key)
+            raise Unmodelled.key(name, config, key)
+    for key in family.only_default:
+        if str(config[key]) != str(family.defaults[key]):
+            raise Unmodelled.key(name, config, key)
     values = {field: config[key] for field, key in family.keys.items() if config.get(key) is not None}
     if "activation" in values:
         activation = str(values["activation"])
         values["activation"] = _ACTIVATIONS.get(family.renamed_activations.get(activation, activation))
         if values["activation"] is None:
-            raise unmodelled(family.keys["activation"])
+            raise Unmodelled.key(name, config, family.keys["activation"])
     return values | {field: True for field in _SOFT_CAPS if field in values}
 
 
-def _fill_heads(values: dict[str, Any]) -> None:
-    """What a null num_key_value_heads or head_dim means. Nonsense is left for the schema to name."""
+def _fill_sizes(values: dict[str, Any]) -> None:
+    """What a null num_key_value_heads, head_dim or n_inner means. Nonsense is left for the schema to name."""
     try:
         head_size = max(1, int(values["model_dim"]) // int(values["num_query_heads"]))
-        heads = max(1, int(values["num_query_heads"]))
+        heads, inner = max(1, int(values["num_query_heads"])), max(1, 4 * int(values["model_dim"]))
     except (KeyError, TypeError, ValueError, ArithmeticError):
-        head_size = heads = 1
+        head_size = heads = inner = 1
+    if values.get("gated_mlp") is False:
+        values.setdefault("mlp_dim", inner)
     values.setdefault("num_kv_heads", heads)
     values.setdefault("head_size", head_size)
 
@@ -124,7 +130,7 @@ def _layer_pattern(family: Family, config: Config, spec: ModelSpec) -> str:
         raise Unmodelled(f"{spec.name} has layers of type {quoted(strange[0])}, which vramfit's built-in model lacks.")
     else:
         letters = "".join(_LAYER_TYPES[kind] for kind in kinds)
-    return next(letters[:n] for n in range(1, len(letters) + 1) if letters.startswith(letters[n:]))
+    return shortest_pattern(letters)
 
 
 def config_of(spec: ModelSpec) -> dict[str, Any]:
@@ -156,13 +162,14 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
         config["mm_tokens_per_image"] = min(256, (spec.vision_tower.image_size // spec.vision_tower.patch_size) ** 2)
     if spec.checkpoint_dtype:
         config["torch_dtype"] = _first_key(DTYPES, spec.checkpoint_dtype)
-    _require_same(spec, spec_of(config, spec.name))
+    _require_same(family, spec, spec_of(config, spec.name))
     return config
 
 
 def _write_keys(family: Family, spec: ModelSpec) -> dict[str, Any]:
     values = {field: getattr(spec, field) for field in family.keys}
     values["activation"] = _first_key(_ACTIVATIONS, spec.activation)
+    values["vocab_cutoffs"] = list(spec.vocab_cutoffs)
     values |= {field: cap if values[field] else None for field, cap in _SOFT_CAPS.items() if field in values}
     config = {key: values[field] for field, key in family.keys.items()}
     config["pad_token_id"] = 0  # a family's default can lie outside a small vocabulary
@@ -174,20 +181,22 @@ def _write_keys(family: Family, spec: ModelSpec) -> dict[str, Any]:
         letters = ("s" if spec.slides(layer) else "f" for layer in range(spec.num_layers))
         config["layer_types"] = [_first_key(_LAYER_TYPES, letter) for letter in letters]
     if family.partial_rotary and spec.rotary_dim and spec.rotary_dim < spec.head_size:
-        factor = spec.rotary_dim / spec.head_size
-        exact = int(spec.head_size * factor) == spec.rotary_dim
-        config["partial_rotary_factor"] = factor if exact else (spec.rotary_dim + 0.5) / spec.head_size
-    return config
+        config["partial_rotary_factor"] = spec.rotary_share
+    return config | dict(family.write(spec))
 
 
 def _first_key(table: Mapping[str, str], value: str) -> str:
-    return next(key for key in table if table[key] == value)
+    """A value that the table lacks takes its first key, and is then reported as a difference."""
+    return next((key for key in table if table[key] == value), next(iter(table)))
 
 
-def _require_same(spec: ModelSpec, built: ModelSpec) -> None:
+def _require_same(family: Family, spec: ModelSpec, built: ModelSpec) -> None:
     def features(spec: ModelSpec) -> dict[str, Any]:
         windows = [spec.sliding_window if spec.slides(layer) else None for layer in range(spec.num_layers)]
-        return vars(spec) | dict.fromkeys(_DESCRIPTIVE) | {"sliding_window": any(windows), "layer_pattern": windows}
+        rotations = [spec.rotates(layer) for layer in range(spec.num_layers)]
+        patterns = {"sliding_window": any(windows), "layer_pattern": windows, "rotary_pattern": rotations}
+        unlimited = {} if "max_length" in family.keys else {"max_length": None}
+        return vars(spec) | dict.fromkeys(_DESCRIPTIVE) | patterns | unlimited
 
     wanted, got = features(spec), features(built)
     differences = [

@@ -1,141 +1,114 @@
 """The modules of a spec that hold weights, under transformers' names and in its order."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from math import prod
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 
+from vramfit.models.families import FAMILIES, MULTIMODAL, Family
+from vramfit.models.families.family import LLAMA_NAMES
+from vramfit.models.layer_modules import layer_modules
+from vramfit.models.module import Build, Module
+from vramfit.models.outer_modules import embedding_modules, head_modules, vision_modules
 from vramfit.models.spec import ModelSpec
 
-Kind = Literal["linear", "embedding", "norm", "tensor"]  # tensor: a bare parameter or a convolution
+__all__ = ["Build", "Module", "Modules", "count_parameters", "modules_of"]
 
 
-@dataclass(frozen=True)
-class Module:
-    role: str  # what the layers call it, whatever the family does
-    path: str  # the end of its dotted name, which is what peft matches
-    kind: Kind
-    group: Literal["embedding", "attention", "mlp", "head", "other"]
-    shape: tuple[int, ...]  # of the weight: outputs × inputs, or rows × width
-    bias: bool = False
-    tied: bool = False  # the weight is the embedding's
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Layers with the same modules are one object."""
 
-    @property
-    def name(self) -> str:
-        return self.path.rpartition(".")[2]
-
-    @property
-    def parameters(self) -> int:
-        return (0 if self.tied else prod(self.shape)) + (self.shape[0] if self.bias else 0)
-
-    def matches(self, target: str) -> bool:
-        """peft's check_target_module_exists, for a list of names."""
-        return self.path == target or self.path.endswith("." + target)
+    list_path: str  # of the ModuleList that holds it
+    modules: tuple[Module, ...]
 
 
 @dataclass(frozen=True)
 class Modules:
-    before: tuple[Module, ...]
-    layer: tuple[Module, ...]  # each of the `num_layers`
+    before: tuple[Module, ...]  # with the weights that all layers share, if they do
+    stack: tuple[Layer, ...]
     after: tuple[Module, ...]
-    num_layers: int
     unused: tuple[tuple[Module, int], ...] = ()  # loaded but never run on text, each with its count
+
+    @property
+    def layer(self) -> tuple[Module, ...]:
+        """The bottom layer's, which in a decoder are every layer's."""
+        return self.stack[0].modules
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.stack)
 
     def counted(self) -> list[tuple[Module, int]]:
         """Each distinct module, with how many of it the model has."""
+        in_layers: Counter[Module] = Counter()
+        for layer, count in Counter(self.stack).items():
+            in_layers.update(dict.fromkeys(layer.modules, count))
         return [
             *self.unused,
             *((module, 1) for module in self.before),
-            *((module, self.num_layers) for module in self.layer),
+            *in_layers.items(),
             *((module, 1) for module in self.after),
         ]
 
-
-def _norm(role: str, path: str, width: int) -> Module:
-    return Module(role, path, "norm", "other", (width,))
-
-
-def _attention(spec: ModelSpec) -> list[Module]:
-    def linear(role: str, outputs: int, inputs: int, bias: bool) -> Module:
-        return Module(role, f"self_attn.{role}_proj", "linear", "attention", (outputs, inputs), bias)
-
-    q_dim, kv_dim = spec.num_query_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-    output = linear("o", spec.model_dim, q_dim, spec.attention_output_bias)
-    if spec.fused_qkv:
-        modules = [output, linear("qkv", q_dim + 2 * kv_dim, spec.model_dim, spec.qkv_bias)]
-    else:
-        widths = {"q": q_dim, "k": kv_dim, "v": kv_dim}
-        modules = [linear(role, width, spec.model_dim, spec.qkv_bias) for role, width in widths.items()]
-        modules.append(output)
-    if spec.qk_norm == "head":
-        modules += [_norm(role, f"self_attn.{role}", spec.head_size) for role in ("q_norm", "k_norm")]
-    return modules
+    def in_layers(self) -> Iterator[tuple[str, Module]]:
+        """Every module of every layer, with its whole dotted name."""
+        numbers: Counter[str] = Counter()
+        for layer in self.stack:
+            yield from ((f"{layer.list_path}.{numbers[layer.list_path]}.{each.path}", each) for each in layer.modules)
+            numbers[layer.list_path] += 1
 
 
-def _mlp(spec: ModelSpec) -> list[Module]:
-    def linear(role: str, outputs: int, inputs: int) -> Module:
-        return Module(role, f"mlp.{role}_proj", "linear", "mlp", (outputs, inputs), spec.mlp_bias)
+class _Names:
+    """A role that the family lacks, as in an edited spec, takes Llama's name or its own."""
 
-    if spec.fused_gate_up:
-        inputs = [linear("gate_up", 2 * spec.mlp_dim, spec.model_dim)]
-    else:
-        roles = ("gate", "up") if spec.gated_mlp else ("up",)
-        inputs = [linear(role, spec.mlp_dim, spec.model_dim) for role in roles]
-    return [*inputs, linear("down", spec.model_dim, spec.mlp_dim)]
+    def __init__(self, spec: ModelSpec, family: Family) -> None:
+        self.spec, self.family = spec, family
+        self.order = {role: place for place, role in enumerate(family.names)}
 
+    def _key(self, role: str, in_decoder: bool) -> str:
+        keys = [f"gated_{role}", role] if self.spec.gated_mlp else [role]
+        keys = [f"decoder_{key}" for key in keys if in_decoder] + keys
+        return next((key for key in keys if key in self.order), role)
 
-def _layer_norms(spec: ModelSpec) -> list[Module]:
-    if spec.block == "sandwich":
-        paths = {
-            "attention_norm": "input_layernorm",
-            "attention_output_norm": "post_attention_layernorm",
-            "mlp_norm": "pre_feedforward_layernorm",
-            "mlp_output_norm": "post_feedforward_layernorm",
-        }
-    else:
-        paths = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-    return [_norm(role, path, spec.model_dim) for role, path in paths.items()]
+    def path(self, role: str, in_decoder: bool = False) -> str:
+        path = self.family.names.get(self._key(role, in_decoder)) or LLAMA_NAMES.get(role, role)
+        return path.replace("model.", "model.language_model.", 1) if self.spec.vision_tower else path
 
+    def _named(self, module: Module, in_decoder: bool) -> tuple[int, Module]:
+        number, _, role = module.role.rpartition(".")
+        path, former = self.path(role, in_decoder), self.family.former_names.get(role, ())
+        if number and module.group == "mlp":
+            fused = self.family.former_names
+            names = (*fused.get("experts_gate_up", ("gate_proj", "up_proj")), *fused.get("experts_down", ("down_proj",)))
+            path, role = f"{self.path('experts')}.{number}.{names[('gate', 'up', 'down').index(role)]}", "experts"
+        elif number:
+            path += f".{number}"
+        place = self.order.get(self._key(role, in_decoder), len(self.order))
+        return place, replace(module, path=path, former_names=former)
 
-def _vision(spec: ModelSpec) -> list[tuple[Module, int]]:
-    """SiglipVisionModel without its pooling head, and Gemma3MultiModalProjector."""
-    if (tower := spec.vision_tower) is None:
-        return []
-    width, patch, layers = tower.model_dim, tower.patch_size, tower.num_layers
-    positions = (tower.image_size // patch) ** 2
-
-    def module(path: str, kind: Kind, *shape: int, bias: bool = True) -> Module:
-        return Module("vision_" + path.rpartition(".")[2], path, kind, "other", shape, bias)
-
-    return [
-        (module("embeddings.patch_embedding", "tensor", width, tower.num_channels, patch, patch), 1),
-        (module("embeddings.position_embedding", "embedding", positions, width, bias=False), 1),
-        (module("layer_norm1", "norm", width), layers),
-        *((module(f"self_attn.{name}_proj", "linear", width, width), layers) for name in ("k", "v", "q", "out")),
-        (module("layer_norm2", "norm", width), layers),
-        (module("mlp.fc1", "linear", tower.mlp_dim, width), layers),
-        (module("mlp.fc2", "linear", width, tower.mlp_dim), layers),
-        (module("post_layernorm", "norm", width), 1),
-        (module("multi_modal_projector.mm_input_projection_weight", "tensor", width, spec.model_dim, bias=False), 1),
-        (module("multi_modal_projector.mm_soft_emb_norm", "norm", width, bias=False), 1),
-    ]
+    def ordered(self, modules: Iterable[Module], in_decoder: bool = False) -> tuple[Module, ...]:
+        placed = sorted((self._named(module, in_decoder) for module in modules), key=lambda each: each[0])
+        return tuple(module for _, module in placed)
 
 
 @lru_cache(maxsize=256)
-def modules_of(spec: ModelSpec) -> Modules:
-    table = (spec.vocab_size, spec.model_dim)
-    decoder = "language_model" if spec.vision_tower else "model"
-    return Modules(
-        before=(Module("embed", f"{decoder}.embed_tokens", "embedding", "embedding", table),),
-        layer=(*_attention(spec), *_mlp(spec), *_layer_norms(spec)),
-        after=(
-            _norm("final_norm", f"{decoder}.norm", spec.model_dim),
-            Module("head", "lm_head", "linear", "head", table, tied=spec.tied_embeddings),
-        ),
-        num_layers=spec.num_layers,
-        unused=tuple(_vision(spec)),
-    )
+def modules_of(spec: ModelSpec, build: Build = Build()) -> Modules:  # noqa: B008
+    names = _Names(spec, FAMILIES.get(MULTIMODAL.get(spec.model_type, spec.model_type), FAMILIES["llama"]))
+
+    @cache
+    def layer(first: bool, crosses: bool) -> Layer:
+        modules = names.ordered(layer_modules(spec, build, first=first, crosses=crosses), crosses)
+        return Layer(names.path("layers", crosses), modules)
+
+    firsts = (0, spec.encoder_layers) if spec.position_buckets else ()
+    stack = tuple(layer(index in firsts, spec.crosses(index)) for index in range(spec.num_layers))
+    before = names.ordered(embedding_modules(spec))
+    if spec.shared_layers:
+        before += tuple(replace(each, path=f"{stack[0].list_path}.0.{each.path}") for each in stack[0].modules)
+        stack = (Layer(stack[0].list_path, ()),) * spec.num_layers
+    return Modules(before, stack, names.ordered(head_modules(spec, build)), tuple(vision_modules(spec)))
 
 
-def count_parameters(spec: ModelSpec) -> int:
-    return sum(module.parameters * count for module, count in modules_of(spec).counted())
+def count_parameters(spec: ModelSpec, build: Build = Build()) -> int:  # noqa: B008
+    return sum(module.parameters * count for module, count in modules_of(spec, build).counted())

@@ -1,6 +1,5 @@
 """Two formats that users already have: specs with measured constants, and a GPT-2 configurator's file."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +7,9 @@ from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.models.families import FAMILIES
 from vramfit.models.model import Model
 from vramfit.models.modules import modules_of
-from vramfit.models.schema import load_spec
+from vramfit.models.schema import load_spec, number_in
 from vramfit.models.spec import MAX_LAYERS, MAX_WIDTH
-from vramfit.models.spec_file import without_comments
-from vramfit.units import GIB
+from vramfit.models.spec_file import dataset_bytes_of, without_comments
 
 _RENAMED = {"mlp_dim": "feed_forward_hidden_dim", "gated_mlp": "is_mlp_gated"}
 _MODULE_NAMES = {"embed_module_name": "embedding", "attn_module_names": "attention", "mlp_module_names": "mlp"}
@@ -85,29 +83,16 @@ def read_configurator_file(document: Mapping[str, Any]) -> tuple[dict[str, Any],
             raise VramfitError(f"a configurator file has no field {quoted(key)}.{remedy}")
     if missing := [key for key in _CONFIGURATOR_LIMITS if key not in document]:
         raise VramfitError(f"add the missing {'field' if len(missing) == 1 else 'fields'} {', '.join(missing)}.")
-    shape = {key: int(_number(document, key, 1, most, whole=True)) for key, most in _CONFIGURATOR_LIMITS.items()}
+    shape = {key: int(number_in(document, key, 1, most, whole=True)) for key, most in _CONFIGURATOR_LIMITS.items()}
     if shape["n_embd"] % shape["n_head"]:
         raise VramfitError(
             f"n_embd ({shape['n_embd']}) must be a multiple of n_head ({shape['n_head']}): "
             "each head takes an equal slice of the width."
         )
     length = shape.pop("max_length")
-    dropouts = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), _number(document, "dropout", 0, 0.999))
+    dropouts = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), number_in(document, "dropout", 0, 0.999))
     config = {"model_type": "gpt2", **shape, "n_positions": length, **dropouts}
     run: dict[str, object] = {"method": "full", "sequence_len": length}
     if "batch_size" in document:
-        run["batch_size"] = int(_number(document, "batch_size", 1, 2**20, whole=True))
-    dataset_bytes = round(_number(document, "dataset_size_gb", 0, 2**30) * GIB)
-    return config, run, dataset_bytes if "dataset_size_gb" in document else None
-
-
-def _number(document: Mapping[str, Any], key: str, least: float, most: float, whole: bool = False) -> float:
-    value = document.get(key, least)
-    try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    if not least <= number <= most or (whole and not number.is_integer()):
-        kind = "a whole number" if whole else "a number"
-        raise VramfitError(f"{key} is {quoted(value)}: must be {kind} from {least} to {most:,}.")
-    return number
+        run["batch_size"] = int(number_in(document, "batch_size", 1, 2**20, whole=True))
+    return config, run, dataset_bytes_of(document)

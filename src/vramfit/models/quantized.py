@@ -2,7 +2,8 @@
 
 from vramfit.errors import VramfitError, quoted
 from vramfit.models.families import Config
-from vramfit.models.hf_config import DTYPES, Unmodelled, section
+from vramfit.models.families.family import Unmodelled
+from vramfit.models.hf_config import DTYPES, is_mxfp4, section
 from vramfit.models.modules import modules_of
 from vramfit.models.spec import ModelSpec
 
@@ -10,7 +11,7 @@ from vramfit.models.spec import ModelSpec
 def quantization_defaults(config: Config) -> dict[str, object]:
     """Run options from a saved BitsAndBytesConfig, whose own defaults fill the gaps."""
     saved = section(config, "quantization_config")
-    if not saved:
+    if not saved or is_mxfp4(config):
         return {}
     four_bit, eight_bit = (saved.get(key) or saved.get("_" + key) for key in ("load_in_4bit", "load_in_8bit"))
     method = saved.get("quant_method", "bitsandbytes" if four_bit or eight_bit else None)

@@ -1,6 +1,7 @@
 """Checking a spec's fields, wherever they came from, and wording what is wrong with them."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -86,3 +87,15 @@ def _problems(
             yield f"{label} is {quoted(values[name])}: {reason[0].lower()}{reason[1:]}"
     if missing:
         yield f"Add the missing {'field' if len(missing) == 1 else 'fields'} {', '.join(missing)}."
+
+
+def number_in(document: Mapping[str, Any], key: str, least: float, most: float, whole: bool = False) -> float:
+    value = document.get(key, least)
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not least <= number <= most or (whole and not number.is_integer()):
+        kind = "a whole number" if whole else "a number"
+        raise VramfitError(f"{key} is {quoted(value)}: must be {kind} from {least} to {most:,}.")
+    return number

@@ -9,16 +9,19 @@ from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.models.families import FAMILIES, MULTIMODAL
 from vramfit.models.hf_config import config_of
 from vramfit.models.model import Model
-from vramfit.models.schema import fields_of, load_spec
+from vramfit.models.schema import fields_of, load_spec, number_in
 from vramfit.models.spec import ModelSpec
+from vramfit.units import GIB
 
 FORMAT = 1
 
 
-def dump_spec(spec: ModelSpec, run: Mapping[str, object] | None = None) -> str:
+def dump_spec(spec: ModelSpec, run: Mapping[str, object] | None = None, dataset_bytes: int | None = None) -> str:
     """`run` holds options that become the defaults wherever the file is used as MODEL."""
     # model_type has a default, but a reader looks for it first.
     document = {"format": FORMAT, "name": spec.name, "model_type": spec.model_type, **fields_of(spec)}
+    if dataset_bytes is not None:
+        document["dataset_size_gb"] = round(dataset_bytes / GIB, 9)
     if run:
         document["run"] = dict(run)
     return json.dumps(document, indent=2) + "\n"
@@ -34,8 +37,14 @@ def read_spec(document: Mapping[str, Any], name: str) -> Model:
     run = values.pop("run", None) or {}
     if not isinstance(run, Mapping):
         raise VramfitError(f'run is {quoted(run)}: must be an object of options, such as {{"batch_size": 4}}.')
+    dataset_bytes = dataset_bytes_of(values)
+    values.pop("dataset_size_gb", None)
     spec = load_spec(values)
-    return Model(spec.name, spec, defaults=run, warnings=departures(spec))
+    return Model(spec.name, spec, defaults=run, warnings=departures(spec), dataset_bytes=dataset_bytes)
+
+
+def dataset_bytes_of(document: Mapping[str, Any]) -> int | None:
+    return round(number_in(document, "dataset_size_gb", 0, 2**30) * GIB) if "dataset_size_gb" in document else None
 
 
 def departures(spec: ModelSpec) -> tuple[str, ...]:
@@ -84,8 +93,8 @@ def overridden(model: Model, overrides: Sequence[str]) -> Model:
 
 
 def _value(field: str, text: str) -> object:
-    if field == "aliases":
-        return text.replace(",", " ").split()
+    if field in ("aliases", "vocab_cutoffs"):
+        return [] if text.lower() == "none" else text.replace(",", " ").split()
     # "none" is itself a choice of some fields, such as qk_norm.
     if text.lower() in ("null", "none") and not isinstance(getattr(ModelSpec, field, None), str):
         return None

@@ -1,35 +1,10 @@
-"""The architectures that a spec can hold: one entry for each of transformers' model types."""
+"""Llama, and the dense decoders that descend from it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from vramfit.errors import VramfitError
+from vramfit.models.families.family import LLAMA_NAMES, Config, Family, shortest_pattern, whole_number
+from vramfit.models.spec import ModelSpec
 
-Config = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Family:
-    # Spec field to config key, for what the modeling code reads from the config.
-    keys: Mapping[str, str]
-    # The config class's own defaults, since many configs are sparse. A key that is not here defaults to null.
-    defaults: Config
-    # Spec fields that the modeling code fixes, where they differ from Llama's.
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-    # Whether a layer slides, for a config without layer_types. None where the code has no layer_types.
-    slides: Callable[[Config, int], bool] | None = None
-    # The key that must be true for sliding_window to count.
-    window_switch: str | None = None
-    # The code rotates a slice of each head, sized by partial_rotary_factor.
-    partial_rotary: bool = False
-    # The config class rejects a width that the heads do not divide, even when head_dim is given.
-    heads_divide_width: bool = False
-    # Keys that, when true, turn on something that a spec cannot hold.
-    unmodelled: tuple[str, ...] = ()
-    # Activation names that the config class rewrites.
-    renamed_activations: Mapping[str, str] = field(default_factory=dict)
-
-
-_KEYS = {
+KEYS = {
     "num_layers": "num_hidden_layers",
     "model_dim": "hidden_size",
     "mlp_dim": "intermediate_size",
@@ -43,15 +18,15 @@ _KEYS = {
     "attention_dropout": "attention_dropout",
     "use_cache": "use_cache",
 }
-_ATTENTION_BIAS = {"qkv_bias": "attention_bias", "attention_output_bias": "attention_bias"}
-_WINDOW = {"sliding_window": "sliding_window"}
-_LLAMA_KEYS = _KEYS | _ATTENTION_BIAS | {"mlp_bias": "mlp_bias"}
-_GEMMA2_KEYS = _KEYS | _ATTENTION_BIAS | _WINDOW | {
+ATTENTION_BIAS = {"qkv_bias": "attention_bias", "attention_output_bias": "attention_bias"}
+WINDOW = {"sliding_window": "sliding_window"}
+_LLAMA_KEYS = KEYS | ATTENTION_BIAS | {"mlp_bias": "mlp_bias"}
+_GEMMA2_KEYS = KEYS | ATTENTION_BIAS | WINDOW | {
     "activation": "hidden_activation",
     "logit_softcap": "final_logit_softcapping",
 }  # fmt: skip
 
-_LLAMA = {
+LLAMA = {
     "num_hidden_layers": 32,
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -61,7 +36,7 @@ _LLAMA = {
     "hidden_act": "silu",
     "use_cache": True,
 }
-_QWEN = _LLAMA | {
+_QWEN = LLAMA | {
     "intermediate_size": 22016,
     "num_key_value_heads": 32,
     "vocab_size": 151936,
@@ -93,11 +68,34 @@ def _upper_layers(config: Config, layer: int) -> bool:
     return bool(layer >= config["max_window_layers"])
 
 
+def _rotating_layers(config: Config, spec: ModelSpec) -> Config:
+    """Despite its name, no_rope_layers holds 1 for a layer that rotates."""
+    rotates = config.get("no_rope_layers")
+    if rotates is None:
+        interval = max(1, whole_number(config, "no_rope_layer_interval"))
+        rotates = [(layer + 1) % interval for layer in range(spec.num_layers)]
+    if not isinstance(rotates, list) or len(rotates) < spec.num_layers:
+        raise VramfitError(f"no_rope_layers must list 0 or 1 for each of the {spec.num_layers} layers.")
+    return {"rotary_pattern": shortest_pattern("".join("r" if each else "n" for each in rotates[: spec.num_layers]))}
+
+
+def _renamed(**paths: str) -> dict[str, str]:
+    """Llama's names, with these for the layer's norms."""
+    return {role: path for role, path in LLAMA_NAMES.items() if role not in ("attention_norm", "mlp_norm")} | paths
+
+
+_SANDWICH_NAMES = _renamed(
+    attention_norm="input_layernorm",
+    attention_output_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
+
 FAMILIES = {
-    "llama": Family(_LLAMA_KEYS, _LLAMA, heads_divide_width=True),
+    "llama": Family(_LLAMA_KEYS, LLAMA, heads_divide_width=True),
     "mistral": Family(
-        _KEYS | _WINDOW,
-        _LLAMA
+        KEYS | WINDOW,
+        LLAMA
         | {
             "intermediate_size": 14336,
             "num_key_value_heads": 8,
@@ -107,21 +105,21 @@ FAMILIES = {
         unmodelled=("layer_types",),  # AutoConfig then builds a Ministral
     ),
     "qwen2": Family(
-        _KEYS | _WINDOW,
+        KEYS | WINDOW,
         _QWEN,
         fixed={"qkv_bias": True},
         slides=_upper_layers,
         window_switch="use_sliding_window",
     ),
     "qwen3": Family(
-        _KEYS | _ATTENTION_BIAS | _WINDOW,
+        KEYS | ATTENTION_BIAS | WINDOW,
         _QWEN | {"head_dim": 128},
         fixed={"qk_norm": "head"},
         slides=_upper_layers,
         window_switch="use_sliding_window",
     ),
     "gemma": Family(
-        _KEYS | _ATTENTION_BIAS,
+        KEYS | ATTENTION_BIAS,
         _GEMMA
         | {
             "num_hidden_layers": 28,
@@ -139,6 +137,7 @@ FAMILIES = {
         _GEMMA2_KEYS | {"attention_softcap": "attn_logit_softcapping"},
         _GEMMA2 | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
         fixed=_GEMMA_FEATURES | {"block": "sandwich", "supports_sdpa": False},
+        names=_SANDWICH_NAMES,
         slides=lambda config, layer: layer % 2 == 0,
         heads_divide_width=True,
         unmodelled=_BIDIRECTIONAL,
@@ -148,21 +147,46 @@ FAMILIES = {
         _GEMMA2_KEYS,
         _GEMMA2 | {"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6},
         fixed=_GEMMA_FEATURES | {"block": "sandwich", "qk_norm": "head", "rotary_tables": 2},
+        names=_SANDWICH_NAMES,
         slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] != 0,
         heads_divide_width=True,
         unmodelled=_BIDIRECTIONAL,
     ),
     "phi3": Family(
-        _KEYS | _WINDOW | {"residual_dropout": "resid_pdrop"},
-        _LLAMA | {"hidden_size": 3072, "intermediate_size": 8192, "vocab_size": 32064, "max_position_embeddings": 4096},
+        KEYS | WINDOW | {"residual_dropout": "resid_pdrop"},
+        LLAMA | {"hidden_size": 3072, "intermediate_size": 8192, "vocab_size": 32064, "max_position_embeddings": 4096},
         fixed={"fused_qkv": True, "fused_gate_up": True},
+        names={"o": LLAMA_NAMES["o"], **LLAMA_NAMES},  # o_proj is registered before qkv_proj
         partial_rotary=True,
     ),
     # The three multiplications run even when a multiplier is 1.
     "granite": Family(
         _LLAMA_KEYS,
-        _LLAMA,
+        LLAMA,
         fixed={"input_scale": True, "residual_scale": True, "logit_scale": True},
+    ),
+    "olmo2": Family(
+        KEYS | ATTENTION_BIAS,
+        LLAMA | {"vocab_size": 50304},
+        fixed={"norm": "rms_fp32", "block": "output_norm", "qk_norm": "whole", "rotary_style": "fp32"},
+        names=_SANDWICH_NAMES,
+    ),
+    "smollm3": Family(
+        _LLAMA_KEYS,
+        LLAMA
+        | {
+            "num_hidden_layers": 36,
+            "hidden_size": 2048,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "vocab_size": 128256,
+            "max_position_embeddings": 32768,
+            "tie_word_embeddings": True,
+            "no_rope_layer_interval": 4,
+        },
+        read=_rotating_layers,
+        write=lambda spec: {"no_rope_layers": [int(spec.rotates(layer)) for layer in range(spec.num_layers)]},
+        unmodelled=("use_sliding_window",),
     ),
 }
 

@@ -1,0 +1,56 @@
+"""One module that holds weights, and the choices of a run that decide which modules a model has."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, NamedTuple
+
+Kind = Literal["linear", "embedding", "norm", "tensor"]  # tensor: a bare parameter or a convolution
+Part = Literal["embedding", "attention", "mlp", "experts", "head", "other"]
+
+
+@dataclass(frozen=True)
+class Module:
+    role: str  # what the layers call it, whatever the family does
+    path: str  # the end of its dotted name, which is what peft matches
+    kind: Kind
+    group: Part  # experts: the weights of all of a layer's experts, stacked
+    shape: tuple[int, ...]  # of the weight: outputs × inputs, or rows × width. Stacked experts come first.
+    bias: bool = False
+    tied: bool = False  # the weight is the embedding's
+    former_names: tuple[str, ...] = ()  # in earlier releases. peft still takes them.
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def parameters(self) -> int:
+        return (0 if self.tied else prod(self.shape)) + (self.shape[0] if self.bias else 0)
+
+    @property
+    def takes_adapter(self) -> bool:
+        return self.kind in ("linear", "embedding") or self.group == "experts" or bool(self.former_names)
+
+    def matches(self, target: str) -> bool:
+        """peft's check_target_module_exists, for a list of names."""
+        return self.path == target or self.path.endswith("." + target) or target in self.former_names
+
+
+class Build(NamedTuple):
+    """Without a head, an encoder is counted as AutoModel builds it: with its pooler and nothing above."""
+
+    head: str | None = None
+    num_labels: int = 2
+    fused_experts: bool = True
+
+
+def linear(role: str, group: Part, outputs: int, inputs: int, bias: bool = False, *, tied: bool = False) -> Module:
+    return Module(role, "", "linear", group, (outputs, inputs), bias, tied)
+
+
+def table(role: str, rows: int, width: int, group: Part = "other", *, tied: bool = False) -> Module:
+    return Module(role, "", "embedding", group, (rows, width), tied=tied)
+
+
+def tensor(role: str, *shape: int, group: Part = "other", bias: bool = False) -> Module:
+    return Module(role, "", "tensor", group, shape, bias)
