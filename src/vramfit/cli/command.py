@@ -24,6 +24,7 @@ COMMANDS = {
     "parallel": "Search data, tensor, pipeline and sharding layouts for a cluster.",
     "offload": "Plan full fine-tuning with states in host RAM.",
     "measure": "Run real steps on this machine's device, beside the prediction.",
+    "configure": "Turn the knobs in a terminal app, and watch the estimate follow.",
     "models": "List the bundled models.",
     "gpus": "List the known cards.",
     "spec": "Print a model's spec as JSON, ready to save and edit.",

@@ -16,7 +16,7 @@ PIPE_CLOSED = 141
 BUG = 70  # EX_SOFTWARE; Python's own 1 would read as "does not fit"
 
 # These make many small objects that last, and searching them for cycles again and again takes a tenth of the time.
-_ARITHMETIC = ("plan", "explain", "batch")
+_ARITHMETIC = ("plan", "explain", "batch", "check")
 
 
 def _dispatch(words: list[str]) -> int:

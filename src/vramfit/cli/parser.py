@@ -116,5 +116,5 @@ def parse(name: str, words: list[str]) -> Call:
         raise VramfitError(f"`vramfit {name}` needs {command.argument.metavar}. {command.argument.help}")
     raw: dict[str, Any] = dict.fromkeys(option.name for option in command.options)
     for option, value in pairs:
-        raw[option.name] = [*(raw[option.name] or ()), value] if option.name == SET.name else value
+        raw[option.name] = [*(raw[option.name] or ()), value] if option.repeats else value
     return Call("".join(others), raw)

@@ -30,7 +30,7 @@ class Pricer:
 
         # A size is a constant times a product of symbolic dimensions, and few products are distinct.
         products: dict[tuple[Dim, ...], int] = {}
-        self._terms: dict[str, list[tuple[int, int]]] = {}
+        self._terms: dict[str, list[tuple[int, int]]] = {"device": [(0, 0)] * len(timeline.kinds)}
         for index, kind in enumerate(timeline.kinds):
             dims = tuple(dim for dim in (*kind.shape, kind.present) if isinstance(dim, Dim))
             constant = ITEM_BYTES[kind.dtype] * prod(dim for dim in kind.shape if isinstance(dim, int))

@@ -140,6 +140,10 @@ def _shared_base(kinds: tuple[Kind, ...], sections: tuple[_Frozen, ...], warm_up
     return Timeline(list(kinds), loading, [], [], 0, RANK, warm_up_bytes)
 
 
+def _varies(kind: Kind) -> bool:
+    return kind.category == "adapters" or not all(isinstance(dim, int) for dim in kind.shape)
+
+
 @lru_cache(maxsize=128)
 def _split_loading(timeline: Timeline) -> tuple[Timeline, Runs]:
     """Loading up to the first adapter, as a timeline that a whole sweep shares, and the rest of it."""
@@ -148,7 +152,7 @@ def _split_loading(timeline: Timeline) -> tuple[Timeline, Runs]:
     used = 0
     for section, repeats in runs:
         indices = {kind for kind, _ in section.events}
-        if any(kinds[kind].category == "adapters" for kind in indices):
+        if any(_varies(kinds[kind]) for kind in indices):
             break
         base.append((tuple(section.events), section.empties_cache, repeats))
         used = max(used, max(indices, default=-1) + 1)

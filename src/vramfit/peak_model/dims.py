@@ -1,5 +1,7 @@
 """Dimensions derived from the batch, length and rank. Each is made once, so that equal shapes compare equal."""
 
+from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from math import prod
 
@@ -42,6 +44,30 @@ def blocks_of(shape: Shape, block: int) -> int | Dim:
 @cache
 def embedding_segments(tokens: Shape, rows: int) -> Dim:
     return Dim(lambda point: (count := count_at(tokens, point)) // 10 + min(count, rows))
+
+
+def _combined(combine: Callable[[list[int]], int], shapes: tuple[Shape, ...]) -> int | Dim:
+    counts = Counter(shapes).items()
+
+    def at(point: Point) -> int:
+        return combine([count_at(shape, point) * (count if combine is sum else 1) for shape, count in counts])
+
+    return Dim(at) if any(isinstance(dim, Dim) for shape in shapes for dim in shape) else at(Point(0, 0, 0))
+
+
+@cache
+def total(*shapes: Shape) -> int | Dim:
+    return _combined(sum, shapes)
+
+
+@cache
+def largest(*shapes: Shape) -> int | Dim:
+    return _combined(max, shapes)
+
+
+@cache
+def smallest(*shapes: Shape) -> int | Dim:
+    return _combined(min, shapes)
 
 
 # The rest are 1 where a tensor exists and 0 elsewhere.

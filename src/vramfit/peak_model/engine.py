@@ -2,22 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from vramfit.errors import VramfitError
 from vramfit.memory.timeline import Dim, Point, Timeline
 from vramfit.models.modules import count_parameters
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.dims import count_at
 from vramfit.peak_model.loading import add_adapters, load_weights, prepare_quantized, warm_up_bytes
-from vramfit.peak_model.network import empty_network
+from vramfit.peak_model.network import Network, empty_network
+from vramfit.peak_model.sharding.replica import Replica
 from vramfit.peak_model.tape import Condition, Tape
 from vramfit.peak_model.training import training_step
 from vramfit.run.job import Job
+from vramfit.run.nccl import COMMUNICATOR_BYTES
 from vramfit.run.options import Run
+from vramfit.run.resolve import SHARDS_WEIGHTS
 
-Regime = tuple[dict[Condition, bool], Timeline]
+Regime = tuple[dict[Condition, int], Timeline]
 
 # The options that only say where a timeline is priced, or what it is replayed against.
 _NOT_STRUCTURAL: dict[str, Any] = dict.fromkeys(
@@ -32,20 +34,43 @@ def simulate(job: Job, *, fold: bool = True) -> Regime:
     """`fold=False` runs every layer, which is slower and lets the tests check the folding."""
     spec, run = job.model.spec, job.run
     assert spec
-    if run.strategy != "single" or run.task != "sft" or run.eval_batch_size or run.loss == "liger":
-        raise VramfitError("Sharding, DPO, evaluation and Liger are not modelled yet.")
     tape = Tape(job)
     network = empty_network(tape, spec, fold=fold)
-    load_weights(network, trainable=run.method == "full")
-    if run.method == "qlora":
-        prepare_quantized(network)
-    if run.method != "full":
-        add_adapters(network)
-    _lasting = training_step(network)
+    model = _replica_of(network)
+    model.load(partial(_prepare_for_training, network))
+    reference = model if run.dpo_reference == "adapters" else None
+    if run.dpo_reference == "model":
+        reference = _replica_of(empty_network(tape, spec, fold=fold))
+        with tape.changed(prefix="reference "):
+            reference.load(partial(load_weights, reference.network, trainable=False))
+    _nccl = run.gpus > 1 and tape.hold("NCCL's buffers", (COMMUNICATOR_BYTES,), "uint8", place="driver")
+    _lasting = training_step(model, reference)
 
     shapes = [(count, *each.shape) for weights, count in network.counted() for each in weights.trainable()]
     trainable = Dim(lambda point: sum(count_at(shape, point) for shape in shapes))
-    return tape.decisions, tape.recorder.finish(count_parameters(spec), trainable, warm_up_bytes(network))
+    # Among several GPUs, only a quantized model that each holds whole is loaded with a device map.
+    mapped = run.strategy == "single" or (run.method == "qlora" and run.strategy not in SHARDS_WEIGHTS)
+    parameters = getattr(network, "parameters", None) or count_parameters(spec)
+    return tape.decisions, tape.recorder.finish(parameters, trainable, warm_up_bytes(network) if mapped else 0)
+
+
+def _replica_of(network: Network) -> Replica:
+    strategy = network.tape.run.strategy
+    if strategy == "single":
+        return Replica(network)
+    from vramfit.peak_model.sharding import ddp, fsdp1, fsdp2, zero3, zero12
+
+    engines = {"ddp": ddp.Ddp, "fsdp": fsdp1.Fsdp1, "fsdp2": fsdp2.Fsdp2, "zero3": zero3.Zero3}
+    return engines.get(strategy, zero12.Zero12)(network)
+
+
+def _prepare_for_training(network: Network) -> None:
+    method = network.tape.run.method
+    load_weights(network, trainable=method == "full")
+    if method == "qlora":
+        prepare_quantized(network)
+    if method != "full":
+        add_adapters(network)
 
 
 @lru_cache(maxsize=128)
@@ -56,7 +81,8 @@ def _regimes(spec: ModelSpec, structure: Run, capability: tuple[int, int]) -> li
 def timelines_of(job: Job) -> Callable[[Point], Timeline]:
     """The job's timeline at any batch, length and rank."""
     assert job.model.spec
-    regimes = _regimes(job.model.spec, replace(job.run, **_NOT_STRUCTURAL), job.capacity.capability)
+    structure = replace(job.run, grad_accum=min(job.run.grad_accum, 2), **_NOT_STRUCTURAL)
+    regimes = _regimes(job.model.spec, structure, job.capacity.capability)
 
     def timeline_at(point: Point) -> Timeline:
         for decisions, timeline in regimes:

@@ -9,6 +9,7 @@ from vramfit.peak_model import ops
 from vramfit.peak_model.autograd import checkpoint
 from vramfit.peak_model.dims import at_most, over_tokens, plus, product
 from vramfit.peak_model.heads import has_several_sequences
+from vramfit.peak_model.liger import fused_linear_cross_entropy
 from vramfit.peak_model.network import Network
 from vramfit.peak_model.projections import project
 from vramfit.peak_model.tape import Condition, Edge, Storage, Tensor
@@ -42,7 +43,12 @@ def contiguous_rows(x: Tensor) -> Tensor:
 def full_loss(logits: Tensor) -> Tensor:
     """ForCausalLMLoss."""
     wide = ops.cast(logits, "fp32")
-    scored = contiguous_rows(shifted(wide)) if logits.tape.behaviours.loss_copies_shifted_logits else wide
+    behaviours, spec = logits.tape.behaviours, logits.tape.job.model.spec
+    if spec and spec.vision_tower and behaviours.multimodal_loss_gathers_logits:
+        scored = shifted(wide)  # Gemma3ForConditionalGeneration picks out the unpadded positions
+        scored = _gathered_rows(scored, product(*scored.shape[:-1]), "shifted logits")
+    else:
+        scored = contiguous_rows(shifted(wide)) if behaviours.loss_copies_shifted_logits else wide
     labels = logits.tape.new("shifted labels", scored.shape[:-1], "int64")
     return _negative_log_likelihood(ops.saving_output("log-probabilities", scored), labels)
 
@@ -57,23 +63,33 @@ def _negative_log_likelihood(log_probabilities: Tensor, labels: Tensor) -> Tenso
 def measure_accuracy(logits: Tensor) -> None:
     """SFTTrainer.compute_loss logs entropy and accuracy from the logits, while the graph is alive."""
     tape, behaviours = logits.tape, logits.tape.behaviours
-    if not behaviours.trl_measures_accuracy:
+    if not behaviours.trl_measures_accuracy or behaviours.trl_has_log_probability_kernel:
         return
     with tape.grad_mode(False):
-        _copy = behaviours.trl_metrics_copy_logits and contiguous_rows(shifted(logits))
-        if behaviours.trl_measures_entropy:  # entropy_from_logits: log_softmax, exp and their product
-            rows = (at_most(product(*logits.shape[:-1]), 128), logits.shape[-1])
-            _terms = [tape.hold("entropy terms", rows, logits.dtype) for _ in range(3)]
+        if behaviours.trl_entropy_follows_shift:
+            entropy_terms(shifted(logits))
+            return
+        if behaviours.trl_measures_entropy:
+            entropy_terms(logits)
+        contiguous_rows(shifted(logits))
 
 
-def _gathered_rows(x: Tensor, rows: Dim) -> Tensor:
+def entropy_terms(logits: Tensor) -> None:
+    """entropy_from_logits flattens its input, then takes log_softmax, exp and their product of a few rows."""
+    tape = logits.tape
+    _flat = logits.dense or contiguous_rows(logits.alias())
+    rows = at_most(product(*logits.shape[:-1]), 128) if tape.behaviours.trl_entropy_takes_128_rows else logits.shape[1]
+    _terms = [tape.hold("entropy terms", (rows, logits.shape[-1]), logits.dtype) for _ in range(3)]
+
+
+def _gathered_rows(x: Tensor, rows: Dim, label: str = "labelled hidden states") -> Tensor:
     """x[index], at worst every position. The backward scatters into zeros."""
 
     def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
         return [gradient.tape.gradient(edges[0])]
 
     index = x.tape.hold("labelled positions", (rows,), "int64", "activations")
-    return x.tape.apply("labelled hidden states", (rows, x.shape[-1]), x.dtype, [x], backward, [index])
+    return x.tape.apply(label, (rows, x.shape[-1]), x.dtype, [x], backward, [index])
 
 
 @cache
@@ -158,4 +174,4 @@ def fused_loss(network: Network, hidden: Tensor) -> Tensor:
     return tape.apply("loss", (1,), "fp32", [scored, head], backward, [scored, head, targets, *statistics(3)])
 
 
-LOGITLESS_LOSSES = {"chunked": chunked_loss, "fused": fused_loss}
+LOGITLESS_LOSSES = {"chunked": chunked_loss, "fused": fused_loss, "liger": fused_linear_cross_entropy}

@@ -119,7 +119,9 @@ def _adafactor(network: Network) -> list[Storage]:
             squares = tape.hold(f"{label} update", shape, "fp32")
             _update = tape.hold(f"{label} update", shape, "fp32")
             del squares
-            _roots = [tape.hold(f"{label} second moment's root", factor, "fp32") for factor in factors if len(shape) > 1]
+            _roots = [
+                tape.hold(f"{label} second moment's root", factor, "fp32") for factor in factors if len(shape) > 1
+            ]
             _update = tape.hold(f"{label} update", shape, "fp32")
             del _roots
         tape.enter(WINDOW)

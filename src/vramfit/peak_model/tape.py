@@ -5,7 +5,7 @@ its transformers original gets the original's lifetimes, and none is listed by h
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from vramfit.memory.recorder import Layers, Recorder
@@ -16,14 +16,14 @@ from vramfit.run.job import Job
 CONTIGUOUS, TOKEN_MAJOR, TRANSPOSED = range(3)
 
 Region = tuple[str, Layers]  # a window, and the layers within it
-Condition = Callable[[Point], bool]
+Condition = Callable[[Point], int]  # true or false, or a count
 
 
 class Storage:
-    __slots__ = ("allocation", "recorder")
+    __slots__ = ("allocation", "kind", "recorder")
 
     def __init__(self, recorder: Recorder, kind: Kind) -> None:
-        self.recorder, self.allocation = recorder, recorder.allocate(kind)
+        self.recorder, self.kind, self.allocation = recorder, kind, recorder.allocate(kind)
 
     def __del__(self) -> None:
         self.recorder.free(self.allocation)
@@ -100,14 +100,16 @@ class Tape:
         self.adapters_enabled = True
         self.sequences_per_example = 1
         self.forward_window: str | None = None  # if set, all of a forward pass belongs to it
+        self.prefix = ""  # of every label
+        self.place = "device"
         self.autocast: str | None = None
         self.cast_cache: dict[Leaf, Tensor] = {}
         self.region: Region = ("", ())  # where the backward of the next op belongs
         self.pack: Callable[[Node, list[Storage]], None] | None = None  # saved_tensors_hooks
-        self.decisions: dict[Condition, bool] = {}
+        self.decisions: dict[Condition, int] = {}
         self._order = 0
 
-    def when(self, condition: Condition) -> bool:
+    def when(self, condition: Condition) -> int:
         """Branch on the batch, length or rank. The timeline then holds only where the answer is the same."""
         if condition not in self.decisions:
             self.decisions[condition] = condition(self.job.point)
@@ -120,7 +122,7 @@ class Tape:
             self.region = (backward, layers)
 
     def new(self, label: str, shape: Shape, dtype: str, category: str = "activations", layout: int = 0) -> Tensor:
-        storage = Storage(self.recorder, Kind(label, shape, dtype, category))
+        storage = Storage(self.recorder, Kind(self.prefix + label, shape, dtype, category, self.place))
         return Tensor(self, label, shape, dtype, storage, layout)
 
     def hold(
@@ -130,11 +132,11 @@ class Tape:
         dtype: str,
         category: str = "temporaries",
         *,
-        place: str = "device",
+        place: str | None = None,
         present: Dim | None = None,
     ) -> Storage:
         """Memory that no op reads as a tensor: a kernel's scratch space, or an optimizer's state."""
-        return Storage(self.recorder, Kind(label, shape, dtype, category, place, present))
+        return Storage(self.recorder, Kind(self.prefix + label, shape, dtype, category, place or self.place, present))
 
     def gradient(self, edge: Edge, dtype: str | None = None, shape: Shape | None = None, layout: int = 0) -> Tensor:
         """A gradient for an edge. The engine sums and casts one of another shape or dtype to fit."""
@@ -178,12 +180,21 @@ class Tape:
         return output
 
     @contextmanager
-    def grad_mode(self, enabled: bool) -> Iterator[None]:
-        before, self.grad_enabled = self.grad_enabled, enabled
+    def changed(self, **settings: object) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in settings}
+        vars(self).update(settings)
         try:
             yield
         finally:
-            self.grad_enabled = before
+            vars(self).update(before)
+
+    def grad_mode(self, enabled: bool) -> AbstractContextManager[None]:
+        return self.changed(grad_enabled=enabled)
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        """What is made within has shapes and a graph, but takes no memory."""
+        recorder = Recorder()
+        return self.changed(recorder=recorder, enter=recorder.enter)
 
     @contextmanager
     def autocasting(self, dtype: str | None) -> Iterator[None]:

@@ -7,6 +7,7 @@ from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.run.behaviours import Behaviours, behaviours_of
 from vramfit.run.options import Run
+from vramfit.units import round_up
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,15 @@ class Job:
 
     @property
     def point(self) -> Point:
-        return Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0)
+        return self.collated(Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0))
+
+    def collated(self, point: Point) -> Point:
+        """Where cuDNN would run attention, SFTTrainer pads each batch to a multiple of 128 tokens."""
+        run = self.run
+        pads = run.trainer == "trl" and run.task == "sft" and run.attention == "sdpa"
+        if pads and self.capacity.capability[0] in (9, 10) and self.behaviours.trl_pads_for_cudnn:
+            return point._replace(length=round_up(point.length, 128))
+        return point
 
     def at(self, point: Point) -> "Job":
         run = replace(self.run, batch_size=point.batch, sequence_len=point.length, lora_r=point.rank or None)
@@ -34,3 +43,18 @@ class Job:
     @property
     def uses_cache(self) -> bool:
         return self.run.use_cache
+
+    @property
+    def evaluation_uses_cache(self) -> bool:
+        """Checkpointing turns the cache off only in training."""
+        run = self.run
+        return (
+            leaves_cache_on(self.model, run.trainer, run.task, self.behaviours) if run.checkpointing else run.use_cache
+        )
+
+
+def leaves_cache_on(model: Model, trainer: str, task: str, behaviours: Behaviours) -> bool:
+    if task == "dpo" or trainer in ("axolotl", "llamafactory") or (model.spec and not model.spec.use_cache):
+        return False
+    by_trl = trainer == "trl" and behaviours.trl_disables_cache
+    return trainer == "manual" or not (behaviours.trainer_disables_cache or by_trl)

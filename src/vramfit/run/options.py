@@ -150,7 +150,7 @@ class Run:
         _dtype, "TYPE", "The adapters' type.", "by trainer and version", PRECISION, methods=_PEFT)
 
     trainer: str = option(
-        _trainer, "NAME", "transformers, trl, axolotl, llamafactory or manual.", "transformers", LOOP)
+        _trainer, "NAME", "transformers, trl, axolotl, llamafactory or manual.", "transformers; trl for DPO", LOOP)
     checkpointing: str | bool = option(
         _checkpointing, "MODE", "Gradient checkpointing: true, false, reentrant or nonreentrant.",
         "true, in the version's mode", LOOP)
@@ -164,6 +164,8 @@ class Run:
         choice("full", "chunked", "fused", "liger"), "NAME",
         "full (the model's own), chunked (TRL 1.7 to 1.14), fused (TRL 1.15 on) or liger.",
         "by trainer and version", LOOP)
+    liger: bool = option(
+        boolean, "BOOL", "Liger's fused norm, MLP and rotary kernels.", "true with --loss liger", LOOP)
     keep_logits: bool = option(
         boolean, "BOOL", "The loop holds the model's output through backward.", "true for manual", LOOP)
     use_cache: bool = option(
@@ -189,6 +191,9 @@ class Run:
     cpu_offload: str = option(
         choice("none", "optimizer", "all"), "WHAT", "What moves to host RAM: none, optimizer or all.", "none",
         SHARDING)
+    sync_each_batch: bool | None = option(
+        boolean, "BOOL", "FSDP reduces gradients at every accumulation step, instead of keeping them whole.",
+        "false", SHARDING)
     zero_bucket_size: int | None = option(
         integer(1, 2**40), "N", "DeepSpeed's reduce_bucket_size, in elements.", "5e8", SHARDING)
     zero_overlap: bool | None = option(

@@ -7,21 +7,22 @@ from vramfit.errors import VramfitError
 from vramfit.gpus.capacity import Capacity
 from vramfit.models.model import Model
 from vramfit.models.modules import modules_of
+from vramfit.run import liger
 from vramfit.run.behaviours import Behaviours, behaviours_of
-from vramfit.run.job import Job
+from vramfit.run.job import Job, leaves_cache_on
 from vramfit.run.options import RUN_OPTIONS, Run, parse_options
 from vramfit.run.targets import SWITCHES, require_module, resolve_targets
 from vramfit.run.versions import NEWEST
 
 _AMPERE = (8, 0)  # the first generation with bf16 and FlashAttention-2
 
+SHARDS_WEIGHTS = ("fsdp", "fsdp2", "zero3")
+
 _DEFAULTS = {
     "headroom": 0.05,
     "method": "qlora",
-    "sequence_len": 1024,
     "batch_size": 1,
     "grad_accum": 1,
-    "trainer": "transformers",
     "versions": NEWEST,
     "task": "sft",
     "gpus": 1,
@@ -76,6 +77,9 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
             )
     behaviours = behaviours_of(run["versions"])
     run["gpu"] = capacity.card
+    _default(run, sequence_len=min(1024, model.spec.max_length) if model.spec else 1024)
+    _default(run, trainer="trl" if run["task"] == "dpo" else "transformers")
+    _resolve_sharding(run)
     _default(run, platform=capacity.platform or "linux")
     _default(run, expandable_segments=run["trainer"] == "axolotl" and run["platform"] == "linux")
     _resolve_head(run, model)
@@ -86,12 +90,10 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
         run |= resolve_targets(model.spec, given)
         _resolve_adapters(run, model, behaviours)
     _resolve_loop(run, behaviours)
+    _resolve_liger(run, model)
     _resolve_attention(run, model, capacity, behaviours)
-    if model.spec and not model.spec.use_cache:
-        _default(run, use_cache=False)
-    _resolve_cache(run, behaviours)
+    _resolve_cache(run, model, behaviours)
     _resolve_task(run)
-    _resolve_sharding(run)
     _resolve_engine(run, model)
     return Job(model, Run(**run), capacity)
 
@@ -102,7 +104,7 @@ def _default(run: dict[str, Any], **defaults: object) -> None:
 
 def _resolve_head(run: dict[str, Any], model: Model) -> None:
     if model.spec:
-        architecture = getattr(model.spec, "architecture", "decoder")
+        architecture = model.spec.architecture
     elif model.config and model.config.get("is_encoder_decoder"):
         architecture = "encoder_decoder"
     else:  # only the tracer knows
@@ -146,12 +148,20 @@ def _resolve_quantization(run: dict[str, Any], behaviours: Behaviours) -> None:
     else:
         run["double_quant"] = run["compute_dtype"] = None
 
-    if run["trainer"] == "trl" and behaviours.trl_prepares_kbit:
+    if run["strategy"] in SHARDS_WEIGHTS:
+        if run["quant"] == "int8":
+            raise VramfitError(f"--strategy {run['strategy']} cannot shard int8 weights. Use --quant nf4, or ddp.")
+        _default(run, kbit_prep="none")  # a unit's weights must share one dtype, so trainers skip the upcast
+    if run["trainer"] == "trl" and _trl_prepares_kbit(run, behaviours):
         # peft_module_casting_to_bf16 takes back the upcast of all but the norms.
         _default(run, kbit_prep="norms" if _is_4bit_bf16(run) else "all")
     else:
         by_trainer = {"trl": "none", "llamafactory": "none", "axolotl": "norms"}
         _default(run, kbit_prep=by_trainer.get(run["trainer"], "all"))
+
+
+def _trl_prepares_kbit(run: Mapping[str, Any], behaviours: Behaviours) -> bool:
+    return behaviours.dpo_prepares_kbit if run["task"] == "dpo" else behaviours.trl_prepares_kbit
 
 
 def _is_4bit_bf16(run: Mapping[str, Any]) -> bool:
@@ -162,8 +172,8 @@ def _resolve_adapters(run: dict[str, Any], model: Model, behaviours: Behaviours)
     _default(run, lora_r=16, lora_dropout=0.0, dora=False, modules_to_save=())
     quantized = run["method"] == "qlora"
     if run["trainer"] == "trl" and quantized and run["autocast"] == "bf16":
-        narrowed = _is_4bit_bf16(run) or not behaviours.trl_prepares_kbit
-        if narrowed and not behaviours.trl_leaves_adapters_fp32:
+        prepares = _trl_prepares_kbit(run, behaviours)
+        if not prepares or (_is_4bit_bf16(run) and behaviours.trl_preparation_narrows_adapters):
             _default(run, adapter_dtype="bf16")
     _default(run, adapter_dtype="fp32" if behaviours.adapters_are_upcast or quantized else run["dtype"])
     if model.spec is None:
@@ -179,22 +189,36 @@ def _resolve_loop(run: dict[str, Any], behaviours: Behaviours) -> None:
     trl = run["trainer"] == "trl"
     if run["checkpointing"] in (None, True):
         nonreentrant = behaviours.checkpointing_is_nonreentrant or (trl and behaviours.trl_is_nonreentrant)
+        if run["trainer"] in ("axolotl", "llamafactory"):  # these choose for themselves
+            nonreentrant = run["trainer"] == "axolotl" and run["task"] == "dpo"
         run["checkpointing"] = "nonreentrant" if nonreentrant else "reentrant"
     fused = behaviours.trainer_prefers_fused_adamw and behaviours.fused_adamw_is_stable
     _default(run, optimizer="adamw_torch_fused" if fused else "adamw_torch")
     _default(run, keep_logits=run["trainer"] == "manual")
-    if trl and run["task"] == "sft" and behaviours.trl_chunks_loss:
-        _default(run, loss="fused" if behaviours.trl_fuses_head else "chunked")
-    _default(run, loss="full")
-    if run["loss"] in ("fused", "chunked") and "lm_head" in (run["lora_targets"] or ()):
+    if trl and behaviours.trl_fuses_head:
+        _default(run, loss="fused")
+    elif trl and run["task"] == "sft" and behaviours.trl_chunks_loss:
+        _default(run, loss="liger" if run["liger"] else "chunked")
+    _default(run, loss="liger" if run["liger"] and run["task"] == "sft" else "full")
+    _default(run, liger=run["loss"] == "liger")
+    if run["loss"] != "full" and "lm_head" in (run["lora_targets"] or ()):
         raise VramfitError(
-            f"TRL's {run['loss']} loss reads the head's weight directly, so lm_head cannot be a LoRA target. "
+            f"The {run['loss']} loss reads the head's weight directly, so lm_head cannot be a LoRA target. "
             "Use --modules-to-save lm_head, or --loss full."
         )
 
 
+def _resolve_liger(run: dict[str, Any], model: Model) -> None:
+    """Liger leaves a model that it does not know as it is, and so does the estimate; `caveats` says so."""
+    if model.spec and run["loss"] == "liger" and not liger.fuses_loss(model.spec):
+        run["loss"] = "full"
+
+
 def _resolve_attention(run: dict[str, Any], model: Model, capacity: Capacity, behaviours: Behaviours) -> None:
-    has_sdpa = model.spec is None or model.spec.supports_sdpa
+    spec = model.spec
+    has_sdpa = (
+        not spec or spec.supports_sdpa or (spec.attention_softcap and behaviours.soft_capped_attention_takes_sdpa)
+    )
     _default(run, attention="sdpa" if has_sdpa else "eager")
     if run["attention"] == "flash_attention_2":
         if capacity.capability < _AMPERE:
@@ -205,16 +229,12 @@ def _resolve_attention(run: dict[str, Any], model: Model, capacity: Capacity, be
             raise VramfitError("--attention flash_attention_2 cannot run in fp32. Use a 16-bit --dtype or --autocast.")
 
 
-def _resolve_cache(run: dict[str, Any], behaviours: Behaviours) -> None:
+def _resolve_cache(run: dict[str, Any], model: Model, behaviours: Behaviours) -> None:
     if run["checkpointing"]:  # transformers turns the cache off
         run["use_cache"] = False
-    elif run["trainer"] == "manual":
-        # A loop may do either, so take the worse: without a cache, some releases build a mask.
-        _default(run, use_cache=not behaviours.bare_calls_get_a_mask or bool(run["padded"]))
-    else:
-        by_trl = run["trainer"] == "trl" and behaviours.trl_disables_cache
-        disabled = by_trl or behaviours.trainer_disables_cache or run["trainer"] in ("axolotl", "llamafactory")
-        _default(run, use_cache=not disabled)
+    elif run["trainer"] == "manual" and behaviours.bare_calls_get_a_mask and not run["padded"]:
+        _default(run, use_cache=False)  # a loop may do either, and here the worse is the mask that no cache brings
+    _default(run, use_cache=leaves_cache_on(model, run["trainer"], run["task"], behaviours))
 
 
 def _resolve_task(run: dict[str, Any]) -> None:
@@ -224,6 +244,8 @@ def _resolve_task(run: dict[str, Any]) -> None:
         if run["dpo_reference"]:
             raise VramfitError("--dpo-reference applies to --task dpo. Drop it, or add --task dpo.")
         return
+    if run["loss"] in ("chunked", "liger"):
+        raise VramfitError(f"--loss {run['loss']} is not modelled for --task dpo. Use --loss fused or full.")
     _default(run, dpo_reference="model" if run["method"] == "full" else "adapters")
     if run["dpo_reference"] == "adapters" and run["method"] == "full":
         raise VramfitError("--method full has no adapters to turn off. Use --dpo-reference model or precomputed.")
@@ -238,6 +260,14 @@ def _resolve_sharding(run: dict[str, Any]) -> None:
             f"--cpu-offload {run['cpu_offload']} needs an engine that offloads. "
             "Use --strategy fsdp, fsdp2, zero2 or zero3."
         )
+    if run["cpu_offload"] == "optimizer" and run["strategy"].startswith("fsdp"):
+        raise VramfitError("FSDP offloads weights, gradients and optimizer together. Use --cpu-offload all, or zero3.")
+    if run["cpu_offload"] == "all" and run["strategy"] not in SHARDS_WEIGHTS:
+        raise VramfitError(f"{run['strategy']} keeps the weights on the GPU. Use --cpu-offload optimizer, or zero3.")
+    if run["strategy"].startswith("fsdp"):
+        _default(run, sync_each_batch=False)
+    elif run["sync_each_batch"] is not None:
+        raise VramfitError("--sync-each-batch applies to --strategy fsdp and fsdp2. Drop it.")
     if run["strategy"].startswith("zero"):
         _default(run, zero_bucket_size=500_000_000, zero_overlap=run["strategy"] == "zero3")
         _default(run, zero_sub_group_size=1_000_000_000)

@@ -35,7 +35,8 @@ class Recipe:
         trials = self._trials.setdefault(point, [])
         yield from trials
         for job, timeline_at in self._timelines[len(trials) :]:
-            trials.append(Trial(job, timeline_at(point), point))
+            collated = job.collated(point)
+            trials.append(Trial(job, timeline_at(collated), collated))
             yield trials[-1]
 
     def within_limit(self, point: Point) -> bool:

@@ -1,0 +1,113 @@
+"""DPOTrainer's loss: the policy over the chosen and rejected rows together, then the reference without a graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vramfit.memory.timeline import Dim, Shape
+from vramfit.peak_model import ops
+from vramfit.peak_model.dims import blocks_of
+from vramfit.peak_model.layers import decode
+from vramfit.peak_model.losses import contiguous_rows, entropy_terms, fused_loss, logits_of, shifted
+from vramfit.peak_model.network import Group, LayerFunction, Network
+from vramfit.peak_model.sharding.replica import Replica
+from vramfit.peak_model.tape import Edge, Tensor
+
+
+@dataclass
+class _Scores:
+    log_probabilities: Tensor
+    held: list[Tensor]  # what the trainer's variables still refer to
+
+
+def preference_loss(policy: Replica, reference: Replica | None, ids: Tensor) -> Tensor:
+    """`reference` is the policy itself where that is run with its adapters off."""
+    tape = policy.tape
+    with tape.changed(training=False):  # disable_dropout is on by default
+        scores = _score(policy, ids)
+        if reference:
+            with tape.grad_mode(False), tape.changed(adapters_enabled=reference is not policy):
+                tape.begin("forward")
+                _reference_scores = _score(reference, ids)
+    if scores.held and tape.behaviours.dpo_holds_outputs:
+        _log_metrics(scores.held[-1])
+    return ops.reduce_last("loss", scores.log_probabilities)
+
+
+def _score(replica: Replica, ids: Tensor) -> _Scores:
+    network, tape = replica.network, replica.tape
+    behaviours = tape.behaviours
+    with replica.forward():
+        if tape.run.loss == "fused":
+            return _Scores(fused_loss(network, decode(network, ids, None)), [])
+        logits, _hidden_states = _logits_and_hidden_states(network, ids)
+    logits = replica.widened(logits)
+    if tape.run.trainer == "llamafactory" or not behaviours.dpo_selects_log_probabilities:
+        rows = shifted(ops.cast(logits, "fp32") if tape.run.trainer == "llamafactory" else logits)
+        scores = _gather(ops.saving_output("log-probabilities", contiguous_rows(rows)))
+    else:
+        rows = shifted(logits) if behaviours.dpo_holds_outputs else logits
+        rows = contiguous_rows(rows) if behaviours.dpo_copies_shifted_logits else rows
+        scores = _selective_log_softmax(rows)
+    if behaviours.dpo_holds_outputs:
+        return _Scores(scores, [logits, rows])
+    _log_mean(rows)
+    return _Scores(scores, [])
+
+
+def _logits_and_hidden_states(network: Network, ids: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Some releases pass output_hidden_states, which keeps every layer's input even without a graph."""
+    hidden_states: list[Tensor] = []
+    run_layer = network.run_layer
+
+    def keeping_input(layer: Group, function: LayerFunction, x: Tensor) -> Tensor:
+        hidden_states.append(x)
+        return run_layer(layer, function, x)
+
+    if network.tape.behaviours.dpo_asks_for_hidden_states and network.tape.run.trainer != "llamafactory":
+        network.run_layer = keeping_input
+    hidden = decode(network, ids, None)
+    network.run_layer = run_layer
+    return logits_of(network, hidden), hidden_states
+
+
+def _gather(x: Tensor) -> Tensor:
+    """Each label's entry. The backward scatters into zeros."""
+
+    def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
+        return [gradient.tape.gradient(edges[0])]
+
+    return x.tape.apply("log-probabilities of the labels", x.shape[:-1], x.dtype, [x], backward, [x])
+
+
+def _selective_log_softmax(logits: Tensor) -> Tensor:
+    """TRL's selective_log_softmax goes sequence by sequence, and autograd stacks their gradients."""
+    tape, shape, dtype = logits.tape, logits.shape, logits.dtype
+    if tape.behaviours.trl_has_log_probability_kernel:
+        return _gather(logits)
+    row: Shape = shape[1:]
+
+    def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
+        _rows = tape.hold("logits gradient, sequence by sequence", shape, dtype)
+        _terms = [tape.hold("log-sum-exp terms", row, dtype) for _ in range(2 if dtype == "fp32" else 1)]
+        del _terms
+        return [tape.gradient(edges[0])]
+
+    if dtype != "fp32":  # each sequence's log_softmax is saved
+        saved = tape.new("log-probabilities", shape, dtype)
+        return tape.apply("log-probabilities of the labels", shape[:-1], dtype, [logits], backward, [saved])
+    selected = _gather(logits)
+    tape.hold("log-sum-exp terms", row, dtype)
+    sums = tape.apply("log-sum-exp", shape[:-1], dtype, [logits], backward, [logits])
+    return ops.add("log-probabilities of the labels", selected, sums)
+
+
+def _log_metrics(rows: Tensor) -> None:
+    if not rows.tape.behaviours.trl_has_log_probability_kernel:
+        entropy_terms(rows)
+    _log_mean(rows)
+
+
+def _log_mean(rows: Tensor) -> None:
+    """The mean of the chosen logits is logged, from a masked copy of them."""
+    half: int | Dim = blocks_of(rows.shape[:1], 2)
+    rows.tape.hold("chosen logits, copied for their mean", (half, *rows.shape[1:]), rows.dtype)

@@ -1,0 +1,121 @@
+"""Parameters as sharding engines see them: laid end to end in flat buffers, of which each GPU keeps a share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from vramfit.memory.timeline import WINDOWS, Dim, Point, Shape
+from vramfit.models.modules import Module
+from vramfit.peak_model.dims import blocks_of, largest, total
+from vramfit.peak_model.network import Group, Network, Weights, leaf_of
+from vramfit.peak_model.optimizers import optimizer_step
+from vramfit.peak_model.tape import Storage, Tape, Tensor
+
+LOADING = WINDOWS[0]
+_ANYWHERE = Point(1, 1, 1)
+_SHARD = Module("shard", "shard", "tensor", "other", ())
+
+
+@dataclass(eq=False)
+class Flat:
+    """The tensors of one unit that have one dtype, and are all trained or all frozen."""
+
+    tape: Tape
+    name: str
+    dtype: str
+    shapes: list[Shape] = field(default_factory=list)
+    trained: list[Tensor] = field(default_factory=list)
+
+    @property
+    def elements(self) -> int | Dim:
+        return total(*self.shapes)
+
+    @property
+    def share(self) -> int | Dim:
+        return blocks_of((self.elements,), self.tape.run.gpus)
+
+    @property
+    def largest(self) -> int | Dim:
+        return largest(*self.shapes)
+
+    @property
+    def category(self) -> str:
+        return "adapters" if self.trained and self.tape.run.method != "full" else "weights"
+
+    def whole(self, what: str, category: str = "temporaries", dtype: str | None = None) -> Storage:
+        return self.tape.hold(f"{self.name}, {what}", (self.elements,), dtype or self.dtype, category)
+
+    def shard(self, what: str, category: str = "temporaries", dtype: str | None = None) -> Tensor:
+        return self.tape.new(f"{self.name}, {what}", (self.share,), dtype or self.dtype, category)
+
+    def drop_gradients(self) -> None:
+        for each in self.trained:
+            leaf_of(each).grad = None
+
+
+def tensors_of(weights: Weights) -> list[Tensor]:
+    return weights.parameters() + (weights.frozen.parameters() if weights.frozen else [])
+
+
+def packed_weight(weights: Weights) -> Storage | None:
+    return weights.quantized and max(weights.quantized.parts, key=lambda part: part.kind.bytes_at(_ANYWHERE))
+
+
+def flats_of(tape: Tape, name: str, modules: Iterable[Weights]) -> list[Flat]:
+    flats: dict[tuple[str, bool], Flat] = {}
+
+    def add(shape: Shape, dtype: str, trained: Tensor | None) -> None:
+        what = "weights" if not trained or tape.run.method == "full" else "adapters"
+        flat = flats.setdefault((dtype, bool(trained)), Flat(tape, f"{name} {what}", dtype))
+        flat.shapes.append(shape)
+        flat.trained += [trained] if trained else []
+
+    for weights in modules:
+        for each in tensors_of(weights):
+            add(each.shape, each.dtype, each if each.node else None)
+        if packed := packed_weight(weights):
+            add(packed.kind.shape, packed.kind.dtype, None)
+    return list(flats.values())
+
+
+def hold_unsharded_parts(network: Network, group: Group) -> list[Storage]:
+    """A quantized weight's scales are no parameters, so every GPU keeps all of them."""
+    parts = [
+        part
+        for weights in group.modules.values()
+        if weights.quantized
+        for part in weights.quantized.parts
+        if part is not packed_weight(weights)
+    ]
+    if group is network.before:
+        parts += network.buffers
+    return [Storage(network.tape.recorder, part.kind) for part in parts]
+
+
+def compute_in(network: Network, dtype: str) -> None:
+    """The layers then see every parameter in that dtype, norms and adapters too."""
+    for weights, _ in network.counted():
+        for each in tensors_of(weights):
+            each.dtype = dtype
+
+
+def update_shards(network: Network, shards: dict[Group, list[Tensor]], *, on_host: bool) -> list[Storage]:
+    """The optimizer's step over shards, each of which carries its gradient. Returns the optimizer's state."""
+    tape = network.tape
+
+    def group_of(group: Group) -> Group:
+        modules = {str(index): Weights(_SHARD, weight=each) for index, each in enumerate(shards.get(group, ()))}
+        return Group(group.layers, modules)
+
+    sharded = replace(
+        network,
+        before=group_of(network.before),
+        layers=[group_of(layer) for layer in network.layers],
+        after=group_of(network.after),
+        unused=[],
+    )
+    if not on_host:
+        return optimizer_step(sharded)
+    # On the CPU, AdamW has neither bitsandbytes' kernels nor a temporary for a whole group.
+    optimizer = "adamw_torch_fused" if "adamw" in tape.run.optimizer else tape.run.optimizer
+    with tape.changed(place="host", run=replace(tape.run, optimizer=optimizer)):
+        return optimizer_step(sharded)
