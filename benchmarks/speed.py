@@ -1,6 +1,6 @@
 """Whole commands, timed against importing the libraries that any such tool needs.
 
-    python -m benchmarks.speed [--rounds N] [--rows N]
+    python -m benchmarks.speed [--rounds N] [--rows N] [--only TEXT] [--trainer-files] [--cpu-time]
 
 The commands take turns, so that a change in the machine's load touches them all alike. Exits 1 if a bar is missed.
 """
@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 import vramfit
+from benchmarks.trainer_files import FOLDER, launch_words, training_files
 from vramfit.units import MIB
 
 BASELINE = ["-c", "import typer, rich.table, marshmallow_dataclass"]
@@ -30,6 +31,14 @@ COMMANDS = {
     "explain, Llama 3.1 70B on an H100": ("explain meta-llama/Llama-3.1-70B --gpu H100", 2.5),
     "plan, Gemma 2B in 8 GiB": ("google/gemma_2b --test-set-gpu-mem-capacity 8GiB", 5),
     "plan, Llama 3.1 70B on an H100": ("meta-llama/Llama-3.1-70B --gpu H100", 5),
+}
+_EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+CHECK_BAR = 5
+CHECKS = {
+    "check, a TRL file that fits, with its limits": ("trl.yaml", "--gpu H100"),
+    "check, the same on a T4, with fixes": ("trl.yaml", "--gpu T4"),
+    "check, an Axolotl file that needs several changes": ("axolotl.yaml", "--gpu 4080"),
+    "check, LLaMA-Factory under ZeRO-2, with fixes": ("llamafactory.yaml", "--gpu L4 --gpus 4"),
 }
 _CHOICES = {
     "model": [
@@ -58,13 +67,13 @@ def write_varied_rows(path: Path, count: int) -> None:
             writer.writerow(row | {"lora_r": ""} if row["method"] == "full" else row)
 
 
-def run_once(arguments: list[str]) -> tuple[float, int]:
+def run_once(arguments: list[str], cpu_time: bool = False) -> tuple[float, int]:
     """Seconds, and the most memory that any one of its processes held."""
     with tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
         process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
+        seconds = usage.ru_utime + usage.ru_stime if cpu_time else time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         errors.seek(0)
         said = errors.read().decode()
@@ -77,9 +86,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9, help="runs of each quick command; batch gets a third as many")
     parser.add_argument("--rows", type=int, default=BATCH_ROWS, help="rows for batch; 0 leaves it out")
+    parser.add_argument("--only", default="", help="time only the commands whose name holds this")
+    parser.add_argument("--trainer-files", action="store_true", help="also check each of the trainers' own examples")
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a busy machine")
     options = parser.parse_args()
 
     commands = {name: (["-m", "vramfit", *words.split()], bar) for name, (words, bar) in COMMANDS.items()}
+    checks = {name: [str(_EXAMPLES / file), *words.split()] for name, (file, words) in CHECKS.items()}
+    if options.trainer_files:
+        checks |= {
+            f"check, {path.name}": [str(path), "--gpu", "L4", *launch_words(path)] for path in training_files(FOLDER)
+        }
+    commands |= {name: (["-m", "vramfit", "check", *words], CHECK_BAR) for name, words in checks.items()}
+    commands = {name: command for name, command in commands.items() if options.only in name}
     # As pip does on installing a wheel; a checkout has no bytecode where PYTHONDONTWRITEBYTECODE is set.
     compileall.compile_dir(Path(vramfit.__file__).parent, quiet=1)
     for arguments in (BASELINE, *(arguments for arguments, _ in commands.values())):
@@ -88,15 +107,15 @@ def main() -> int:
     runs: dict[str, list[tuple[float, int]]] = {}
     with tempfile.TemporaryDirectory() as folder:
         batch, rows = f"batch, {options.rows:,} varied rows", Path(folder, "rows.csv")
-        if options.rows:
+        if options.rows and options.only in batch:
             write_varied_rows(rows, options.rows)
             bar = BATCH_BAR * options.rows / BATCH_ROWS
             commands[batch] = ["-m", "vramfit", "batch", str(rows), "--format", "json"], bar
         for round in range(options.rounds):
             for name, (arguments, _) in commands.items():
                 if name != batch or round % 3 == 0:
-                    baselines.append(run_once(BASELINE)[0])
-                    runs.setdefault(name, []).append(run_once(arguments))
+                    baselines.append(run_once(BASELINE, options.cpu_time)[0])
+                    runs.setdefault(name, []).append(run_once(arguments, options.cpu_time))
 
     baseline = statistics.median(baselines)
     print(f"Baseline: {baseline * 1000:.0f} ms. Medians; Python {sys.version.split()[0]}, {os.cpu_count()} cores.\n")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "plan": "Rank the configurations that fit. `vramfit MODEL` is short for this.",
     "explain": "One configuration: every peak, what fills the highest, the verdict.",
+    "check": "The verdict for a TRL, Axolotl or LLaMA-Factory file, with fixes.",
     "batch": "One estimate for each row of a CSV or JSON Lines file.",
     "parallel": "Search data, tensor, pipeline and sharding layouts for a cluster.",
     "offload": "Plan full fine-tuning with states in host RAM.",

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vramfit.cli.answer import EMIT, options_to_emit, print_emitted
 from vramfit.cli.command import DOES_NOT_FIT, DONE, FORMAT, HTML, MODEL, SET, Call, Command
 from vramfit.run.options import RANKING_OPTIONS, RUN_OPTIONS, Option
 
@@ -25,7 +26,7 @@ def plan(call: Call) -> int:
     from vramfit.report.streams import note
     from vramfit.search import sweep
 
-    given, ranking = call.options(sweep=True), call.options(RANKING_OPTIONS)
+    given, ranking = options_to_emit(call, call.options(sweep=True)), call.options(RANKING_OPTIONS)
     output, page = call.format, call.value(HTML)
     found = sweep.plan(call.model(), given, ranking)
     first = found.configs[0] if found.configs else found.nearest_miss
@@ -45,7 +46,11 @@ def plan(call: Call) -> int:
         from vramfit.report.html import write_plan_page
 
         write_plan_page(page, found, sweep.heat_map(found), notes=notes)
-    if output == "table":
+    if call.value(EMIT) and found.configs:
+        print_emitted(call, found.configs[0], given)
+    elif call.value(EMIT) and found.nearest_miss:
+        note(f"Nothing fits. {wording.nothing_fits(found.nearest_miss)}")
+    elif output == "table":
         from vramfit.report.plan import print_plan
 
         print_plan(found, notes, sort=ranking.get("sort", "utilization"), named_targets="lora_targets" in given)
@@ -64,7 +69,7 @@ def plan(call: Call) -> int:
 COMMAND = Command(
     plan,
     MODEL,
-    (*map(_as_list, RUN_OPTIONS.values()), SET, *RANKING_OPTIONS.values(), FORMAT, HTML),
+    (*map(_as_list, RUN_OPTIONS.values()), SET, *RANKING_OPTIONS.values(), FORMAT, HTML, EMIT),
     examples=(
         "vramfit google/gemma_2b --gpu T4",
         "vramfit meta-llama/Llama-3.1-8B --gpu 4090 -r 16,64 -s 2048,4096 --sort tokens",

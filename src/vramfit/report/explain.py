@@ -1,12 +1,13 @@
 """One estimate in a terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from vramfit.memory.moments import course, live_at_peak
-from vramfit.report import chart, wording
+from vramfit.report import advice, chart, wording
+from vramfit.report.advice import Findings
 from vramfit.report.settings import assumptions
 from vramfit.report.terminal import VERDICT_STYLES, bar, columns, heading, show, text, width
 from vramfit.result import Estimate
@@ -65,9 +66,13 @@ def step_chart(estimate: Estimate) -> list[RenderableType]:
     return [heading("Memory over one step", chart.legend(moments, estimate.capacity_bytes)), *lines]
 
 
-def footing(lines: Iterable[tuple[str, str]], notes: Iterable[str] = ()) -> RenderableType:
-    """Titled lines in a quiet style, then notes that must be seen."""
+def footing(
+    lines: Iterable[tuple[str, str]], notes: Iterable[str] = (), answers: Iterable[tuple[str, str]] = ()
+) -> RenderableType:
+    """Titled `answers`, then titled `lines` in a quiet style, then notes that must be seen."""
     table = columns("left", "wrap")
+    for name, words in answers:
+        table.add_row(Text(name, "bold"), text(words))
     for name, words in lines:
         table.add_row(Text(name, "dim"), text(words, "dim"))
     for words in notes:
@@ -75,17 +80,40 @@ def footing(lines: Iterable[tuple[str, str]], notes: Iterable[str] = ()) -> Rend
     return table
 
 
-def verdict(estimate: Estimate, notes: Sequence[str] = ()) -> list[RenderableType]:
+def verdict(estimate: Estimate, findings: Findings) -> list[RenderableType]:
     """The verdict, with the settings that it holds for and the estimate's warnings."""
-    headline, numbers = wording.verdict(estimate)
+    headline, numbers = advice.verdict(estimate, findings)
     elsewhere = [("Also needs", words + ".") for words in [wording.elsewhere(estimate)] if words]
+    # A file's own settings have a table.
+    assumed = assumptions(estimate)[bool(findings.settings) :]
+    limits = [] if findings.advice.searched else advice.outlook(estimate, findings.advice)
     return [
         Text.assemble((headline, f"bold {VERDICT_STYLES[estimate.verdict]}"), " ", text(numbers)),
-        footing([*assumptions(estimate), *elsewhere], [*estimate.warnings, *notes]),
+        footing([*assumed, *elsewhere], [*estimate.warnings, *findings.notes], limits),
     ]
 
 
-def print_estimate(estimate: Estimate, notes: Sequence[str] = ()) -> None:
-    """The verdict comes last, where the eye rests when the output has scrolled."""
-    sections = (peaks(estimate), live_tensors(estimate), step_chart(estimate), verdict(estimate, notes))
+def _fixes(estimate: Estimate, findings: Findings) -> list[RenderableType]:
+    table = columns("right", "wrap")
+    for number, fix in enumerate(findings.advice.fixes, 1):
+        mark = Text("  alters the result" if fix.alters_result else "", "yellow")
+        summary = Text.assemble(text(fix.summary, "bold"), text(f"  {advice.fix_outcome(fix)}", "green"), mark)
+        lines = advice.fix_lines(fix, estimate.run.trainer, bool(findings.settings))
+        table.add_row(str(number), Text("\n").join([summary, *(text(line, "cyan") for line in lines)]))
+    parts: list[RenderableType] = [table if findings.advice.fixes else f"  {advice.NO_FIX}"]
+    if rest := advice.outlook(estimate, findings.advice):
+        parts += ["", footing(rest)]
+    return [heading("Fixes", "each with its new peak" if findings.advice.fixes else ""), *parts]
+
+
+def conclusion(estimate: Estimate, findings: Findings) -> list[list[RenderableType]]:
+    """These come last, where the eye rests when the output has scrolled."""
+    sections = [verdict(estimate, findings)]
+    if findings.diagnosis:
+        sections.append([heading("The pasted error"), footing((), (), advice.diagnosis_lines(findings.diagnosis))])
+    return [*sections, _fixes(estimate, findings)] if findings.advice.searched else sections
+
+
+def print_estimate(estimate: Estimate, findings: Findings) -> None:
+    sections = (peaks(estimate), live_tensors(estimate), step_chart(estimate), *conclusion(estimate, findings))
     show(*title(estimate), *(part for section in sections for part in ("", *section)))

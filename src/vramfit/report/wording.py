@@ -80,13 +80,18 @@ def loading_fails(estimate: Estimate) -> bool:
     return estimate.capacity_bytes is not None and estimate.peaks[LOADING] > estimate.capacity_bytes
 
 
+def peak_of_capacity(estimate: Estimate) -> str:
+    peak, free = format_bytes(estimate.peak_bytes), format_bytes(estimate.capacity_bytes or 0)
+    return f"The peak is {peak} of {free} ({percent(estimate.utilization or 0)}), in {estimate.peak_name}."
+
+
 def verdict(estimate: Estimate) -> tuple[str, str]:
     """A headline, and the numbers behind it."""
     peak, capacity = format_bytes(estimate.peak_bytes), estimate.capacity_bytes
     if capacity is None:
         return "No verdict.", f"The peak is {peak}, in {estimate.peak_name}. To compare it, add --gpu NAME."
     free, headroom = format_bytes(capacity), f"{100 * estimate.run.headroom:g}%"
-    where = f"The peak is {peak} of {free} ({percent(estimate.peak_bytes / capacity)}), in {estimate.peak_name}."
+    where = peak_of_capacity(estimate)
     if estimate.verdict == "fits":
         return "Fits.", where
     if estimate.verdict == "tight":

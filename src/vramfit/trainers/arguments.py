@@ -27,7 +27,7 @@ _SMALLER_THAN = {
     **dict.fromkeys(("rmsprop", "adagrad"), "adamw_torch"),
     **dict.fromkeys(("paged_lion_32bit", "paged_lion_8bit"), "paged_adamw_32bit"),
 }
-_NAMES = {
+ARGUMENT_NAMES = {
     "batch_size": "per_device_train_batch_size",
     "grad_accum": "gradient_accumulation_steps",
     "eval_batch_size": "per_device_eval_batch_size",
@@ -37,6 +37,7 @@ _NAMES = {
 
 def read_optimizer(reading: Reading, keys: Keys, key: str) -> None:
     if not keys.has(key):
+        reading.leave("optimizer", key)
         return
     name = keys.text(key)
     try:
@@ -58,6 +59,14 @@ def read_attention(reading: Reading, keys: Keys, key: str, name: str) -> None:
     elif name:
         reading.take("attention", keys, key, "sdpa_efficient")
         reading.errs(key, LOW, f"selects {name[:80]}, estimated as PyTorch's memory-efficient kernel")
+    else:
+        reading.leave("attention", key)
+
+
+def note_joined_rows(reading: Reading, key: str) -> None:
+    rows = max(reading.known("batch_size"), reading.known("eval_batch_size", 1))
+    if rows > 1 and reading.known("attention") != "flash_attention_2":
+        reading.errs(key, LOW, "joins a batch into one row, whose mask grows with its square without FlashAttention")
 
 
 def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str]:
@@ -71,9 +80,9 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str
 
 def read_arguments(reading: Reading, keys: Keys, *, evaluates_at_end: bool = False) -> None:
     for name, default in (("batch_size", 8), ("grad_accum", 1)):
-        reading.take(name, keys, _NAMES[name], keys.integer(_NAMES[name], default))
+        reading.take(name, keys, ARGUMENT_NAMES[name], keys.integer(ARGUMENT_NAMES[name], default))
     read_optimizer(reading, keys, "optim")
-    strategy, size = keys.first("eval_strategy", "evaluation_strategy"), _NAMES["eval_batch_size"]
+    strategy, size = keys.first("eval_strategy", "evaluation_strategy"), ARGUMENT_NAMES["eval_batch_size"]
     evaluates = keys.choice(strategy, {"no": False, "steps": True, "epoch": True}, "no")
     if evaluates or evaluates_at_end or keys.boolean("eval_on_start"):
         reading.take("eval_batch_size", keys, size, keys.integer(size, 8))
@@ -83,7 +92,7 @@ def read_arguments(reading: Reading, keys: Keys, *, evaluates_at_end: bool = Fal
 
 
 def write_arguments(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    edits = renamed(options, _NAMES)
+    edits = renamed(options, ARGUMENT_NAMES)
     strategy = keys.get(keys.first("eval_strategy", "evaluation_strategy"))
     if "eval_batch_size" in options and strategy in (None, "no") and not keys.is_on("do_eval"):
         edits["eval_strategy"] = "epoch"
@@ -95,6 +104,12 @@ def write_arguments(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
 def write_mixed_precision(autocast: str, keys: Keys) -> dict[str, bool]:
     fp16 = {"fp16": autocast == "fp16"} if autocast == "fp16" or keys.has("fp16") else {}
     return {"bf16": autocast == "bf16"} | fp16
+
+
+def write_liger(options: Mapping[str, Any], keys: Keys, key: str) -> dict[str, bool]:
+    """For a trainer with one switch for all of Liger."""
+    wanted = options.get("liger", options["loss"] == "liger" if "loss" in options else keys.is_on(key))
+    return {key: wanted} if wanted != keys.is_on(key) else {}
 
 
 def write_quantization(options: Mapping[str, Any], keys: Keys) -> dict[str, bool]:

@@ -77,12 +77,16 @@ _UNMODELLED: Unmodelled = {
 _DEGREES = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree", "dp_replicate_size")
 
 
-def _read_task(reading: Reading, keys: Keys) -> None:
+def refuse_task(keys: Keys) -> None:
     for key in ("reward_model", "process_reward_model"):
         if keys.boolean(key):
             raise unsupported_task(keys, key, "reward model")
     if (task := keys.text("rl")) not in ("", "dpo", "ipo"):
         raise unsupported_task(keys, "rl", task[:80].upper())
+
+
+def _read_task(reading: Reading, keys: Keys) -> None:
+    task = keys.text("rl")
     reading.take("task", keys, "rl", "dpo" if task else "sft")
     if task and keys.boolean("precompute_ref_log_probs"):
         reading.take("dpo_reference", keys, "precompute_ref_log_probs", "precomputed")
@@ -136,8 +140,14 @@ def _read_lora(reading: Reading, keys: Keys) -> None:
     read_saved_modules(reading, keys, "lora_modules_to_save", keys.names("lora_modules_to_save"))
     if not keys.boolean("peft_autocast_adapter_dtype", True):
         reading.take("adapter_dtype", keys, "peft_autocast_adapter_dtype", reading.options["dtype"])
-    # check_auto_enable_lora_kernels
+
+
+def finish(keys: Keys, reading: Reading) -> None:
+    """check_auto_enable_lora_kernels"""
+    if reading.options["method"] == "full":
+        return
     prevented = any(map(keys.is_on, ("rl", "load_in_8bit", "trust_remote_code"))) or any(map(keys.has, _KERNELS))
+    prevented |= reading.known("strategy") == "fsdp" and reading.known("gpus", 1) > 1
     if on := [key for key in _KERNELS if keys.is_on(key)]:
         reading.errs(on[0], HIGH, "fuses the adapters into their layers")
     elif not prevented:
@@ -147,7 +157,9 @@ def _read_lora(reading: Reading, keys: Keys) -> None:
 def _read_batches(reading: Reading, keys: Keys) -> None:
     for name, default in (("sequence_len", 512), ("batch_size", 1), ("grad_accum", 1)):
         reading.take(name, keys, _NAMES[name], keys.integer(_NAMES[name], default))
-    if keys.has("batch_size") and not keys.has("gradient_accumulation_steps"):
+    if keys.has("batch_size") and keys.has("gradient_accumulation_steps"):
+        raise keys.refuse("batch_size", "Axolotl refuses that beside gradient_accumulation_steps. Keep one.")
+    if keys.has("batch_size"):
         steps = (keys.integer("batch_size") or 0) // reading.options["batch_size"]
         reading.take("grad_accum", keys, "batch_size", steps or 1)
     schedule = keys.get(keys.first("evals_per_epoch", "eval_steps", "eval_strategy", "evaluation_strategy"))
@@ -164,8 +176,9 @@ def _read_checkpointing(reading: Reading, keys: Keys) -> None:
     if offloads:
         reading.errs(key, HIGH, "also moves saved activations off the card")
     mode: str | bool = offloads or keys.boolean(key) or keys.is_on("activation_offloading")
-    if mode and (keys.has(f"{key}_kwargs") or keys.has("unfrozen_parameters")):
-        mode = "reentrant" if keys.get(f"{key}_kwargs.use_reentrant") else "nonreentrant"
+    if mode:  # normalize_config
+        usual = not any(map(keys.has, (f"{key}_kwargs", "unfrozen_parameters", "rl")))
+        mode = "reentrant" if usual or keys.is_on(f"{key}_kwargs.use_reentrant") else "nonreentrant"
     reading.take("checkpointing", keys, key, mode)
 
 
@@ -175,27 +188,34 @@ def _read_attention(reading: Reading, keys: Keys) -> None:
         raise keys.refuse(older[0], "Axolotl refuses that beside attn_implementation. Keep one.")
     key = older[0] if older else "attn_implementation"
     arguments.read_attention(reading, keys, key, _OLDER_ATTENTION.get(key) or keys.text(key))
-    if keys.boolean("sample_packing") and reading.options.get("attention") == "flash_attention_2":
-        # Samples are told apart by their positions, and every batch is padded to the full length.
-        if keys.boolean("pad_to_sequence_len", True):
-            reading.take("padded", keys, "sample_packing", False)
+    packed, flash = keys.boolean("sample_packing"), reading.options.get("attention") == "flash_attention_2"
+    # Samples are told apart by their positions, and every batch is padded to the full length.
+    if packed and flash and keys.boolean("pad_to_sequence_len", True):
+        reading.take("padded", keys, "sample_packing", False)
+    elif packed:
+        arguments.note_joined_rows(reading, "sample_packing")
 
 
 def _read_plugins(reading: Reading, keys: Keys) -> None:
     plugins = [name.rpartition(".")[2] for name in keys.names("plugins")]
     sft = reading.options["task"] == "sft"
+    reading.leave("loss", "plugins")
     if "LigerPlugin" not in plugins:
         reading.note_idle(keys, (_LIGER_LOSS, *_LIGER_LAYERS), "without LigerPlugin in plugins")
     else:
-        if sft and keys.boolean(_LIGER_LOSS):
-            reading.take("loss", keys, _LIGER_LOSS, "liger")
-        if on := [key for key in (*_LIGER_LAYERS, "liger_cross_entropy") if keys.is_on(key)]:
+        reading.take("loss", keys, _LIGER_LOSS, "liger" if sft and keys.boolean(_LIGER_LOSS) else "full")
+        glu = keys.first("liger_glu_activation", "liger_swiglu")
+        reading.take("liger", keys, glu, whole := all(map(keys.boolean, ("liger_rope", "liger_rms_norm", glu))))
+        if on := [key for key in (*(() if whole else _LIGER_LAYERS), "liger_cross_entropy") if keys.is_on(key)]:
             reading.errs(on[0], HIGH, "fuses part of the model")
     if "CutCrossEntropyPlugin" not in plugins:
         reading.note_idle(keys, ("cut_cross_entropy",), "without CutCrossEntropyPlugin in plugins")
     elif sft and keys.boolean("cut_cross_entropy", True):
         reading.take("loss", keys, "plugins", "liger")
-        reading.errs("CutCrossEntropyPlugin", HIGH, "holds no logits, and is estimated as Liger's loss, which holds a few")
+        reading.options.setdefault("liger", False)
+        reading.errs(
+            "CutCrossEntropyPlugin", HIGH, "holds no logits, and is estimated as Liger's loss, which holds a few"
+        )
     for plugin in plugins[:20]:
         if plugin not in ("LigerPlugin", "CutCrossEntropyPlugin"):
             reading.errs("plugins", LOW, f"holds {plugin[:80]}, which can change anything")
@@ -254,22 +274,47 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
         if isinstance(options["checkpointing"], str):
             edits["gradient_checkpointing_kwargs.use_reentrant"] = options["checkpointing"] == "reentrant"
     if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
-        edits |= {"attn_implementation": options["attention"]} | {key: False for key in _OLDER_ATTENTION if keys.is_on(key)}
+        edits |= {"attn_implementation": options["attention"]} | {
+            key: False for key in _OLDER_ATTENTION if keys.is_on(key)
+        }
+    plugins = keys.names("plugins")
+    if (options.get("loss") == "liger" or options.get("liger")) and not any("LigerPlugin" in each for each in plugins):
+        edits["plugins"] = [*plugins, LIGER_PLUGIN]
+    if options.get("liger"):
+        edits |= dict.fromkeys(("liger_rope", "liger_rms_norm", "liger_glu_activation"), True)
     if options.get("loss") == "liger":
-        if not any(name.endswith("LigerPlugin") for name in keys.names("plugins")):
-            edits["plugins"] = [*keys.names("plugins"), LIGER_PLUGIN]
         # Axolotl allows one replacement for the loss.
-        edits |= {_LIGER_LOSS: True} | {key: False for key in ("chunked_cross_entropy", "liger_cross_entropy") if keys.is_on(key)}
+        edits |= {_LIGER_LOSS: True} | {
+            key: False for key in ("chunked_cross_entropy", "liger_cross_entropy") if keys.is_on(key)
+        }
     if options.get("task") == "dpo" and not keys.has("rl"):
         edits["rl"] = "dpo"
+    elif options.get("task") == "sft":
+        edits["rl"] = None
     if options.get("dpo_reference") == "precomputed":
         edits["precompute_ref_log_probs"] = True
+    elif options.get("dpo_reference") == "model" and edits.get("adapter", keys.get("adapter")):
+        edits["rl_adapter_ref_model"] = True
     return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
 
 
 def _boilerplate(run: Run) -> dict[str, Any]:
     kind = "chat_template.default" if run.task == "dpo" else "chat_template"
-    return {"learning_rate": 2e-5 if run.method == "full" else 2e-4, "datasets": [{"path": "YOUR_DATASET", "type": kind}]}
+    return {
+        "learning_rate": 2e-5 if run.method == "full" else 2e-4,
+        "datasets": [{"path": "YOUR_DATASET", "type": kind}],
+    }
 
 
-AXOLOTL = Trainer("axolotl", "Axolotl", "pydantic", "base_model", read, write, _boilerplate, lambda _: "axolotl train")
+AXOLOTL = Trainer(
+    "axolotl",
+    "Axolotl",
+    "pydantic",
+    "base_model",
+    read,
+    write,
+    refuse_task,
+    finish,
+    _boilerplate,
+    lambda _: "axolotl train",
+)

@@ -165,13 +165,14 @@ def _syntax_error(path: Path, text: str, error: Any) -> VramfitError:
 
 
 def parse_document(path: Path, text: str, newline: str = "\n") -> Document:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     is_json = _is_json(path, text)
     # JSON is YAML but for its tabs, and a space in each one's place keeps every position.
     events = iter(YAML(typ="safe", pure=True).parse(text.replace("\t", " ") if is_json else text))
     builder = _Builder(path, events, is_json)
-    roots = []
+    roots: list[Node] = []
     try:
         for event in events:
             if type(event).__name__ == "DocumentStartEvent":

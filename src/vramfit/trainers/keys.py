@@ -55,6 +55,12 @@ class Keys:
     def is_null(self, key: str) -> bool:
         return self.get(key, _ABSENT) is None
 
+    def is_written(self, key: str) -> bool:
+        """In the document itself: not put there for a flag or a fix."""
+        unedited = Keys(self.document, self.document.root.value, self.conversion)
+        value = self.get(key, _ABSENT)
+        return value is not _ABSENT and (not unedited.values or unedited.get(self.prefix + key, _ABSENT) == value)
+
     def is_on(self, key: str) -> bool:
         """Set to something, of whatever type, that is not a way of saying off."""
         value = self.get(key)

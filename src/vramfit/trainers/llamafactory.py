@@ -51,9 +51,13 @@ def _names(keys: Keys, key: str, default: str = "") -> list[str]:
     return [name.strip() for name in keys.text(key, default).split(",") if name.strip()]
 
 
-def _read_task(reading: Reading, keys: Keys) -> None:
+def refuse_task(keys: Keys) -> None:
     if (stage := keys.text("stage", "sft")) not in ("pt", "sft", "dpo"):
         raise unsupported_task(keys, "stage", stage[:80].upper())
+
+
+def _read_task(reading: Reading, keys: Keys) -> None:
+    stage = keys.text("stage", "sft")
     reading.take("task", keys, "stage", "dpo" if stage == "dpo" else "sft")
     if stage != "dpo":
         return
@@ -143,12 +147,13 @@ def _read_kernels(reading: Reading, keys: Keys) -> None:
     attention, spec = keys.choice("flash_attn", _ATTENTION, "auto"), reading.model.spec
     if not attention and spec and spec.model_type == "gemma2":
         attention = "eager"
-        reading.warnings.append("Gemma 2 runs eager attention unless flash-attn is installed; then set flash_attn: fa2.")
+        reading.warnings.append(
+            "Gemma 2 runs eager attention unless flash-attn is installed; then set flash_attn: fa2."
+        )
     arguments.read_attention(reading, keys, "flash_attn", attention)
+    reading.leave("loss", "enable_liger_kernel")
     if keys.boolean("enable_liger_kernel"):
-        if reading.options["task"] == "sft":
-            reading.take("loss", keys, "enable_liger_kernel", "liger")
-        reading.errs("enable_liger_kernel", HIGH, "also fuses norms, rotary embeddings and activations")
+        reading.take("liger", keys, "enable_liger_kernel", True)
 
 
 def read(keys: Keys, reading: Reading) -> None:
@@ -163,6 +168,15 @@ def read(keys: Keys, reading: Reading) -> None:
     reading.note_unmodelled(keys, _UNMODELLED)
     known = known_keys("training_arguments") | known_keys("llamafactory")
     note_unknown(reading, keys, known, "not among LLaMA-Factory's keys, so it will refuse the file.")
+
+
+def finish(keys: Keys, reading: Reading) -> None:
+    if tuple(map(reading.known, ("strategy", "method", "autocast"))) == ("zero3", "full", "bf16"):
+        # init_adapter leaves the master weights to DeepSpeed.
+        reading.take("dtype", keys, "bf16", "bf16")
+    by_own_launcher = reading.known("gpus", 1) > 1 or keys.is_on("deepspeed")
+    if by_own_launcher and "gpus" not in reading.origins and reading.known("platform", "linux") == "linux":
+        reading.take("expandable_segments", keys, "OPTIM_TORCH", True)
 
 
 def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
@@ -189,9 +203,9 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
         edits["disable_gradient_checkpointing"] = not options["checkpointing"]
         if isinstance(options["checkpointing"], str):
             edits["use_reentrant_gc"] = options["checkpointing"] == "reentrant"
-    edits |= {"flash_attn": key for key, name in _ATTENTION.items() if name == options.get("attention")}
-    if options.get("loss") == "liger" or ("loss" in options and keys.has("enable_liger_kernel")):
-        edits["enable_liger_kernel"] = options["loss"] == "liger"
+    if word := {name: word for word, name in _ATTENTION.items()}.get(options.get("attention", "unchanged")):
+        edits["flash_attn"] = word
+    edits |= arguments.write_liger(options, keys, "enable_liger_kernel")
     return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
 
 
@@ -200,5 +214,14 @@ def _boilerplate(run: Run) -> dict[str, Any]:
 
 
 LLAMAFACTORY = Trainer(
-    "llamafactory", "LLaMA-Factory", "none", "model_name_or_path", read, write, _boilerplate, lambda _: "llamafactory-cli train"
+    "llamafactory",
+    "LLaMA-Factory",
+    "none",
+    "model_name_or_path",
+    read,
+    write,
+    refuse_task,
+    finish,
+    _boilerplate,
+    lambda _: "llamafactory-cli train",
 )

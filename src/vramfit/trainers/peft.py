@@ -30,11 +30,14 @@ _UNMODELLED: Unmodelled = {
 }
 
 
-def read(keys: Keys, reading: Reading) -> None:
+def refuse_task(keys: Keys) -> None:
     if keys.text("peft_type", "LORA") != "LORA":
         raise keys.refuse("peft_type", "vramfit models only LORA adapters.")
     if keys.text("task_type", "CAUSAL_LM") != "CAUSAL_LM":
         raise unsupported_task(keys, "task_type", keys.text("task_type")[:80])
+
+
+def read(keys: Keys, reading: Reading) -> None:
     reading.take("method", keys, "peft_type", "lora")
     reading.take("lora_r", keys, "r", keys.integer("r", 8))
     reading.take("lora_dropout", keys, "lora_dropout", keys.number("lora_dropout"))
@@ -54,4 +57,4 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
     return renamed(options, _NAMES)
 
 
-PEFT = Trainer("peft", "peft", "none", "base_model_name_or_path", read, write)
+PEFT = Trainer("peft", "peft", "none", "base_model_name_or_path", read, write, refuse_task)

@@ -39,8 +39,11 @@ class Reading:
             self.options[name] = RUN_OPTIONS[name].parse(value)
         except ValueError as error:
             raise keys.refuse(key, str(error)) from None
-        written = keys.has(key) or keys.is_null(key)
-        self.origins[name] = Origin(keys.prefix + key, keys.place(key) if written else None)
+        self.origins[name] = Origin(keys.prefix + key, keys.place(key) if keys.is_written(key) else None)
+
+    def leave(self, name: str, key: str) -> None:
+        """The key is unset, and its default is the estimator's own."""
+        self.origins[name] = Origin(key, None)
 
     def known(self, name: str, default: Any = None) -> Any:
         """An option's value so far, a flag's included."""
@@ -71,6 +74,10 @@ class Trainer:
     read: Callable[[Keys, Reading], None]
     # The keys that give these options their values, in the file as it stands. Others are left out.
     write: Callable[[Mapping[str, Any], Keys, Behaviours], dict[str, Any]]
+    # Asked before the model is looked up, so that a GRPO file is refused as one whatever its model.
+    refuse_task: Callable[[Keys], None]
+    # The habits that depend on the number of GPUs or the strategy, which are read after the rest.
+    finish: Callable[[Keys, Reading], None] = lambda *_: None
     # What a new file needs besides, and the command that runs it.
     boilerplate: Callable[[Run], dict[str, Any]] = lambda _: {}
     command: Callable[[Run], str] = lambda _: ""

@@ -61,3 +61,8 @@ def as_yaml_lines(values: Mapping[str, object], indent: str = "") -> list[str]:
         else:
             lines.append(f"{indent}{as_yaml(key)}: {as_yaml(value)}")
     return lines
+
+
+def as_comment(text: str) -> str:
+    """One line, in YAML or Python, whatever the text holds."""
+    return "# " + "".join(each if each.isprintable() else _escaped(each) for each in text)

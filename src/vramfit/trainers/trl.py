@@ -6,6 +6,7 @@ from typing import Any
 
 from vramfit.run.behaviours import Behaviours
 from vramfit.run.options import Run
+from vramfit.run.resolve import SHARDS_WEIGHTS
 from vramfit.trainers import arguments
 from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed
 from vramfit.trainers.arguments import TORCH_DTYPES
@@ -30,6 +31,7 @@ _OTHER_TASKS = {
     "online": ("reward_model_name_or_path", "judge", "max_new_tokens"),
 }
 _DPO_SIGNS = ("beta", "ref_model", "ref_model_name_or_path", "max_prompt_length")
+_STORAGE = "bnb_4bit_quant_storage"
 _SFT_LOSSES = ("nll", "chunked_nll", "dft")
 _LAUNCHER_KEYS = frozenset(("env", "accelerate_config", "config_file", "num_processes", "nproc_per_node"))
 _UNMODELLED: Unmodelled = {
@@ -38,6 +40,7 @@ _UNMODELLED: Unmodelled = {
     "model_init_kwargs.quantization_config": (HIGH, "quantizes the model"),
     "model_init_kwargs.use_kernels": (HIGH, "swaps in fused kernels"),
     "chat_template_path": (LOW, "can add tokens, and then trains the output head"),
+    "use_liger_loss": (HIGH, "fuses DPO's loss"),
     "sync_ref_model": (LOW, "blends the policy into the reference model"),
     "use_weighting": (LOW, "takes a second softmax over the logits"),
     "generate_during_eval": (LOW, "generates text, with a key-value cache"),
@@ -48,15 +51,23 @@ _CHECKPOINTING_UNMODELLED: Unmodelled = {
 }
 
 
-def _read_task(reading: Reading, keys: Keys) -> None:
+def refuse_task(keys: Keys) -> None:
     for task, signs in _OTHER_TASKS.items():
         if keys.has(key := keys.first(*signs)):
             raise unsupported_task(keys, key, task)
     if keys.text("lora_task_type", "CAUSAL_LM") != "CAUSAL_LM":
         raise unsupported_task(keys, "lora_task_type", keys.text("lora_task_type")[:80])
+
+
+def _dpo_signs(keys: Keys) -> list[str]:
     signs = [key for key in (*_DPO_SIGNS, *sorted(known_keys("trl_dpo") - known_keys("trl_sft"))) if keys.has(key)]
     if keys.has("loss_type") and keys.get("loss_type") not in _SFT_LOSSES:
         signs.append("loss_type")
+    return signs
+
+
+def _read_task(reading: Reading, keys: Keys) -> None:
+    signs = _dpo_signs(keys)
     reading.take("task", keys, signs[0] if signs else "subcommand", "dpo" if signs else "sft")
     if "task" not in reading.flags:
         why = f"{signs[0]} marks it as DPO" if signs else "it is read as SFT, having no DPO key such as beta"
@@ -92,8 +103,8 @@ def _read_dtype(reading: Reading, keys: Keys) -> None:
     default = "auto" if unset and reading.behaviours.loading_follows_checkpoint_dtype else "float32"
     dtype = keys.choice(key, {**_DTYPES, "auto": None}, default)
     if dtype is None:
-        config = reading.model.config or {}
-        dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+        spec, config = reading.model.spec, reading.model.config or {}
+        dtype = spec.checkpoint_dtype if spec else _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
         if dtype is None:
             reading.errs(key, LOW, "leaves the type to the checkpoint, taken as bfloat16 though some are float32")
     reading.take("dtype", keys, key, dtype or "bf16")
@@ -108,7 +119,9 @@ def _read_method(reading: Reading, keys: Keys) -> None:
         raise keys.refuse("load_in_8bit", "load_in_4bit is true too, which TRL refuses. Keep one.")
     if (four or eight) and not peft:
         raise keys.refuse(bits, "quantized weights cannot be trained in full. Add use_peft: true.")
-    reading.take("method", keys, bits if four or eight else "use_peft", "qlora" if four or eight else "lora" if peft else "full")
+    reading.take(
+        "method", keys, bits if four or eight else "use_peft", "qlora" if four or eight else "lora" if peft else "full"
+    )
     if four:
         reading.take("quant", keys, "bnb_4bit_quant_type", keys.text("bnb_4bit_quant_type", "nf4"))
         reading.take("double_quant", keys, "use_bnb_nested_quant", keys.boolean("use_bnb_nested_quant"))
@@ -143,11 +156,8 @@ def _read_checkpointing(reading: Reading, keys: Keys) -> None:
 
 def _read_sft_loss(reading: Reading, keys: Keys) -> None:
     behaviours, kind = reading.behaviours, keys.get("loss_type")
-    if keys.boolean("use_liger_kernel"):
-        if not behaviours.trl_fuses_head:
-            reading.take("loss", keys, "use_liger_kernel", "liger")
-        reading.errs("use_liger_kernel", HIGH, "fuses norms, rotary embeddings and activations")
-    elif kind in ("nll", "dft") and not behaviours.trl_fuses_head:
+    reading.leave("loss", "loss_type")
+    if kind in ("nll", "dft") and not behaviours.trl_fuses_head and not keys.boolean("use_liger_kernel"):
         reading.take("loss", keys, "loss_type", "full")
     if kind == "dft" and not behaviours.trl_fuses_head:
         reading.errs("loss_type", LOW, "is dft, which takes its own softmax over the logits")
@@ -193,14 +203,13 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.take("dpo_reference", keys, "precompute_ref_log_probs", "precomputed")
         if (keys.integer("precompute_ref_batch_size") or 0) > reading.options["batch_size"]:
             reading.errs("precompute_ref_batch_size", LOW, "scores larger batches than training uses")
-    if task == "dpo" and keys.is_on(liger := keys.first("use_liger_kernel", "use_liger_loss")):
-        reading.errs(liger, HIGH, "fuses parts of the model")
+    if keys.boolean("use_liger_kernel"):
+        reading.take("liger", keys, "use_liger_kernel", True)
     packed = keys.boolean("packing") and keys.get("packing_strategy") != "wrapped"
-    if (packed or keys.boolean("padding_free")) and reading.options.get("attention") != "flash_attention_2":
-        if max(reading.options["batch_size"], reading.options.get("eval_batch_size", 1)) > 1:
-            what = "joins a batch into one row, whose attention mask grows with its square without FlashAttention"
-            reading.errs("packing" if packed else "padding_free", LOW, what)
-    if reading.options["sequence_len"] % (keys.get("pad_to_multiple_of") if isinstance(keys.get("pad_to_multiple_of"), int) and keys.get("pad_to_multiple_of") else 1):
+    if packed or keys.boolean("padding_free"):
+        arguments.note_joined_rows(reading, "packing" if packed else "padding_free")
+    multiple = keys.get("pad_to_multiple_of")
+    if isinstance(multiple, int) and reading.options["sequence_len"] % (multiple or 1):
         reading.errs("pad_to_multiple_of", LOW, f"pads batches past {length}")
     for variable in ("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF"):
         if keys.has(variable):
@@ -209,9 +218,15 @@ def read(keys: Keys, reading: Reading) -> None:
     _note_ignored(reading, keys, task)
 
 
+def finish(keys: Keys, reading: Reading) -> None:
+    sharded = reading.known("strategy") in SHARDS_WEIGHTS and keys.boolean("load_in_4bit")
+    if sharded and keys.text(_STORAGE, "uint8") == "uint8":
+        reading.errs(_STORAGE, LOW, "is not a floating-point type, so the 4-bit weights cannot be sharded")
+
+
 def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
     edits: dict[str, Any] = {}
-    task = options.get("task", "dpo" if keys.has(keys.first(*_DPO_SIGNS)) else "sft")
+    task = options.get("task", "dpo" if _dpo_signs(keys) else "sft")
     if "dtype" in options:
         edits[_dtype_key(keys, behaviours)] = TORCH_DTYPES[options["dtype"]]
     if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
@@ -221,6 +236,9 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
     edits |= arguments.write_quantization(options, keys)
     if options.get("quant") in ("nf4", "fp4"):
         edits["bnb_4bit_quant_type"] = options["quant"]
+    if options.get("strategy") in SHARDS_WEIGHTS and edits.get("load_in_4bit", keys.is_on("load_in_4bit")):
+        dtype = edits.get(key := _dtype_key(keys, behaviours), keys.get(key))
+        edits[_STORAGE] = dtype if dtype in _DTYPES else "float32" if dtype is None else "bfloat16"
     edits |= renamed(options, {"double_quant": "use_bnb_nested_quant", **_LORA})
     edits |= renamed(options, {"sequence_len": _length_key(keys, behaviours, task)})
     edits |= arguments.write_arguments(options, keys)
@@ -229,14 +247,15 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
         edits[_checkpointing_key(keys, behaviours)] = bool(mode)
         if isinstance(mode, str):
             edits[_checkpointing_key(keys, behaviours, "_kwargs") + ".use_reentrant"] = mode == "reentrant"
-    if "loss" in options and task == "sft" and not behaviours.trl_fuses_head:
-        if (options["loss"] == "liger") != keys.is_on("use_liger_kernel"):
-            edits["use_liger_kernel"] = options["loss"] == "liger"
-        if behaviours.trl_chunks_loss:
-            edits["loss_type"] = "chunked_nll" if options["loss"] == "chunked" else "nll"
-    if options.get("task") == "dpo" and not keys.has("beta"):
+    edits |= arguments.write_liger(options, keys, "use_liger_kernel")
+    has_choice = task == "sft" and behaviours.trl_chunks_loss and not behaviours.trl_fuses_head
+    if has_choice and options.get("loss") in ("full", "chunked"):
+        edits["loss_type"] = "chunked_nll" if options["loss"] == "chunked" else "nll"
+    if options.get("task") == "dpo" and not _dpo_signs(keys):
         edits["beta"] = 0.1
-    if options.get("dpo_reference") == "precomputed" or ("dpo_reference" in options and keys.has("precompute_ref_log_probs")):
+    if options.get("dpo_reference") == "precomputed" or (
+        "dpo_reference" in options and keys.has("precompute_ref_log_probs")
+    ):
         edits["precompute_ref_log_probs"] = options["dpo_reference"] == "precomputed"
     if options.get("expandable_segments"):
         variable = keys.first("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
@@ -250,5 +269,14 @@ def _boilerplate(run: Run) -> dict[str, Any]:
 
 
 TRL = Trainer(
-    "trl", "TRL", "argparse", "model_name_or_path", read, write, _boilerplate, lambda run: f"trl {run.task} --config"
+    "trl",
+    "TRL",
+    "argparse",
+    "model_name_or_path",
+    read,
+    write,
+    refuse_task,
+    finish,
+    _boilerplate,
+    lambda run: f"trl {run.task} --config",
 )

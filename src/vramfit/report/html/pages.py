@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vramfit.files import write_text
-from vramfit.report import wording
+from vramfit.report import advice, wording
+from vramfit.report.advice import Findings
 from vramfit.report.data import csv_cell
-from vramfit.report.html.markup import Child, Markup, document, table, tag
+from vramfit.report.html.markup import Child, Markup, clipped, document, table, tag
 from vramfit.report.html.step_chart import step_chart, swatch
 from vramfit.report.settings import assumptions
 from vramfit.result import Estimate, Plan
@@ -15,11 +16,13 @@ from vramfit.units import format_bytes
 
 if TYPE_CHECKING:
     from vramfit.search.sweep import Cell
+    from vramfit.trainers.training_file import Setting
 
 # These keep a page under 1 MB.
 _MOST_ROWS = 200
 _MOST_SENTENCES = 30
 _MOST_LENGTHS, _MOST_BATCHES = 64, 32
+_LONGEST_CELL = 200
 _TENSORS_SHOWN = 15
 
 
@@ -32,11 +35,11 @@ def _header(title: str, subtitle: str, verdict: str | None, headline: str, numbe
     return tag("header", tag("h1", title), tag("p", subtitle, class_="quiet"), banner)
 
 
-def _sentences(title: str, sentences: Sequence[str], name: str = "ul") -> Child:
+def _sentences(title: str, sentences: Sequence[str]) -> Child:
     items = [tag("li", each) for each in sentences[:_MOST_SENTENCES]]
     if left_out := len(sentences) - len(items):
         items.append(tag("li", f"And {left_out:,} more."))
-    return _section(title, tag(name, items, id=title.lower())) if items else ""
+    return _section(title, tag("ul", items, id=title.lower())) if items else ""
 
 
 def _meter(share: float, strong: bool = False) -> Markup:
@@ -95,16 +98,42 @@ def _details(estimate: Estimate, aside: str) -> list[Markup]:
 _FOOTER = tag("footer", "Predicted by vramfit from the model's shapes. Nothing here was measured on a GPU.")
 
 
-def write_estimate_page(
-    path: Path, estimate: Estimate, *, notes: Sequence[str] = (), fixes: Sequence[str] = ()
-) -> None:
-    """`notes` join the estimate's own warnings. `fixes` are sentences, best first."""
+def _fixes(estimate: Estimate, findings: Findings) -> Child:
+    items = [
+        tag(
+            "li",
+            tag("strong", fix.summary),
+            tag("span", advice.fix_outcome(fix), class_="outcome"),
+            tag("span", "alters the result", class_="alters") if fix.alters_result else "",
+            (tag("code", line) for line in advice.fix_lines(fix, estimate.run.trainer, bool(findings.settings))),
+        )
+        for fix in findings.advice.fixes
+    ]
+    rest = advice.outlook(estimate, findings.advice)
+    if not findings.advice.searched:
+        return _section("Room to grow", _pairs(rest)) if rest else ""
+    listed = tag("ol", items, id="fixes") if items else tag("p", advice.NO_FIX)
+    return _section("Fixes", listed, _pairs(rest), aside="each with its new peak" if items else "")
+
+
+def _settings(findings: Findings) -> Child:
+    def row(setting: "Setting") -> tuple[Child, ...]:
+        option, value, key, place = (clipped(cell, _LONGEST_CELL) for cell in advice.setting_cells(setting))
+        return option, value, tag("code", key), tag("span", place, class_=f"from-{setting.source}")
+
+    listed = table(("Option", "Value", "Key", "From"), map(row, findings.settings), numeric=(), id="settings")
+    return _section("Settings", listed, aside=findings.source) if findings.settings else ""
+
+
+def write_estimate_page(path: Path, estimate: Estimate, findings: Findings) -> None:
     title = wording.subject(estimate, estimate.workings.job)
     subtitle = f"{wording.configuration(estimate.run)} · {wording.parameters(estimate)}"
     body = (
-        _header(title, subtitle, estimate.verdict, *wording.verdict(estimate)),
-        _sentences("Fixes", fixes, "ol"),
-        _sentences("Notes", list(dict.fromkeys((*estimate.warnings, *notes)))),
+        _header(title, subtitle, estimate.verdict, *advice.verdict(estimate, findings)),
+        _section("The pasted error", _pairs(advice.diagnosis_lines(findings.diagnosis))) if findings.diagnosis else "",
+        _fixes(estimate, findings),
+        _sentences("Notes", list(dict.fromkeys((*estimate.warnings, *findings.notes)))),
+        _settings(findings),
         _details(estimate, "point at the chart to see its tensors"),
         _assumptions(estimate),
     )
@@ -171,9 +200,7 @@ def _ranked(configs: Sequence[Estimate]) -> Markup:
     return _section("Configurations that fit", table(headers, rows, numeric=(0, 2, 3, 4, 5), id="configs"), aside=aside)
 
 
-def write_plan_page(
-    path: Path, plan: Plan, cells: Sequence["Cell"], *, notes: Sequence[str] = (), fixes: Sequence[str] = ()
-) -> None:
+def write_plan_page(path: Path, plan: Plan, cells: Sequence["Cell"], *, notes: Sequence[str] = ()) -> None:
     """`cells` come from `search.sweep.heat_map`. The chart is of the first row, or of the nearest miss."""
     first = plan.configs[0] if plan.configs else plan.nearest_miss
     assert first is not None
@@ -185,7 +212,6 @@ def write_plan_page(
         banner = "Nothing fits.", wording.nothing_fits(first)
     body = (
         _header(title, subtitle, first.verdict, *banner),
-        _sentences("Fixes", fixes, "ol"),
         _sentences("Notes", [*plan.warnings, *notes]),
         _ranked(plan.configs) if plan.configs else "",
         _heat_map(plan, cells),

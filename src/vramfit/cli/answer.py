@@ -1,0 +1,66 @@
+"""What `explain`, `check` and `plan` share: printing one estimate with its findings, and emitting a run."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from vramfit.cli.command import FORMAT, HTML, OUTPUT, Call
+from vramfit.errors import VramfitError
+from vramfit.run import values
+from vramfit.run.options import Option
+
+if TYPE_CHECKING:
+    from vramfit.report.advice import Findings
+    from vramfit.result import Estimate
+
+EMIT = Option(
+    "emit",
+    values.choice(
+        *("trl", "axolotl", "llamafactory", "python", "accelerate", "deepspeed"),
+        aliases={"llama_factory": "llamafactory"},
+    ),
+    "NAME",
+    "Estimate for trl, axolotl, llamafactory, python, accelerate or deepspeed, and print its file.",
+    "",
+    OUTPUT,
+)
+
+
+def options_to_emit(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    if (target := call.value(EMIT)) is None:
+        return given
+    from vramfit.trainers.emit import under
+
+    if call.value(FORMAT):
+        raise VramfitError("--emit prints a file in place of the report, so --format does not apply. Drop one.")
+    return under(target, given)
+
+
+def print_emitted(call: Call, estimate: "Estimate", given: Mapping[str, Any]) -> None:
+    """The file goes to stdout, and what it is to stderr."""
+    from vramfit.report import wording
+    from vramfit.report.streams import note
+    from vramfit.trainers.emit import emitted
+
+    text = emitted(call.value(EMIT), estimate.workings.job, given, call.argument, call.overrides)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode())
+    note(f"{wording.configuration(estimate.run)}. {' '.join(wording.verdict(estimate))}", *estimate.warnings)
+
+
+def write_page(call: Call, estimate: "Estimate", findings: "Findings") -> None:
+    if page := call.value(HTML):
+        from vramfit.report.html import write_estimate_page
+
+        write_estimate_page(page, estimate, findings)
+
+
+def print_data(call: Call, estimate: "Estimate", findings: "Findings", more: Mapping[str, Any]) -> None:
+    from vramfit.report.data import as_json, estimate_row, print_csv, print_json
+    from vramfit.report.streams import note
+
+    if call.format == "json":
+        print_json(as_json(estimate) | as_json(findings.advice) | as_json(more))
+    else:
+        print_csv([estimate_row(estimate)])
+    note(*findings.notes)

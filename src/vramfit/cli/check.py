@@ -1,0 +1,123 @@
+"""`vramfit check FILE`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vramfit.cli.answer import print_data, write_page
+from vramfit.cli.command import FORMAT, HTML, MODEL, OUTPUT, SET, Argument, Call, Command, exit_code
+from vramfit.errors import VramfitError
+from vramfit.run import values
+from vramfit.run.options import CARD, RUN_OPTIONS, Option
+
+if TYPE_CHECKING:
+    from vramfit.result import Estimate
+    from vramfit.search.fixes.advice import Advice
+    from vramfit.trainers.training_file import TrainingFile
+
+_FILE = "The file"
+_trainer = values.choice("trl", "axolotl", "llamafactory", "peft", aliases={"llama_factory": "llamafactory"})
+FROM = Option("from", _trainer, "NAME", "trl, axolotl, llamafactory or peft.", "recognised from the keys", _FILE)
+OTHER_MODEL = Option("model", values.text, "MODEL", MODEL.help, "the file's", _FILE)
+ACCELERATE = Option("accelerate", HTML.parse, "FILE", "The accelerate config that launches it.", "", _FILE)
+DEEPSPEED = Option("deepspeed", HTML.parse, "FILE", "Its DeepSpeed config.", "the one that the file names", _FILE)
+WRITE = Option("write", HTML.parse, "OUT", "Save the file with the first fix applied.", "", OUTPUT)
+
+
+def _write(out: Path, file: "TrainingFile", advice: "Advice") -> str:
+    """Says what was done."""
+    from vramfit.trainers.emit import as_flags
+
+    if not advice.searched:
+        file.save(out, {})
+        return f"Wrote {out}, with no fix, since none is needed."
+    if not advice.fixes:
+        return f"{out} was not written, since there is no fix."
+    fix = advice.fixes[0]
+    file.save(out, fix.options)
+    rest = f" It also needs: {'; '.join(fix.launch)}." if fix.launch else ""
+    flags = f" Check it with {as_flags(fix.flags)}." if fix.flags else ""
+    if "deepspeed" in fix.settings:
+        rest += " It now holds its own DeepSpeed config."
+    return f"Wrote {out}: {fix.summary}{', which alters the result' * fix.alters_result}.{rest}{flags}"
+
+
+def _installed_notes(file: "TrainingFile", estimate: "Estimate") -> list[str]:
+    from vramfit.cli.installed import installed_notes
+    from vramfit.run.versions import parse_versions
+
+    with suppress(ValueError):  # none is installed, or one that is too old, which the usual note covers
+        if "versions" not in file.flags and not file.reads_alike_under(parse_versions("installed")):
+            return ["The libraries installed here read this file differently. Add --versions installed to follow them."]
+    return installed_notes(estimate, file.options)
+
+
+def check(call: Call) -> int:
+    from vramfit.estimator import assess
+    from vramfit.report.advice import Findings
+    from vramfit.report.streams import note
+    from vramfit.search.fixes.finder import advise
+    from vramfit.trainers.training_file import open_training_file
+
+    given, output, out, page = call.options(), call.format, call.value(WRITE), call.value(HTML)
+    file = open_training_file(
+        HTML.parse(call.argument),
+        given,
+        trainer=call.value(FROM),
+        model=call.value(OTHER_MODEL),
+        overrides=call.overrides,
+        accelerate=call.value(ACCELERATE),
+        deepspeed=call.value(DEEPSPEED),
+    )
+    for path in filter(None, (out, page)):
+        file.refuse_as_output(path)
+    if out and page and out.resolve() == page.resolve():
+        raise VramfitError(f"--write and --html both name {out}. Give each its own file.")
+    if file.job.capacity.free_bytes is None:
+        raise VramfitError(
+            "No GPU was found to check against. Name a card with --gpu (see `vramfit gpus`), "
+            "or give a size with --test-set-gpu-mem-capacity, such as 24GiB."
+        )
+    try:
+        estimate = assess(file.job)
+    except VramfitError as error:
+        raise file.in_own_words(error) from None
+    advice = advise(estimate, file.vary)
+    capped_by = file.reading.too_low if estimate.verdict == "fits" else []
+    findings = Findings(
+        advice,
+        _installed_notes(file, estimate),
+        source=f"{file.document.path.name}, read as {file.trainer.title} reads it",
+        settings=file.settings,
+        capped_by=capped_by,
+    )
+    estimate = replace(
+        estimate, verdict="tight" if capped_by else estimate.verdict, warnings=(*file.warnings, *estimate.warnings)
+    )
+    written = _write(out, file, advice) if out else None
+    write_page(call, estimate, findings)
+    if output == "table":
+        from vramfit.report.check import print_check
+
+        print_check(estimate, findings)
+    else:
+        print_data(call, estimate, findings, {"settings": file.settings, "unmodelled": file.reading.too_low})
+    note(*filter(None, [written]))
+    return exit_code(estimate.verdict)
+
+
+COMMAND = Command(
+    check,
+    Argument("FILE", "A TRL, Axolotl or LLaMA-Factory file in YAML or JSON, or a peft adapter_config.json."),
+    (
+        *(FROM, OTHER_MODEL, ACCELERATE, DEEPSPEED),
+        # What has no default of its own here takes the file's value, or its trainer's default.
+        *(replace(each, default="") if each.group != CARD else each for each in RUN_OPTIONS.values()),
+        *(SET, FORMAT, HTML, WRITE),
+    ),
+    examples=(
+        "vramfit check train.yaml --gpu L4 && axolotl train train.yaml",
+        "vramfit check sft.yaml --gpu A100-40GB --accelerate zero3.yaml --write fixed.yaml",
+    ),
+)

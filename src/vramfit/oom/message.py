@@ -1,0 +1,95 @@
+"""Reads the message that PyTorch's caching allocator raises, in the wordings since torch 1.0."""
+
+import re
+from dataclasses import dataclass
+
+from vramfit.errors import VramfitError
+from vramfit.gpus.cards import all_cards
+from vramfit.units import MIB
+
+MAX_PASTE_BYTES = 8 * MIB
+
+_SIZE = r"(\d{1,12}(?:\.\d{1,6})? ?(?:bytes|[KMG]iB))"
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_DECORATION = re.compile(r"\x1b\[[\d;]*m|\[(?:rank|default)\d{1,6}\]:|\\n|[│>*`]")
+_LONGEST_MESSAGE = 3000
+_SAME_CARD = 0.02  # drivers differ by this share in the capacity that they report
+# Each figure, in the newer wording and then the older.
+_FIGURES = {
+    "total": (rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity"),  # torch 2.1 misspelt it
+    "free": (rf"of which {_SIZE} is free", rf"{_SIZE} free"),
+    "allocated": (rf"{_SIZE} is allocated by PyTorch", rf"{_SIZE} already allocated"),
+    "idle": (rf"{_SIZE} is reserved by PyTorch but unallocated", rf"{_SIZE} cached"),
+    "reserved": (rf"{_SIZE} reserved in total",),
+    "own": (rf"this process has {_SIZE} memory in use",),
+    "allowed": (rf"{_SIZE} allowed",),
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    requested_bytes: int
+    rounding_bytes: int  # the request was printed to within this much
+    # The rest are None where the message was cut short, as torch 2.3 cuts it.
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    allocated_bytes: int | None = None
+    idle_bytes: int | None = None  # reserved by PyTorch, and holding no tensor
+    own_bytes: int | None = None  # all that this process holds, its CUDA context included
+    allowed_bytes: int | None = None  # set_per_process_memory_fraction
+
+    @property
+    def capacity_bytes(self) -> int | None:
+        """What PyTorch could have had."""
+        if None in (self.total_bytes, self.free_bytes, self.allocated_bytes):
+            return None
+        within_reach = (self.allocated_bytes or 0) + (self.idle_bytes or 0) + (self.free_bytes or 0)
+        # Windows lets a process spill past the card.
+        return max(MIB, min(within_reach, self.total_bytes or 0, self.allowed_bytes or within_reach))
+
+    @property
+    def card(self) -> str | None:
+        """The known card nearest in size, if any is near."""
+        total = self.total_bytes or 0
+        nearest = min(all_cards(), key=lambda card: abs(card.total_bytes - total))
+        return nearest.name if abs(nearest.total_bytes - total) <= _SAME_CARD * total else None
+
+
+def _bytes(size: str) -> tuple[int, int]:
+    """With half of its last digit."""
+    number = size.rstrip("bytesKMGiB ")
+    unit = _UNITS[size[len(number) :].strip()]
+    return round(float(number) * unit), int(unit / 10 ** len(number.partition(".")[2]) / 2)
+
+
+def _own_bytes(text: str, reserved: int) -> int | None:
+    """In a container the message cannot tell which process is this one. It is the nearest that is large enough."""
+    sizes = (_bytes(size)[0] for size in re.findall(rf"Process \d+ has {_SIZE} memory", text))
+    return min((size for size in sizes if size >= 0.99 * reserved), default=None)
+
+
+def parse_message(paste: str, source: str) -> Message:
+    """The first message of a log, which may be wrapped, coloured, quoted or prefixed with ranks."""
+    text = " ".join(_DECORATION.sub(" ", paste).split())
+    request = re.search(rf"Tried to allocate {_SIZE}", text)
+    if request is None:
+        if "CUDA error: out of memory" in text or "CUBLAS_STATUS_ALLOC_FAILED" in text:
+            raise VramfitError(
+                f"{source} holds an error of the driver, not of PyTorch's allocator, and that gives no figures. "
+                "As a rule another process has filled the card: see nvidia-smi."
+            )
+        raise VramfitError(
+            f"{source} holds no 'CUDA out of memory. Tried to allocate' with a size. Paste the whole message."
+        )
+    text = text[request.end() : request.end() + _LONGEST_MESSAGE].partition("Tried to allocate")[0]
+    found = {
+        name: _bytes(match[1])[0]
+        for name, wordings in _FIGURES.items()
+        if (match := next(filter(None, (re.search(each, text) for each in wordings)), None))
+    }
+    if "reserved" in found and "allocated" in found:
+        found["idle"] = max(0, found["reserved"] - found["allocated"])
+    own = found.get("own") or _own_bytes(text, found.get("allocated", 0) + found.get("idle", 0))
+    figures = {f"{name}_bytes": found.get(name) for name in ("total", "free", "allocated", "idle", "allowed")}
+    requested, rounding = _bytes(request[1])
+    return Message(requested, rounding, own_bytes=own, **figures)

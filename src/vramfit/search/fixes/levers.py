@@ -1,0 +1,177 @@
+"""The changes that can lower a peak, each with its steps and the tensors that it can shrink."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import isqrt
+
+from vramfit.memory.moments import LiveTensors
+from vramfit.memory.timeline import WINDOWS
+from vramfit.run.job import Job
+from vramfit.search.fixes.advice import Change
+
+SHORTEST_LENGTH = 16
+_LOWEST_RANK = 4
+_NODE_GPUS = 8
+_LOADING, _UPDATE, _EVALUATION = WINDOWS[0], "optimizer_step", "evaluation"
+
+Reach = Callable[[LiveTensors, str], bool]  # takes a tensor, and the name of a peak at which it is live
+
+
+@dataclass(frozen=True, eq=False)
+class Lever:
+    name: str
+    words: str  # formatted with the change
+    steps: Sequence[int]  # from the strongest to the mildest
+    at: Callable[[int], Change]
+    # Only spares simulations: a lever is not tried where all that it reaches would be too little.
+    reaches: Reach
+    alters_result: bool = False
+
+
+def _switch(name: str, words: str, change: Change, reaches: Reach, alters_result: bool = False) -> Lever:
+    return Lever(name, words, (0,), lambda _: change, reaches, alters_result)
+
+
+def _dial(option: str, words: str, steps: Sequence[int], reaches: Reach, alters_result: bool = False) -> Lever:
+    return Lever(option, words, steps, lambda value: {option: value}, reaches, alters_result)
+
+
+def _passing(tensor: LiveTensors, peak: str) -> bool:
+    return peak not in (_LOADING, _UPDATE) and tensor.category in ("activations", "gradients", "temporaries")
+
+
+def _trained(tensor: LiveTensors, peak: str) -> bool:
+    updating = peak == _UPDATE and tensor.category == "temporaries"
+    return updating or tensor.category in ("adapters", "optimizer", "gradients")
+
+
+def _state(tensor: LiveTensors, peak: str) -> bool:
+    return peak == _LOADING or tensor.category == "weights" or _trained(tensor, peak)
+
+
+def _anything(tensor: LiveTensors, peak: str) -> bool:
+    return True
+
+
+EXPANDABLE = _switch("expandable_segments", "expandable segments", {"expandable_segments": True}, lambda *_: False)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _doublings(least: int, below: int) -> list[int]:
+    return [least << power for power in range(below.bit_length()) if least << power < below]
+
+
+def neutral_levers(job: Job) -> Iterator[Lever]:
+    """Those that leave the training result alone, the most usual first."""
+    run, spec = job.run, job.model.spec
+    if run.batch_size > 1:
+        batches = [each for each in _divisors(run.batch_size * run.grad_accum) if each < run.batch_size]
+        yield _dial("batch_size", "batch {batch_size:,} with more accumulation", batches, _passing)
+    if spec is None or run.engine == "trace":  # each other change would cost traces of its own
+        return
+    if not run.checkpointing:
+        yield _switch("checkpointing", "gradient checkpointing", {"checkpointing": True}, _passing)
+
+    if run.sync_each_batch is False and run.grad_accum > 1:
+        yield _switch("sync_each_batch", "reducing the gradients at every step", {"sync_each_batch": True}, _trained)
+
+    def logits(tensor: LiveTensors, peak: str) -> bool:
+        return _passing(tensor, peak) and spec.vocab_size in tensor.shape
+
+    if run.loss == "full" and run.task == "sft":
+        own = run.trainer == "trl" and job.behaviours.trl_chunks_loss
+        loss = ("fused" if job.behaviours.trl_fuses_head else "chunked") if own else "liger"
+        yield _switch("loss", f"the {loss} loss" if own else "Liger's chunked loss", {"loss": loss}, logits)
+    if run.keep_logits:
+        yield _switch("keep_logits", "dropping the logits before backward", {"keep_logits": False}, logits)
+
+    def scores(tensor: LiveTensors, peak: str) -> bool:
+        square = len(tensor.shape) > 2 and min(tensor.shape[-2:]) >= run.sequence_len
+        # Other kernels also copy the keys and values for each head, and are worth a try where they keep scores.
+        return _passing(tensor, peak) and (square or (run.attention == "eager" and len(tensor.shape) > 3))
+
+    if run.attention != "flash_attention_2":
+        flash = job.capacity.capability >= (8, 0) and (run.dtype != "fp32" or run.autocast != "none")
+        if flash:
+            yield _switch("attention", "FlashAttention", {"attention": "flash_attention_2"}, scores)
+        elif run.attention == "eager" and spec.supports_sdpa:
+            yield _switch("attention", "SDPA attention", {"attention": "sdpa"}, scores)
+    if sizes := _doublings(1, run.eval_batch_size or 0):
+        yield _dial("eval_batch_size", "evaluation batch {eval_batch_size:,}", sizes, _in_evaluation)
+    if run.eval_samples:
+        yield _switch("eval_samples", "no gathered logits", {"eval_samples": None}, _in_evaluation)
+    if run.dpo_reference == "model":
+        change = {"dpo_reference": "precomputed"}
+        yield _switch("dpo_reference", "precomputed reference scores", change, _anything)
+    if run.optimizer == "adamw_torch":
+        yield _switch("fused", "fused AdamW", {"optimizer": "adamw_torch_fused"}, _in_update)
+
+
+def _in_evaluation(tensor: LiveTensors, peak: str) -> bool:
+    return peak == _EVALUATION and _passing(tensor, peak)
+
+
+def _in_update(tensor: LiveTensors, peak: str) -> bool:
+    return peak == _UPDATE and tensor.category == "temporaries"
+
+
+def altering_levers(job: Job) -> Iterator[Lever]:
+    """Those that change what is learned, the gentlest first."""
+    run = job.run
+    if run.engine == "model":
+        yield from _precision_levers(job)
+        if ranks := _doublings(_LOWEST_RANK, run.lora_r or 0):
+            yield _dial("lora_r", "rank {lora_r}", ranks, _trained, True)
+        if run.modules_to_save:
+            words = f"freezing {' and '.join(run.modules_to_save)}"
+            yield _switch("modules_to_save", words, {"modules_to_save": ()}, _state, True)
+    if run.sequence_len > SHORTEST_LENGTH:
+        lengths = range(SHORTEST_LENGTH, run.sequence_len)
+        yield _dial("sequence_len", "truncation at {sequence_len:,} tokens", lengths, _passing, True)
+
+
+def _precision_levers(job: Job) -> Iterator[Lever]:
+    run, half = job.run, "bf16" if job.capacity.capability >= (8, 0) else "fp16"
+    if run.dtype == "fp32":
+        half = half if run.autocast == "none" else run.autocast
+        yield _switch("dtype", f"weights in {half}", {"dtype": half}, _anything, True)
+    elif run.kbit_prep == "all" and run.trainer in ("transformers", "manual"):
+        yield _switch("dtype", "no fp32 upcast", {"kbit_prep": "none"}, _anything, True)
+    # bitsandbytes' optimizers take neither FSDP2's tensors nor offloaded ones.
+    if run.optimizer.startswith("adamw_torch") and run.cpu_offload == "none" and run.strategy != "fsdp2":
+        yield _switch("optimizer", "8-bit AdamW", {"optimizer": "adamw_8bit"}, _trained, True)
+    if run.method == "full":
+        yield _switch("lora", "LoRA in place of full training", {"method": "lora"}, _anything, True)
+    if run.method != "qlora" or run.quant == "int8":
+        change = {"method": "qlora", "quant": "nf4", "double_quant": True}
+        words = "QLoRA in place of full training" if run.method == "full" else "4-bit weights"
+        yield _switch("qlora", words, change, _state if run.method == "lora" else _anything, True)
+    elif not run.double_quant:
+        yield _switch("qlora", "double quantization", {"double_quant": True}, _state, True)
+
+
+def sharding_levers(job: Job) -> Iterator[Lever]:
+    """A stronger strategy on the same cards, then more cards."""
+    run = job.run
+    if run.engine == "trace" or run.quant == "int8":  # int8 weights cannot be sharded
+        return
+    fsdp = run.strategy.startswith("fsdp")
+    whole = run.strategy if fsdp else "zero3"
+    ladder = [(whole, "all")]
+    if not fsdp and run.method == "full":
+        ladder.append(("zero3" if run.gpus > 1 else "zero2", "optimizer"))
+    if run.gpus > 1:
+        ladder.append((whole, "none"))
+    if (run.strategy, run.cpu_offload) in ladder:
+        ladder = ladder[: ladder.index((run.strategy, run.cpu_offload))]
+    if run.method == "qlora" and not fsdp:  # DeepSpeed does not offload quantized weights
+        ladder = [each for each in ladder if each[1] == "none"]
+    if ladder:
+        steps = [{"strategy": strategy, "cpu_offload": offload} for strategy, offload in ladder]
+        yield Lever("strategy", "{strategy}{offloading}", range(len(steps)), steps.__getitem__, _state)
+    counts = [run.gpus << power for power in (3, 2, 1) if run.gpus << power <= max(_NODE_GPUS, 4 * run.gpus)]
+    yield Lever("gpus", "{strategy} on {gpus:,} GPUs", counts, lambda gpus: {"strategy": whole, "gpus": gpus}, _state)

@@ -1,0 +1,65 @@
+"""How far a run can grow, and the smallest card that takes it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+from vramfit.estimator import Trial, fits, usable_bytes
+from vramfit.gpus.cards import all_cards
+from vramfit.memory.timeline import Point
+from vramfit.result import Estimate
+from vramfit.run.job import Job
+from vramfit.search.fixes.advice import Change, Vary
+from vramfit.search.sweep import Recipe
+
+MOST_BATCH = 4096
+_FIRST_STRIDE = 64  # fragmentation seldom costs less than one part in this many
+
+
+def last_that_fits(steps: Sequence[int], within: Callable[[int], bool], survives: Callable[[int], bool]) -> int:
+    """A step that survives where the next one does not. The first step must survive.
+
+    `within` looks at the peak alone, which is cheap and grows with the steps. `survives` takes a replay, and
+    fragmentation makes it erratic, so it is asked from the top down.
+    """
+    high = bisect_left(steps, True, lo=1, key=lambda step: not within(step))
+    low, stride = high - 1, max(1, high // _FIRST_STRIDE)
+    while low > 0 and not survives(steps[low]):
+        high, low, stride = low, max(0, low - stride), 2 * stride
+    return steps[bisect_left(steps, True, low + 1, high, key=lambda step: not survives(step)) - 1]
+
+
+def needed_bytes(trial: Trial) -> int:
+    """The least that a card must have free, were nothing lost to fragmentation."""
+    paged = trial.elsewhere_bytes("paged") if trial.job.run.platform == "windows" else 0
+    return max(trial.peak_bytes, trial.step_peak_bytes + paged + trial.elsewhere_bytes("driver"))
+
+
+def _fits(vary: Vary, change: Change) -> bool:
+    variant = vary(change)
+    return variant is not None and fits(variant.job)
+
+
+def growth(job: Job, vary: Vary) -> tuple[int, int]:
+    """For a run that fits: the longest length at its batch, and the largest batch at its length."""
+    assert job.model.spec
+    recipe, point = Recipe(job, 0), job.point._replace(length=job.run.sequence_len)
+
+    def most(option: str, least: int, limit: int, at: Callable[[int], Point]) -> int:
+        steps = range(least, max(least, limit) + 1)
+        return last_that_fits(steps, lambda n: recipe.within_limit(at(n)), lambda n: _fits(vary, {option: n}))
+
+    return (
+        most("sequence_len", point.length, job.model.spec.max_length, lambda n: point._replace(length=n)),
+        most("batch_size", point.batch, MOST_BATCH, lambda n: point._replace(batch=n)),
+    )
+
+
+def smallest_card(estimate: Estimate, vary: Vary) -> str | None:
+    run = estimate.run
+    modern = "bf16" in (run.dtype, run.autocast, run.compute_dtype) or run.attention == "flash_attention_2"
+    least = max(estimate.peak_bytes, usable_bytes(estimate.workings.job) + 1) / (1 - run.headroom)
+    for card in sorted(all_cards(), key=lambda card: card.free_bytes):
+        usable = card.free_bytes >= least and (card.capability >= (8, 0) or not modern)
+        if usable and _fits(vary, {"gpu": card.name}):
+            return card.name
+    return None

@@ -1,0 +1,82 @@
+"""The file that `accelerate launch --config_file` takes."""
+
+from typing import Any
+
+from vramfit.run.options import Run
+from vramfit.trainers.companions import Companions
+from vramfit.trainers.deepspeed import read_deepspeed, read_stage
+from vramfit.trainers.fsdp import read_fsdp
+from vramfit.trainers.keys import Keys
+from vramfit.trainers.reading import LOW, Reading, Unmodelled
+
+_UNMODELLED: Unmodelled = {
+    "parallelism_config": (LOW, "splits tensors or sequences across GPUs"),
+    "dynamo_config.dynamo_backend": (LOW, "compiles the model, which changes what is kept"),
+}
+
+
+def engine_of(launcher: Keys) -> str:
+    """NO, MULTI_GPU, FSDP or DEEPSPEED."""
+    kind = str(launcher.get("distributed_type") or "NO").upper()  # YAML reads a bare NO as false
+    if kind not in ("NO", "MULTI_GPU", "FSDP", "DEEPSPEED"):
+        raise launcher.refuse("distributed_type", "vramfit models NO, MULTI_GPU, FSDP and DEEPSPEED.")
+    return kind
+
+
+def read_launcher(reading: Reading, launcher: Keys, companions: Companions, *, sets_precision: bool) -> None:
+    """Trainer takes the launcher's precision only where its own arguments name none."""
+    engine = engine_of(launcher)
+    if engine != "NO" and (launcher.integer("num_processes") or -1) != -1:
+        reading.take("gpus", launcher, "num_processes", launcher.integer("num_processes"))
+    precision = launcher.get("mixed_precision") or "no"
+    if precision == "fp8":
+        reading.errs("mixed_precision", LOW, "is fp8, which keeps copies of weights and activations")
+    elif sets_precision and precision != "no" and reading.options.get("autocast", "none") == "none":
+        reading.take("autocast", launcher, "mixed_precision", launcher.text("mixed_precision"))
+    if engine == "FSDP":
+        read_fsdp(reading, launcher.section("fsdp_config"), 1, [], "offload_params")
+    elif engine == "DEEPSPEED":
+        section = launcher.section("deepspeed_config")
+        if config := companions.deepspeed(section, "deepspeed_config_file"):
+            read_deepspeed(reading, config)
+        else:
+            read_stage(reading, section, "zero_stage", 2, "offload_optimizer_device", "offload_param_device")
+    reading.note_unmodelled(launcher, _UNMODELLED)
+
+
+def _engine_settings(run: Run) -> dict[str, Any]:
+    if run.strategy.startswith("zero"):
+        zero = {
+            "zero_stage": int(run.strategy[-1]),
+            "offload_optimizer_device": "none" if run.cpu_offload == "none" else "cpu",
+            "offload_param_device": "cpu" if run.cpu_offload == "all" else "none",
+            "gradient_accumulation_steps": run.grad_accum,
+            "zero3_init_flag": run.strategy == "zero3",
+            "zero3_save_16bit_model": run.strategy == "zero3",
+        }
+        return {"distributed_type": "DEEPSPEED", "deepspeed_config": zero}
+    if not run.strategy.startswith("fsdp"):
+        return {"distributed_type": "MULTI_GPU" if run.gpus > 1 else "NO"}
+    fsdp = {
+        "fsdp_version": 2 if run.strategy == "fsdp2" else 1,
+        "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        "fsdp_reshard_after_forward": True if run.strategy == "fsdp2" else "FULL_SHARD",
+        "fsdp_offload_params": run.cpu_offload == "all",
+        "fsdp_cpu_ram_efficient_loading": True,
+        "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+    }
+    if run.strategy == "fsdp":
+        fsdp |= {"fsdp_backward_prefetch": "BACKWARD_PRE", "fsdp_sync_module_states": True}
+        fsdp["fsdp_use_orig_params"] = run.method == "full"  # peft wraps its adapters apart instead
+    return {"distributed_type": "FSDP", "fsdp_config": fsdp}
+
+
+def accelerate_config(run: Run) -> dict[str, Any]:
+    return {
+        "compute_environment": "LOCAL_MACHINE",
+        "num_machines": 1,
+        "num_processes": run.gpus,
+        "mixed_precision": "no" if run.autocast == "none" else run.autocast,
+        "use_cpu": False,
+        **_engine_settings(run),
+    }
