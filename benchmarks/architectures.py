@@ -2,7 +2,8 @@
 
 Run: python -m benchmarks.architectures [TYPE ...]
 
-Each type keeps its default config, cut to a few layers. Widths cost a trace nothing, so they stay as they are.
+Each type keeps its default config, cut to a few layers where the config allows that. Widths cost a trace nothing,
+so they stay as they are.
 """
 
 import sys
@@ -27,6 +28,22 @@ RECIPES = {
     "QLoRA without checkpointing": {"method": "qlora", "checkpointing": False},
     "full": {"method": "full", "checkpointing": False},
 }
+_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 16, "compress_ratio": 4}
+_QWEN4 = {f"indexer_{key}": value for key, value in _INDEXER.items()}
+# transformers cannot run these types from their default configs, which leave out what a checkpoint's gives.
+COMPLETIONS = {
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 8, "num_experts_per_tok": 2},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp_text": _QWEN4,
+    "qwen4_exp": {"text_config": _QWEN4},
+    "reformer": {"axial_pos_shape": [4, 8]},
+    "xmod": {"default_language": "en_XX"},
+}
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
 
 
@@ -43,18 +60,12 @@ def cut_down(config: dict) -> dict:
     return config
 
 
-def outcome(model_type: str) -> tuple[str | None, str]:
+def first_recipe(model_type: str, config: dict) -> tuple[str | None, str]:
     """The first recipe that can be traced, and why the one before it could not."""
-    try:
-        config = cut_down(transformers.CONFIG_MAPPING[model_type]().to_dict()) | {"model_type": model_type}
-    except Exception as error:
-        return None, f"It has no default config: {' '.join(str(error).split())[:200]}"
-    if "is_decoder" in config:
-        config["is_decoder"] = True
     cause = ""
     for name, recipe in RECIPES.items():
-        job = prepare(Model(model_type, None, config), parse_options(OPTIONS | recipe))
         try:
+            job = prepare(Model(model_type, None, config), parse_options(OPTIONS | recipe))
             peaks = Trial(job, trace(job), job.point).peaks
         except VramfitError as error:
             cause = str(error)
@@ -63,6 +74,18 @@ def outcome(model_type: str) -> tuple[str | None, str]:
                 return name, cause
             cause = f"Its trace has only the windows {', '.join(peaks)}."
     return None, cause
+
+
+def outcome(model_type: str) -> tuple[str | None, str]:
+    try:
+        config = transformers.CONFIG_MAPPING[model_type]().to_dict()
+    except Exception as error:
+        return None, f"It has no default config: {' '.join(str(error).split())[:200]}"
+    config |= {"model_type": model_type, "is_encoder_decoder": False} | COMPLETIONS.get(model_type, {})
+    if "is_decoder" in config:
+        config["is_decoder"] = True
+    recipe, cause = first_recipe(model_type, cut_down(config))
+    return (recipe, cause) if recipe else first_recipe(model_type, config)
 
 
 def main() -> int:

@@ -26,7 +26,7 @@ from vramfit.units import ITEM_BYTES, format_bytes
 OPTIONS = {
     name: option
     for name, option in RUN_OPTIONS.items()
-    if name == "expandable_segments" or not (option.group in (CARD, SHARDING) or name in ("versions", "loss"))
+    if name == "expandable_segments" or not (option.group in (CARD, SHARDING) or name in ("versions", "loss", "liger"))
 }
 _ON_CPU = "There is no CUDA device, so this checks the tracer against the libraries, and says nothing of a GPU."
 _CPU_KERNELS = "bitsandbytes has other kernels on the CPU, whose temporaries are measured but not predicted."
@@ -35,8 +35,6 @@ _CPU_KERNELS = "bitsandbytes has other kernels on the CPU, whose temporaries are
 def measure(model: Model, given: Mapping[str, Any]) -> Measurement:
     options = {name: value for name, value in with_model_defaults(model, given).items() if name in OPTIONS}
     options |= {"versions": parse_versions("installed")} if installed() else {}
-    if options.get("task") == "dpo":
-        options.setdefault("trainer", "trl")
     job = resolve(model, options, Capacity("none", None))
     _refuse_unmeasurable(job)
     if job.run.expandable_segments:  # torch reads this as CUDA starts

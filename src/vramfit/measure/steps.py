@@ -38,7 +38,7 @@ def train(job: Job, device: str, counter: Counter) -> None:
             adapters.cast_adapters(trainer.model, run)
         if run.checkpointing == "reentrant" and run.method != "full":
             base.enable_input_require_grads()
-        recipe.set_cache(base, job.uses_cache)
+        recipe.set_cache(base, recipe.evaluation_uses_cache(job))  # checkpointing turns it off for training
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(_Phases(counter))
         trainer.train()
@@ -65,9 +65,9 @@ def _micro_steps(run: Run) -> int:
     return min(run.grad_accum, 2)
 
 
-def _collate(run: Run, config: Any, rows: list[dict[str, Any]]) -> Batch:
+def _collate(job: Job, config: Any, rows: list[dict[str, Any]]) -> Batch:
     """Random words, so that a router has something to tell apart."""
-    batch = batch_of(run, len(rows), has_decoder_stack=recipe.is_encoder_decoder(config))
+    batch = batch_of(job, len(rows), has_decoder_stack=recipe.is_encoder_decoder(config))
     words = min(_MOST_WORDS, getattr(config.get_text_config(), "vocab_size", _MOST_WORDS))
     batch["input_ids"].random_(min(FIRST_WORD, words - 1), words)
     return batch | {name: torch.tensor([row[name] for row in rows]) for name in _REFERENCE_COLUMNS if name in rows[0]}
@@ -105,7 +105,7 @@ def _trainer(job: Job, base: Any, device: str, folder: str) -> Any:
         samples["eval_dataset"] = run.eval_samples or run.eval_batch_size
     parts: dict[str, Any] = {name: [{"input_ids": [0]}] * count for name, count in samples.items()}
     common = {
-        "data_collator": partial(_collate, run, base.config),
+        "data_collator": partial(_collate, job, base.config),
         "compute_metrics": (lambda _: {}) if run.eval_samples else None,
     }
     if run.trainer == "transformers":
@@ -165,11 +165,11 @@ def _plain_loop(job: Job, base: Any, device: str, counter: Counter) -> None:
         adapters.cast_adapters(model, run)
     if run.checkpointing:
         recipe.enable_checkpointing(base, run)
-    recipe.set_cache(base, job.uses_cache)
+    recipe.set_cache(base, recipe.evaluation_uses_cache(job))
     task, optimizer = Supervised(model, base, job, device), recipe.optimizer_for(model, run, foreach=device == "cuda")
 
     def loss_of(samples: int) -> tuple[torch.Tensor, Any]:
-        batch = _collate(run, base.config, [{}] * samples)
+        batch = _collate(job, base.config, [{}] * samples)
         loss, outputs = task.loss({name: each.to(device) for name, each in batch.items()})
         return loss, outputs if run.keep_logits else None
 

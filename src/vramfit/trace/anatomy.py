@@ -44,11 +44,11 @@ def _stacks_of_layers(model: torch.nn.Module) -> dict[str, list[torch.nn.Module]
     embedding = model.get_input_embeddings()
     home = next((path for path, module in model.named_modules() if module is embedding), "").split(".")
 
-    def rank(stack: tuple[str, torch.nn.ModuleList]) -> tuple[bool, int, int]:
+    def rank(stack: tuple[str, torch.nn.ModuleList]) -> tuple[bool, int, int, int]:
         parts = stack[0].split(".")
         shared = next((i for i, (a, b) in enumerate(zip(parts, home, strict=False)) if a != b), len(home))
         deep = any(is_projection(inner) for inner in stack[1][0].modules() if inner is not stack[1][0])
-        return deep, shared, sum(weight.numel() for weight in stack[1].parameters())
+        return deep, shared, -len(parts), sum(weight.numel() for weight in stack[1].parameters())
 
     stacks = list(_stacks(model))
     groups = [stacks]
@@ -64,6 +64,11 @@ def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
         depth = model.config.num_hidden_layers
         return [layers[index * len(layers) // depth] for index in range(depth)]
     return layers
+
+
+def scans_sequences(model: torch.nn.Module) -> bool:
+    """State-space and linear-attention layers begin with a short convolution along the sequence."""
+    return any(isinstance(module, torch.nn.Conv1d) for layer in layers_of(model) for module in layer.modules())
 
 
 def paths_by_group(model: torch.nn.Module) -> dict[str, list[str]]:

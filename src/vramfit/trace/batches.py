@@ -2,7 +2,7 @@
 
 import torch
 
-from vramfit.run.options import Run
+from vramfit.run.job import Job
 
 IGNORED_LABEL = -100
 FIRST_WORD = 5  # the ids below are special tokens as a rule
@@ -10,11 +10,12 @@ FIRST_WORD = 5  # the ids below are special tokens as a rule
 Batch = dict[str, torch.Tensor]
 
 
-def batch_of(run: Run, samples: int, *, has_decoder_stack: bool = False) -> Batch:
+def batch_of(job: Job, samples: int, *, has_decoder_stack: bool = False) -> Batch:
     """A padded batch needs a mask, and all but one of its tokens are real. A DPO sample is two rows."""
+    run, length = job.run, job.point.length
     paired = run.task == "dpo"
     manual = run.trainer == "manual" and not paired
-    ids = torch.full((samples * (2 if paired else 1), run.sequence_len), FIRST_WORD)
+    ids = torch.full((samples * (2 if paired else 1), length), FIRST_WORD)
     batch = {"input_ids": ids}
     if paired:  # the prompt is one token, so that the head scores all the rest
         batch["completion_mask"] = torch.ones_like(ids)
@@ -22,12 +23,12 @@ def batch_of(run: Run, samples: int, *, has_decoder_stack: bool = False) -> Batc
     elif run.head == "classification":  # one label means regression
         batch["labels"] = torch.zeros(samples, dtype=torch.float32 if run.num_labels == 1 else torch.int64)
     elif has_decoder_stack:
-        batch["labels"] = torch.full((samples, run.target_len or run.sequence_len), FIRST_WORD)
+        batch["labels"] = torch.full((samples, run.target_len or length), FIRST_WORD)
     else:
         batch["labels"] = ids if manual else ids.clone()
     if run.padded or not manual:
         batch["attention_mask"] = torch.ones_like(ids)
-    if run.padded and run.sequence_len > 1:
+    if run.padded and length > 1:
         batch["attention_mask"][-1, -1] = 0
         if paired:
             batch["completion_mask"][-1, -1] = 0

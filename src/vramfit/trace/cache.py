@@ -21,8 +21,8 @@ FORMAT = 1
 VARIABLE = "VRAMFIT_CACHE_DIR"
 MAX_ENTRIES = 512
 _MAX_ENTRY_BYTES = 256 * MIB
-# These only say what a timeline is replayed against.
-_IRRELEVANT = ("test_set_gpu_mem_capacity", "headroom", "expandable_segments", "platform", "engine")
+# These only say what a timeline is replayed against. Kernels follow the card's capability, not its name.
+_IRRELEVANT = ("gpu", "test_set_gpu_mem_capacity", "headroom", "expandable_segments", "platform", "engine")
 
 _in_memory: dict[Path, Timeline] = {}  # a plan asks for each row twice, and the disk may be read-only
 _MOST_IN_MEMORY = 64
@@ -43,11 +43,13 @@ def _own_code() -> str:
     return sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
 
 
-def key_of(job: Job) -> str:
+def key_of(job: Job, short_start: bool) -> str:
     options = {name: value for name, value in vars(job.run).items() if name not in _IRRELEVANT}
     # Remote code can change under the same config, so its traces are good for this process only.
     remote = job.run.trust_remote_code and "auto_map" in config_document(job) and (job.model.origin, _this_process())
-    facts = [FORMAT, _own_code(), installed(), dict(config_document(job)), options, job.capacity.capability, remote]
+    spec = job.model.spec
+    model = dict(config_document(job)), remote, spec and spec.prequantized
+    facts = [FORMAT, _own_code(), installed(), model, options, job.capacity.capability, short_start]
     return sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
 

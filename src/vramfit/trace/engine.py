@@ -22,31 +22,39 @@ INSTALL_LINE = "pip install '.[trace]'"
 _one_at_a_time = Lock()  # a trace patches torch for the whole process
 
 
-def trace(job: Job, *, cuda: bool = True) -> Timeline:
-    """One fresh trace. `job.run.padded` must be settled. `cuda=False` predicts a run on the CPU."""
+def trace(job: Job, *, cuda: bool = True, short_start: bool = False) -> Timeline:
+    """One fresh trace. `job.run.padded` must be settled. `cuda=False` predicts a run on the CPU.
+
+    With `short_start` the first step is half as long, which leaves the allocator as batches of varying length do.
+    """
     _refuse_untraceable(job)
     with _one_at_a_time, library_errors(job, "traced"):
         from vramfit.trace.tracer import record
 
-        return record(job, cuda=cuda)
+        return record(job, cuda=cuda, short_start=short_start)
 
 
 def timeline_of(job: Job) -> Timeline:
     """Exact at the job's point only."""
-    _refuse_untraceable(job)
-    key = cache.key_of(job)
-    timeline = cache.load(key)
-    if timeline is None:
-        with _progress(job):
-            timeline = trace(job)
-        cache.store(key, timeline)
-    notices = _version_notices(job)
-    return replace(timeline, warnings=(*notices, *timeline.warnings)) if notices else timeline
+    return _cached(job, short_start=bool(job.run.padded))
 
 
 def sweep_timeline_of(job: Job) -> Timeline:
     """A timeline with symbolic shapes, from two traces. It is an estimate wherever the run's branches differ."""
-    return generalize(*((point, timeline_of(job.at(point))) for point in probes_for(job)))
+    probes = [job.at(point) for point in probes_for(job)]
+    return generalize(*((each.point, _cached(each, short_start=False)) for each in probes))
+
+
+def _cached(job: Job, *, short_start: bool) -> Timeline:
+    _refuse_untraceable(job)
+    key = cache.key_of(job, short_start)
+    timeline = cache.load(key)
+    if timeline is None:
+        with _progress(job):
+            timeline = trace(job, short_start=short_start)
+        cache.store(key, timeline)
+    notices = _version_notices(job)
+    return replace(timeline, warnings=(*notices, *timeline.warnings)) if notices else timeline
 
 
 def _refuse_untraceable(job: Job) -> None:
@@ -54,14 +62,14 @@ def _refuse_untraceable(job: Job) -> None:
     untraceable = {
         "--loss liger": run.loss == "liger",
         f"--strategy {run.strategy}": run.strategy != "single",
-        "--task dpo with --loss chunked": run.task == "dpo" and run.loss == "chunked",
+        "--liger": run.liger,
     }
     for option, asked in untraceable.items():
         if asked:
             remedy = "Use --engine model." if job.model.spec else "Drop it; only the tracer knows this architecture."
             raise VramfitError(f"The tracer cannot run {option}. {remedy}")
     rows = max(run.batch_size, run.eval_batch_size or 0) * (2 if run.task == "dpo" else 1)
-    tokens = rows * max(run.sequence_len, run.target_len or 0)
+    tokens = rows * max(job.point.length, run.target_len or 0)
     if tokens > MAX_TOKENS:
         raise VramfitError(
             f"A batch of {tokens:,} tokens is past the tracer's limit of {MAX_TOKENS:,}. "

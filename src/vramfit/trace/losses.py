@@ -80,9 +80,11 @@ class Supervised:
     def _log_metrics(self, logits: torch.Tensor) -> None:
         """What SFTTrainer.compute_loss reads off whole logits, while the graph is alive."""
         behaviours = self.job.behaviours
+        if not behaviours.trl_measures_accuracy or behaviours.trl_has_log_probability_kernel:
+            return
         with torch.no_grad():
+            shifted = logits[..., :-1, :]
             if behaviours.trl_measures_entropy:
-                from_trl(self.job, "utils", "entropy_from_logits")(logits)
-            if behaviours.trl_measures_accuracy:
-                shifted = logits[..., :-1, :]
-                (shifted.contiguous() if behaviours.trl_metrics_copy_logits else shifted).argmax(-1)
+                entropy = from_trl(self.job, "utils", "entropy_from_logits")
+                entropy(shifted if behaviours.trl_entropy_follows_shift else logits)
+            (shifted if behaviours.trl_entropy_follows_shift else shifted.contiguous()).argmax(-1)

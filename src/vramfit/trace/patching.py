@@ -1,6 +1,7 @@
 """Changes to torch and the libraries that last for one trace."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,6 +36,13 @@ class Patches(ExitStack):
             self.callback(delattr, owner, name)
         else:
             self.callback(setattr, owner, name, before)
+
+    def variable(self, name: str, value: str) -> None:
+        if name in os.environ:
+            self.callback(os.environ.__setitem__, name, os.environ[name])
+        else:
+            self.callback(os.environ.pop, name)
+        os.environ[name] = value
 
     def kernel(self, op: str, key: str, function: Callable[..., Any]) -> None:
         """Replace an op, such as aten::softmax.int, at one dispatch key. Calls from C++ get it too."""

@@ -11,7 +11,7 @@ from vramfit.trace.device import Device
 from vramfit.trace.loading import Loaded
 from vramfit.trace.losses import from_trl, mixed_precision, router_options
 
-WHOLE_LOGITS = "With --loss full, the trace follows the DPOTrainer of TRL 0.29, whatever release is installed."
+WHOLE_LOGITS = "The trace follows the DPO loss of TRL 0.29, whose copies of the logits differ from this release's."
 
 
 class Preference:
@@ -24,7 +24,7 @@ class Preference:
             add_head(loaded.base, outputs=("log_probs", "entropy", "mean_logits", "is_top1"))
             if loaded.reference is not None:
                 add_head(loaded.reference)
-        else:
+        elif not (job.behaviours.dpo_holds_outputs and job.behaviours.dpo_copies_shifted_logits):
             device.notes[WHOLE_LOGITS] = None
         for module in loaded.model.modules():  # disable_dropout, which is on by default
             if isinstance(module, torch.nn.Dropout):

@@ -1,5 +1,6 @@
 """A run's options in the libraries' own terms. The tracer and `vramfit measure` both follow it."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.run.job import Job
 from vramfit.run.options import Run
+from vramfit.run.resolve import leaves_cache_on
 from vramfit.trace.document import config_document
 from vramfit.trace.storage import DTYPES
 
@@ -34,8 +36,17 @@ _BUILDERS = {
 }
 
 
+def _without_kernels(document: Mapping[str, Any]) -> dict[str, Any]:
+    """A config may name a Hub repository as its kernel, which transformers would download and run."""
+    return {
+        key: _without_kernels(value) if isinstance(value, Mapping) else deepcopy(value)
+        for key, value in document.items()
+        if not any(name in str(key) for name in ("attn_implementation", "experts_implementation"))
+    }
+
+
 def model_config(job: Job) -> Any:
-    document, model = deepcopy(dict(config_document(job))), job.model
+    document, model = _without_kernels(config_document(job)), job.model
     document.pop("quantization_config", None)  # the run's options say how it is quantized
     model_type = document.get("model_type")
     if model_type in transformers.CONFIG_MAPPING:
@@ -145,6 +156,12 @@ def set_cache(model: Any, wanted: bool) -> None:
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = wanted
+
+
+def evaluation_uses_cache(job: Job) -> bool:
+    """Checkpointing turns the cache off only while training."""
+    run = job.run
+    return leaves_cache_on(job.model, run.trainer, run.task, job.behaviours) if run.checkpointing else job.uses_cache
 
 
 def forced_kernel(run: Run) -> AbstractContextManager[Any]:

@@ -8,6 +8,7 @@ import torch
 from vramfit.memory.timeline import Dim, Timeline
 from vramfit.run.job import Job
 from vramfit.trace import eager, recipe, values
+from vramfit.trace.anatomy import scans_sequences
 from vramfit.trace.cuda import attention, autocast, operators
 from vramfit.trace.device import Device
 from vramfit.trace.ledger import Ledger, fold
@@ -15,13 +16,19 @@ from vramfit.trace.loading import UNQUANTIZED_EXPERTS, load
 from vramfit.trace.patching import Patches, silence
 from vramfit.trace.training import Training
 
+PLAIN_SCAN = (
+    "State-space, convolution and linear-attention layers were traced in plain PyTorch. With the kernels of "
+    "mamba-ssm, causal-conv1d or flash-linear-attention, a real run needs less."
+)
 
-def record(job: Job, *, cuda: bool = True) -> Timeline:
+
+def record(job: Job, *, cuda: bool, short_start: bool) -> Timeline:
     """`cuda=False` leaves out what CUDA does differently, to predict a run on the CPU."""
     run = job.run
     device = Device()
     with Patches() as patches:
         _quieten(patches)
+        patches.variable("USE_HUB_KERNELS", "0")  # they are remote code, and would compute on hollow tensors
         values.install(device)
         eager.install(device)
         if run.method == "qlora" or "bit" in run.optimizer:
@@ -34,11 +41,14 @@ def record(job: Job, *, cuda: bool = True) -> Timeline:
             patches.enter_context(recipe.forced_kernel(run))
         with device, torch.enable_grad():
             loaded = load(device, job)
+            if cuda and scans_sequences(loaded.base):
+                device.notes[PLAIN_SCAN] = None
             training = Training(device, loaded, job, cuda=cuda)
             start = len(device.ledger.entries)
-            training.step()
-            if not _repeats(device.ledger, start):
-                training.step()
+            point = job.point
+            training.step(job.at(point._replace(length=(point.length + 1) // 2)) if short_start else job)
+            if short_start or not _repeats(device.ledger, start):
+                training.step(job)
         trainable = loaded.trainable_parameters
         said = (UNQUANTIZED_EXPERTS, values.UNIFORM_ROUTING) if job.model.spec else ()  # a spec has its own caveats
         notes = tuple(note for note in device.notes if note not in said)

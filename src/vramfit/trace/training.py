@@ -26,8 +26,9 @@ class Training:
         if loaded.reference is not None:
             device.position.watch(loaded.reference)
 
-    def step(self) -> None:
-        run = self.job.run
+    def step(self, job: Job) -> None:
+        """`job` is the run's, perhaps at another length."""
+        self.job, run = job, job.run
         self.device.position.begin_step()
         self.model.train()
         recipe.set_cache(self.model, self.job.uses_cache)
@@ -39,7 +40,7 @@ class Training:
             self._evaluate()
 
     def _batch(self, samples: int) -> Batch:
-        batch = batch_of(self.job.run, samples, has_decoder_stack=self.has_decoder_stack)
+        batch = batch_of(self.job, samples, has_decoder_stack=self.has_decoder_stack)
         for name, tensor in batch.items():
             rename(tensor, name.replace("_", " "), "activations")
         return batch
@@ -75,6 +76,6 @@ class Training:
     def _evaluate(self) -> None:
         self.device.position.begin_forward("evaluation")
         self.model.eval()
-        recipe.set_cache(self.model, getattr(self.job, "evaluation_uses_cache", self.job.uses_cache))
+        recipe.set_cache(self.model, recipe.evaluation_uses_cache(self.job))
         with torch.no_grad():
             evaluate(self.device, self.task, self.job.run, self._batch)
