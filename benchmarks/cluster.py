@@ -39,10 +39,12 @@ def megatron_gpt(layers: int, width: int, heads: int, vocab: int, length: int, *
         "head_size": width // heads,
         "vocab_size": vocab,
         "max_length": length,
+        "norm": "layer",
+        "positions": "learned",
         "activation": "gelu",
         "gated_mlp": False,
         **dict.fromkeys(("tied_embeddings", "fused_qkv", "qkv_bias", "attention_output_bias", "mlp_bias"), True),
-        **dict.fromkeys(("attention_dropout", "residual_dropout"), 0.1),
+        **dict.fromkeys(("attention_dropout", "residual_dropout", "embedding_dropout"), 0.1),
     }
     return ModelSpec(**fields | changes)
 

@@ -1,5 +1,7 @@
 """Results of Paddle's tuner and of the published formulas. The other files here hold the twins."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.cluster import MEASURED, megatron_gpt
@@ -106,10 +108,12 @@ def test_table_2(parallel_reference):
 def test_states_agree_with_megatrons_estimator(parallel_reference):
     for case in (case for case in parallel_reference["memory_cases"] if "megatron_bytes" in case):
         layout = layout_of(case)
-        count = stage_parameters(training_of(parallel_reference, case), layout.tensor, layout.pipeline, 0)
+        training = training_of(parallel_reference, case)
+        # Its estimator has no position table.
+        training = replace(training, spec=replace(training.spec, positions="rotary"))
+        count = stage_parameters(training, layout.tensor, layout.pipeline, 0)
         ours = sum(state_bytes(count, layout.sharding, layout.zero_stage, "fp32").values())
-        # Its estimator has no biases and no position table.
-        assert ours == pytest.approx(case["megatron_bytes"]["weights_gradients_optimizer"], rel=0.025)
+        assert ours == pytest.approx(case["megatron_bytes"]["weights_gradients_optimizer"], rel=0.005)
 
 
 def test_zero_cases(parallel_reference):

@@ -16,7 +16,8 @@ _ENGINE_NOTES = {
     "deepspeed": "Use DeepSpeedCPUAdam, or add an optimizer section. "
     "DeepSpeed keeps gradients beside the weights, so it needs more memory than this plan; "
     "`vramfit explain --method full --strategy zero3 --cpu-offload all` follows its own tensors.",
-    "colossalai": "Pass them to GeminiPlugin, and use HybridAdam. It takes no block count, so it may move more than this plan does.",
+    "colossalai": "Pass them to GeminiPlugin, and use HybridAdam. "
+    "It takes no block count, so it may move more than this plan does.",
 }
 
 

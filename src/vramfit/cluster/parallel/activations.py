@@ -40,13 +40,16 @@ def layer_bytes(training: Training, tensor: int, splits_sequence: bool) -> Layer
     scores = 0 if training.flash_attention else rows * s
     log_sum_exp = rows * FP32_BYTES if training.flash_attention else 0
     norms = [module.role for module in modules_of(spec).layer if module.kind == "norm"]
-    # A norm without weights is no module, and still keeps its input.
-    stream_norms = max(2, sum(role not in ("q_norm", "k_norm") for role in norms))
+    stream_norms = sum(role not in ("q_norm", "k_norm") for role in norms)
+    # Side by side, attention and the MLP start from one tensor, and under one norm they read one too.
+    norm_inputs = 1 if spec.block.startswith("parallel") else stream_norms
+    masks = bool(spec.residual_dropout) * (2 if spec.residual_dropout_on == "both" else 1)
 
     saved = (
-        Saved("inputs of the norms", stream_norms * stream * HALF_BYTES, "full"),
-        Saved("inputs of attention and the MLP", 2 * stream * HALF_BYTES, "full"),
-        Saved("residual dropout masks", 2 * stream * bool(spec.residual_dropout), "full"),
+        Saved("inputs of the norms", norm_inputs * stream * HALF_BYTES, "full"),
+        Saved("inputs of attention and the MLP", min(2, stream_norms) * stream * HALF_BYTES, "full"),
+        Saved("residual dropout masks", masks * stream, "full"),
+        Saved("the MLP's dropout mask", mlp * bool(spec.mlp_dropout), "full"),
         Saved("input of the activation", mlp_inputs * HALF_BYTES, "full"),
         Saved("output of the activation", mlp * HALF_BYTES, "full"),
         Saved("queries and keys before their norms", (q + kv) * HALF_BYTES * ("q_norm" in norms), "full_attn"),

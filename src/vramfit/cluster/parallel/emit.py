@@ -6,13 +6,12 @@ from typing import Any
 from vramfit.cluster.parallel.layout import Layout, Training
 from vramfit.cluster.parallel.space import Space
 from vramfit.cluster.parallel.weights import slice_of
-from vramfit.models.modules import modules_of
 from vramfit.models.spec import ModelSpec
 
 
 def _shape_arguments(training: Training) -> list[str]:
     """What the estimate took from the spec. Megatron's own defaults, such as dropout 0.1, would change the peak."""
-    spec, modules = training.spec, modules_of(training.spec)
+    spec = training.spec
     words = [
         f"--num-layers {spec.num_layers}",
         f"--hidden-size {spec.model_dim}",
@@ -23,13 +22,12 @@ def _shape_arguments(training: Training) -> list[str]:
         f"--hidden-dropout {spec.residual_dropout}",
         f"--attention-dropout {spec.attention_dropout}",
     ]
-    learned_positions = sum(module.kind == "embedding" for module in modules.before) > 1
     switches = {
         f"--group-query-attention --num-query-groups {spec.num_kv_heads}": spec.num_kv_heads < spec.num_query_heads,
         "--swiglu": spec.gated_mlp and spec.activation == "silu",
         "--normalization RMSNorm": spec.norm.startswith("rms"),
         "--qk-layernorm": spec.qk_norm != "none",
-        "--position-embedding-type rope": not learned_positions,
+        "--position-embedding-type rope": spec.positions == "rotary",
         "--disable-bias-linear": not spec.mlp_bias,
         "--add-qkv-bias": spec.qkv_bias and not spec.mlp_bias,
         "--untie-embeddings-and-output-weights": not spec.tied_embeddings,
@@ -42,11 +40,13 @@ def unexpressed(spec: ModelSpec) -> list[str]:
     features = {
         f"a gated {spec.activation} MLP": spec.gated_mlp and spec.activation != "silu",
         f"the {spec.activation} activation": not spec.gated_mlp and not spec.activation.startswith("gelu"),
-        f"{spec.block.replace('_', '-')} blocks": spec.block != "pre_norm",
+        f"{spec.block.replace('_', '-')} blocks": not spec.block.startswith("pre_norm"),
         "Gemma's norms": spec.norm == "rms_gemma",
         "a sliding window": spec.sliding_window is not None,
         "soft caps": spec.attention_softcap or spec.logit_softcap,
         "partial rotary embeddings": spec.rotary_dim not in (None, spec.head_size),
+        "layers without rotary embeddings": "n" in spec.rotary_pattern,
+        "norms over all of a query's heads": spec.qk_norm == "whole",
         "scaled embeddings": spec.embedding_scale or spec.input_scale,
     }
     return [name for name, present in features.items() if present]

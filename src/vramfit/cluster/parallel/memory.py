@@ -77,7 +77,7 @@ def stage_peak(training: Training, layout: Layout, rank: int) -> Peak:
     tensor, splits, b = layout.tensor, layout.splits_sequence, layout.micro_batch
     resident, passes, update = _states(training, tensor, layout.pipeline, layout.sharding, layout.zero_stage, rank)
     kept = {"activations of the layers": kept_bytes(training, layout, rank)}
-    if rank == 0 and training.spec.residual_dropout:
+    if rank == 0 and training.spec.embedding_dropout:
         mask = layer_bytes(training, tensor, splits).hidden // HALF_BYTES
         kept["embedding dropout masks"] = mask * b * batches_in_flight(training, layout, rank)
     working = _working_set(training, tensor, splits, b, layout.recompute, rank == 0, rank == layout.pipeline - 1)
