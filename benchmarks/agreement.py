@@ -1,7 +1,7 @@
 """The peak model against the tracer, peak by peak, with the libraries that are installed.
 
-    python -m benchmarks.agreement [--seeds N] [FAMILY ...]
-    python -m benchmarks.agreement FAMILY --seed N     # what each engine holds at every peak that differs
+python -m benchmarks.agreement [--seeds N] [FAMILY ...]
+python -m benchmarks.agreement FAMILY --seed N     # what each engine holds at every peak that differs
 """
 
 import argparse
@@ -46,7 +46,9 @@ def _held(timeline, point, window):
     if window in WINDOWS:
         return [(each.label, each.shape, each.dtype, each.count) for each in live_at_peak(timeline, point, window)]
     kinds = [(timeline.kinds[k], count) for k, count in live_counts(timeline.loading + timeline.first_step).items()]
-    return [(kind.label, (kind.bytes_at(point),), "uint8", count) for kind, count in kinds if count and kind.bytes_at(point)]
+    return [
+        (kind.label, (kind.bytes_at(point),), "uint8", count) for kind, count in kinds if count and kind.bytes_at(point)
+    ]
 
 
 def show_differences(job):

@@ -1,13 +1,14 @@
 """Seeded combinations of a small model and run options, for the tests and the benchmarks."""
 
 import random
+from dataclasses import replace
 
 from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
 from vramfit.models.hf_config import spec_of
 from vramfit.models.model import Model
-from vramfit.models.modules import modules_of
 from vramfit.run.options import parse_options
+from vramfit.run.targets import modules_for
 
 
 def _llama_like(pick, layers):
@@ -29,6 +30,17 @@ def _alternating(layers):
     return ["sliding_attention", "full_attention"] * (layers // 2) + ["sliding_attention"] * (layers % 2)
 
 
+def _gpt(pick, layers):
+    return {
+        "n_inner": pick([1536, None]),
+        **dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), pick([0.0, 0.1])),
+    }
+
+
+def _bert(pick, layers):
+    return {name: pick([0.0, 0.1]) for name in ("attention_probs_dropout_prob", "hidden_dropout_prob")}
+
+
 # What each family adds to the shape above, or puts in its place.
 FAMILIES = {
     "llama": lambda pick, layers: {"attention_bias": pick([False, True]), "mlp_bias": pick([False, False, True])},
@@ -44,12 +56,70 @@ FAMILIES = {
         "partial_rotary_factor": pick([1.0, 0.75]),
     },
     "granite": lambda pick, layers: {"residual_multiplier": 0.22, "embedding_multiplier": 12.0, "logits_scaling": 8.0},
+    "gemma3": lambda pick, layers: {
+        "text_config": _llama_like(pick, layers) | FAMILIES["gemma3_text"](pick, layers),
+        "vision_config": {"num_hidden_layers": 3, "image_size": 256, "vision_use_head": False},
+    },
+    "olmo2": lambda pick, layers: {},
+    "smollm3": lambda pick, layers: {"no_rope_layer_interval": pick([2, 4])},
+    "gpt2": _gpt,
+    "gpt_bigcode": lambda pick, layers: _gpt(pick, layers) | {"multi_query": pick([True, True, False])},
+    "gpt_neo": lambda pick, layers: {
+        "attention_types": [[[("global", "local")[layer % 2] for layer in range(layers)], 1]],
+        **dict.fromkeys(("resid_dropout", "embed_dropout"), pick([0.0, 0.1])),
+    },
+    "gptj": lambda pick, layers: _gpt(pick, layers) | {"rotary_dim": 32},
+    "gpt_neox": lambda pick, layers: {
+        "use_parallel_residual": pick([True, True, False]),
+        "hidden_act": pick(["gelu", "gelu_fast"]),
+        "hidden_dropout": pick([0.0, 0.1]),
+        "rotary_pct": pick([0.25, 1.0]),
+    },
+    "mixtral": lambda pick, layers: {"num_local_experts": 4, "intermediate_size": pick([512, 2048])},
+    "qwen3_moe": lambda pick, layers: {
+        "num_experts": 16,
+        "num_experts_per_tok": pick([2, 8]),
+        "moe_intermediate_size": 384,
+        "norm_topk_prob": True,
+    },
+    "gpt_oss": lambda pick, layers: {"num_local_experts": 8, "intermediate_size": 1024},
+    "bert": _bert,
+    "ernie": _bert,
+    "roberta": _bert,
+    "electra": lambda pick, layers: _bert(pick, layers) | {"embedding_size": pick([128, 1024])},
+    "albert": _bert,
+    "distilbert": lambda pick, layers: {"hidden_dim": pick([1536, 4096]), "dropout": pick([0.0, 0.1])},
+    "deberta": lambda pick, layers: (
+        _bert(pick, layers)
+        | {"max_position_embeddings": 512, "relative_attention": True}
+        | {"position_biased_input": False, "pos_att_type": "c2p|p2c"}
+    ),
+    "xlnet": lambda pick, layers: {"n_layer": layers, "n_head": 8, "d_head": 128, "dropout": pick([0.0, 0.1])},
+    "t5": lambda pick, layers: {
+        "num_layers": layers // 2 + 1,
+        "num_decoder_layers": layers // 2 + 1,
+        "feed_forward_proj": pick(["relu", "gated-gelu"]),
+        "dropout_rate": pick([0.0, 0.1]),
+        "decoder_start_token_id": 0,
+    },
+    "bart": lambda pick, layers: {
+        "encoder_layers": layers // 2 + 1,
+        "decoder_layers": layers // 2 + 1,
+        "activation_dropout": pick([0.0, 0.1]),
+        "attention_dropout": pick([0.0, 0.1]),
+    },
 }
+# Their configs have other names for the shape, and would take Llama's for these.
+_OWN_SHAPES = ("xlnet", "t5", "bart", "gemma3")
 
 
 def small_model(family, pick, layers):
-    config = {"model_type": family, **_llama_like(pick, layers), **FAMILIES[family](pick, layers)}
-    return Model(family, spec_of(config, family), config)
+    shape = {"vocab_size": pick([4096, 50_000])} if family in _OWN_SHAPES else _llama_like(pick, layers)
+    config = {"model_type": family, **shape, **FAMILIES[family](pick, layers)}
+    spec = spec_of(config, family)
+    if spec.positions != "rotary" or spec.rotary_dim and spec.norm == "layer":
+        config.pop("num_key_value_heads", None)  # these families ignore it, but their caches do not
+    return Model(family, spec, config)
 
 
 def _options(pick, model):
@@ -70,15 +140,29 @@ def _options(pick, model):
         "attention": pick([*sdpa, "eager", "eager", "flash_attention_2"]),
         "trainer": pick(["transformers", "transformers", "trl", "manual"]),
         "optimizer": pick(
-            ["adamw_torch", "adamw_torch_fused", "adamw_8bit", "paged_adamw_32bit", "paged_adamw_8bit", "adafactor", "sgd"]
+            [
+                "adamw_torch",
+                "adamw_torch_fused",
+                "adamw_8bit",
+                "paged_adamw_32bit",
+                "paged_adamw_8bit",
+                "adafactor",
+                "sgd",
+            ]
         ),
     }
+    if model.spec.architecture == "encoder":
+        options["head"] = pick(["mlm", "classification"])
+    elif model.spec.decoder_layers:
+        options["target_len"] = pick([None, 64, 300])
+    if model.spec.architecture != "decoder" and options["trainer"] == "trl":
+        options["trainer"] = "transformers"
     if method == "qlora":
         options |= {"quant": pick(["nf4", "nf4", "fp4", "int8"]), "kbit_prep": pick([None, "all", "norms", "none"])}
         if options["quant"] != "int8":
             options |= {"double_quant": pick([True, False]), "compute_dtype": pick([None, None, "fp32"])}
     if method != "full":
-        modules = [module for module, _ in modules_of(model.spec).counted()]
+        modules = modules_for(model.spec, options)
         linear = [module.name for module in modules if module.kind == "linear" and module.group in ("attention", "mlp")]
         tables = [module.name for module in modules if module.group in ("embedding", "head")]
         options |= {
@@ -105,9 +189,12 @@ def scenario(family, seed, layers=4, **fixed):
     """A job with seeded options, drawn again until they do not contradict each other."""
     pick = random.Random(f"{family} {seed}").choice
     model = small_model(family, pick, layers)
-    for _ in range(100):
+    for _ in range(1000):
         try:
-            return prepare(model, parse_options(_options(pick, model) | fixed))
+            options = parse_options(_options(pick, model) | fixed)
+            if options["method"] == "qlora" and seed % 5 == 4:  # a checkpoint that is already quantized
+                return prepare(replace(model, spec=replace(model.spec, prequantized=True)), options)
+            return prepare(model, options)
         except VramfitError:
             continue
     raise AssertionError(f"no valid options for {family} with {fixed}")

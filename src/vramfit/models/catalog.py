@@ -24,12 +24,21 @@ def catalog() -> list[ModelSpec]:
     return [model.spec for model in models if model.spec]
 
 
-def find_model(wanted: str) -> Model | None:
-    """By catalog name, Hub id or alias. The organization may be left out where that is unambiguous."""
+def bundled_model(name: str) -> Model:
+    return _read(name, bundled_folder() / f"{name}.json")
+
+
+def find_model(wanted: str, *, in_full: bool = False) -> Model | None:
+    """By catalog name, Hub id or alias. The organization may be left out where that is unambiguous.
+
+    `in_full` takes only a catalog name, whole.
+    """
     key = _key(wanted.strip().lower().removesuffix(".json"))
     files = _files()
     if key in files:
         return _read(*files[key])
+    if in_full:
+        return None
     found = [_read(name, path) for known, (name, path) in files.items() if _is_named(known, key)]
     found = found or list(_aliased(files, key))
     if len(found) > 1 and "/" not in key:

@@ -18,6 +18,20 @@ def contradictions(spec: "ModelSpec") -> Iterator[str]:
     needs = (
         ("fused_gate_up", spec.fused_gate_up, "gated_mlp", spec.gated_mlp),
         ("num_experts", spec.num_experts, "gated_mlp, not fused_gate_up", spec.gated_mlp and not spec.fused_gate_up),
+        (
+            "num_experts",
+            spec.num_experts,
+            "a decoder with another block",
+            spec.architecture == "decoder" and spec.block != "post_norm_bert",
+        ),
+        ("router_loss", spec.router_loss, "num_experts", spec.num_experts),
+        ("fused_gate_up", spec.fused_gate_up, "another block", spec.block != "post_norm_bert"),
+        (
+            "qkv_split=by_head",
+            spec.qkv_split == "by_head",
+            "num_kv_heads equal to num_query_heads",
+            spec.num_kv_heads == spec.num_query_heads,
+        ),
         ("activation=clamped_swiglu", spec.activation == "clamped_swiglu", "num_experts", spec.num_experts),
         ("architecture=encoder_decoder", two_stacks, "decoder_layers", spec.decoder_layers),
         ("decoder_layers", spec.decoder_layers, "architecture=encoder_decoder", two_stacks),
@@ -25,15 +39,35 @@ def contradictions(spec: "ModelSpec") -> Iterator[str]:
         ("decoder_layers", two_stacks, "no fused_qkv or shared_layers", not (spec.fused_qkv or spec.shared_layers)),
         ("positions=buckets", buckets, "position_buckets", spec.position_buckets),
         ("positions=buckets", buckets, "block=pre_norm_t5", spec.block == "pre_norm_t5"),
-        ("position_buckets or block=pre_norm_t5", spec.position_buckets or spec.block == "pre_norm_t5", "positions=buckets", buckets),
-        (f"positions={spec.positions}", relative, "num_kv_heads equal to num_query_heads", spec.num_kv_heads == spec.num_query_heads),
+        (
+            "position_buckets or block=pre_norm_t5",
+            spec.position_buckets or spec.block == "pre_norm_t5",
+            "positions=buckets",
+            buckets,
+        ),
+        (
+            f"positions={spec.positions}",
+            relative,
+            "num_kv_heads equal to num_query_heads",
+            spec.num_kv_heads == spec.num_query_heads,
+        ),
         (f"positions={spec.positions}", relative, "one stack of layers", not two_stacks),
         ("positions=disentangled", spec.positions == "disentangled", "fused_qkv", spec.fused_qkv),
-        ("memory_length", spec.memory_length, "positions=shifted, with fused_qkv", spec.positions == "shifted" and spec.fused_qkv),
+        (
+            "memory_length",
+            spec.memory_length,
+            "positions=shifted, with fused_qkv",
+            spec.positions == "shifted" and spec.fused_qkv,
+        ),
         ("embedding_dim", spec.embedding_dim, "head_transform", spec.head_transform),
         ("embedding_dim", spec.embedding_dim, "architecture=encoder", spec.architecture == "encoder"),
         ("head_transform", spec.head_transform, "architecture=encoder", spec.architecture == "encoder"),
-        ("vocab_cutoffs", spec.vocab_cutoffs, "a decoder with positions=shifted", spec.architecture == "decoder" and spec.positions == "shifted"),
+        (
+            "vocab_cutoffs",
+            spec.vocab_cutoffs,
+            "a decoder with positions=shifted",
+            spec.architecture == "decoder" and spec.positions == "shifted",
+        ),
     )
     for feature, has, need, met in needs:
         if has and not met:

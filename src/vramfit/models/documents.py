@@ -58,7 +58,9 @@ def model_of_config(config: Mapping[str, Any], name: str, origin: str | None = N
         require_evenly_quantized(config, spec)
     except Unmodelled as reason:
         return Model(name, None, config, origin, unmodelled=str(reason), defaults=defaults)
-    return Model(name, spec, config, origin, defaults=defaults | _saved_head(config, spec), warnings=_other_head(config, spec))
+    return Model(
+        name, spec, config, origin, defaults=defaults | _saved_head(config, spec), warnings=_other_head(config, spec)
+    )
 
 
 def _saved_class(config: Mapping[str, Any]) -> str:

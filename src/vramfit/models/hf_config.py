@@ -20,14 +20,14 @@ _ACTIVATIONS = {
     "relu": "relu",
 }
 _LAYER_TYPES = {"sliding_attention": "s", "full_attention": "f"}
-# A spec records only that a cap exists, so a config written from one takes Gemma 2's values.
-_SOFT_CAPS = {"attention_softcap": 50.0, "logit_softcap": 30.0}
+# A spec records only that these exist, so a config written from one takes Gemma 2's and Mixtral's values.
+_MAGNITUDES = {"attention_softcap": 50.0, "logit_softcap": 30.0, "router_loss": 0.001}
 # Each keeps tensors alive that a plain run frees.
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
 # Gives some layers shapes of their own.
 _UNEVEN_LAYERS = "per_layer_config"
 # These say nothing about the modules that transformers builds.
-_DESCRIPTIVE = ("name", "hub_id", "source", "aliases", "prequantized")
+_DESCRIPTIVE = ("name", "hub_id", "source", "aliases", "prequantized", "checkpoint_dtype")
 
 
 def spec_of(config: Config, name: str) -> ModelSpec:
@@ -37,7 +37,9 @@ def spec_of(config: Config, name: str) -> ModelSpec:
     values: dict[str, Any] = {
         "name": name,
         "model_type": model_type,
-        "checkpoint_dtype": DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
+        "checkpoint_dtype": "mxfp4"
+        if is_mxfp4(config)
+        else DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
         "prequantized": bool(config.get("quantization_config")) and not is_mxfp4(config),
     }
     family = FAMILIES.get(MULTIMODAL.get(model_type, model_type))
@@ -91,7 +93,7 @@ def _read_keys(family: Family, config: Config, name: str) -> dict[str, Any]:
         values["activation"] = _ACTIVATIONS.get(family.renamed_activations.get(activation, activation))
         if values["activation"] is None:
             raise Unmodelled.key(name, config, family.keys["activation"])
-    return values | {field: True for field in _SOFT_CAPS if field in values}
+    return values | {field: bool(values[field]) for field in _MAGNITUDES if field in values}
 
 
 def _fill_sizes(values: dict[str, Any]) -> None:
@@ -160,7 +162,7 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
             raise VramfitError(f"{spec.name} has no vision_tower, so set its model_type to {text_type}.")
         # The projector pools the patches down to this many tokens, and cannot pool up.
         config["mm_tokens_per_image"] = min(256, (spec.vision_tower.image_size // spec.vision_tower.patch_size) ** 2)
-    if spec.checkpoint_dtype:
+    if spec.checkpoint_dtype and spec.checkpoint_dtype != "mxfp4":
         config["torch_dtype"] = _first_key(DTYPES, spec.checkpoint_dtype)
     _require_same(family, spec, spec_of(config, spec.name))
     return config
@@ -170,8 +172,10 @@ def _write_keys(family: Family, spec: ModelSpec) -> dict[str, Any]:
     values = {field: getattr(spec, field) for field in family.keys}
     values["activation"] = _first_key(_ACTIVATIONS, spec.activation)
     values["vocab_cutoffs"] = list(spec.vocab_cutoffs)
-    values |= {field: cap if values[field] else None for field, cap in _SOFT_CAPS.items() if field in values}
+    values |= {field: cap if values[field] else None for field, cap in _MAGNITUDES.items() if field in values}
     config = {key: values[field] for field, key in family.keys.items()}
+    if spec.num_experts and not spec.router_loss:
+        config["router_aux_loss_coef"] = 0.0
     config["pad_token_id"] = 0  # a family's default can lie outside a small vocabulary
     if family.window_switch:
         config[family.window_switch] = spec.sliding_window is not None

@@ -1,4 +1,4 @@
-"""From the MODEL argument to a model: a path, then the catalog, then the Hub."""
+"""From the MODEL argument to a model: a path, then the catalog and the presets, then the Hub."""
 
 import os
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.models.catalog import find_model, known_names
 from vramfit.models.documents import read_model
 from vramfit.models.model import Model
+from vramfit.models.presets import PRESETS, find_preset
 from vramfit.models.spec_file import overridden
 
 
@@ -28,7 +29,7 @@ def _find(name: str) -> Model:
     if not is_folder and os.path.exists(path):
         return read_model(path)
     name = name.removeprefix("https://huggingface.co/")
-    if model := find_model(name):
+    if model := find_model(name, in_full=True) or find_preset(name) or find_model(name):
         return model
     if is_folder:
         if os.path.exists(path / "adapter_config.json"):
@@ -57,7 +58,7 @@ def _from_hub(name: str) -> Model:
 def _near_names(name: str) -> str:
     from difflib import get_close_matches
 
-    names = known_names()
+    names = [*known_names(), *PRESETS]
     if "/" in name:
         return did_you_mean(name.removesuffix(".json"), names)
     by_tail = {known.rpartition("/")[2].lower(): known for known in reversed(names)}

@@ -80,7 +80,10 @@ class _Names:
         path, former = self.path(role, in_decoder), self.family.former_names.get(role, ())
         if number and module.group == "mlp":
             fused = self.family.former_names
-            names = (*fused.get("experts_gate_up", ("gate_proj", "up_proj")), *fused.get("experts_down", ("down_proj",)))
+            names = (
+                *fused.get("experts_gate_up", ("gate_proj", "up_proj")),
+                *fused.get("experts_down", ("down_proj",)),
+            )
             path, role = f"{self.path('experts')}.{number}.{names[('gate', 'up', 'down').index(role)]}", "experts"
         elif number:
             path += f".{number}"

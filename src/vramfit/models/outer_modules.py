@@ -63,7 +63,10 @@ def head_modules(spec: ModelSpec, build: Build) -> list[Module]:
     if spec.head_transform:
         modules.append(linear("head_dense", "other", spec.table_dim, spec.model_dim, bias=True))
         modules.append(Module("head_norm", "", "norm", "other", (spec.table_dim,), bias=True))
-    return [*modules, linear("head", "head", spec.vocab_size, spec.table_dim, spec.head_bias, tied=spec.tied_embeddings)]
+    return [
+        *modules,
+        linear("head", "head", spec.vocab_size, spec.table_dim, spec.head_bias, tied=spec.tied_embeddings),
+    ]
 
 
 def vision_modules(spec: ModelSpec) -> list[tuple[Module, int]]:

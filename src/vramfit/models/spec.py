@@ -86,6 +86,7 @@ class ModelSpec:
     num_experts: int | None = _count(MAX_EXPERTS, default=None)
     experts_per_token: int = _count(MAX_EXPERTS, default=1)
     routing: Literal["narrowed", "fp32", "chosen"] = "narrowed"
+    router_loss: bool = False  # the config gives the load-balancing loss a weight
 
     positions: Literal["rotary", "learned", "learned_rows", "buckets", "disentangled", "shifted"] = "rotary"
     rotary_style: Literal["halves", "fp32", "pairs", "chunks"] = "halves"
@@ -139,7 +140,7 @@ class ModelSpec:
     older_loss_is_narrow: bool = False  # earlier releases take its loss in the logits' own dtype
 
     use_cache: bool = True  # the config asks the forward pass to fill a key-value cache
-    checkpoint_dtype: Literal["bf16", "fp16", "fp32"] | None = None  # of the saved weights, where the config says
+    checkpoint_dtype: Literal["bf16", "fp16", "fp32", "mxfp4"] | None = None  # of the saved weights, if known
     prequantized: bool = False  # the saved weights are already in bitsandbytes' format
     vision_tower: VisionTower | None = None
 
@@ -176,7 +177,11 @@ class ModelSpec:
     def rotary_share(self) -> float:
         """The partial_rotary_factor that gives rotary_dim, once it is rounded down."""
         dim = self.rotary_dim or self.head_size
-        return dim / self.head_size if int(self.head_size * (dim / self.head_size)) == dim else (dim + 0.5) / self.head_size
+        return (
+            dim / self.head_size
+            if int(self.head_size * (dim / self.head_size)) == dim
+            else (dim + 0.5) / self.head_size
+        )
 
     @property
     def has_final_norm(self) -> bool:

@@ -1,55 +1,57 @@
 """transformers' attention functions, and the CUDA kernels behind them."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from vramfit.memory.timeline import Dim, Shape
 from vramfit.models.spec import ModelSpec
-from vramfit.peak_model import ops
+from vramfit.peak_model import ops, selection
 from vramfit.peak_model.dims import not_multiple, plus, rounded_up
+from vramfit.peak_model.eager import PROBABILITIES, SCORES, eager_attention
 from vramfit.peak_model.heads import matmul, merge_heads, repeat_heads
-from vramfit.peak_model.tape import TOKEN_MAJOR, Storage, Tape, Tensor
+from vramfit.peak_model.network import Weights
+from vramfit.peak_model.positions import Mask
+from vramfit.peak_model.tape import TOKEN_MAJOR, Condition, Storage, Tape, Tensor
 from vramfit.run.kernels import sdpa_kernel
 from vramfit.units import round_up
 
 
-def attend(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def attend(
+    spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Mask, bias: Tensor | None, sinks: Weights | None
+) -> tuple[Tensor, Tensor | None]:
     """The output as tokens, and the attention weights where they exist, which the layer keeps bound."""
     if q.tape.run.attention == "eager":
-        return _eager(spec, q, k, v, mask)
+        return eager_attention(spec, q, k, v, (bias, mask.tensor), sinks)
     if q.tape.run.attention == "flash_attention_2":
-        return _flash_attention_2(q, k, v), None
-    return _sdpa(spec, q, k, v, mask), None
+        return _flash_attention_2(q, k, v, mask.padded), None
+    return _sdpa(spec, q, k, v, mask, bias), None
 
 
-def _eager(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    keys, values = repeat_heads(k, spec.num_query_heads), repeat_heads(v, spec.num_query_heads)
-    label = "attention scores"
-    weights = ops.scale(label, matmul(label, q, keys, transposed=True))
-    if spec.attention_softcap:
-        weights = ops.scale(label, weights)
-        weights = ops.saving_output(label, weights)
-        weights = ops.scale(label, weights)
-    if mask:
-        weights = ops.add(label, weights, mask)
-    weights = ops.cast(ops.softmax("attention probabilities", weights, "fp32"), q.dtype)
-    weights = ops.dropout(weights, spec.attention_dropout)
-    return merge_heads(matmul("attention output", weights, values)), weights
-
-
-def _sdpa(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _sdpa(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Mask, bias: Tensor | None) -> Tensor:
     tape, heads = q.tape, spec.num_query_heads
     passes_groups = (
-        mask is None
+        mask.tensor is None
         and spec.head_size <= 256
         and tape.run.attention != "sdpa_efficient"
         and tape.behaviours.attention_passes_grouped_heads
         and tape.behaviours.sdpa_takes_grouped_heads
     )
     keys, values = (k, v) if passes_groups else (repeat_heads(k, heads), repeat_heads(v, heads))
-    return merge_heads(scaled_dot_product(q, keys, values, mask, spec.attention_dropout))
+    addend = _masked_bias(bias, mask) if bias else mask.tensor
+    return merge_heads(_scaled_dot_product(q, keys, values, addend, mask.causal, spec.attention_dropout))
 
 
-def scaled_dot_product(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+def _masked_bias(bias: Tensor, mask: Mask) -> Tensor:
+    """create_position_bias_mask."""
+    allowed = mask.tensor or (bias.tape.new("causal mask", (1, 1, *bias.shape[2:]), "bool") if mask.causal else None)
+    if allowed is None:
+        return ops.contiguous(bias)
+    masked = selection.where("position bias, masked", allowed, bias, (allowed.shape[0], *bias.shape[1:]))
+    masked.layout = bias.layout
+    return ops.contiguous(masked)
+
+
+def _scaled_dot_product(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float) -> Tensor:
     tape, size = q.tape, q.shape[3]
     assert isinstance(size, int)
     query, key, value = ops.autocast(q), ops.autocast(k), ops.autocast(v)
@@ -60,37 +62,48 @@ def scaled_dot_product(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dro
         masked=mask is not None,
         grouped=k.shape[1] != q.shape[1],
         dropout=bool(dropout) and tape.training,
+        learned_mask=mask is not None and mask.wants_gradient,
     )
     bias = mask and _as_bias(mask, query.dtype, aligned=kernel == "efficient")
     if kernel == "math":
         with tape.autocasting(None):
-            return _math(query, key, value, bias, dropout)
+            return _math(query, key, value, bias, causal, dropout)
     return _fused(kernel, query, key, value, bias)
+
+
+@cache
+def _unaligned(keys: int | Dim) -> Condition:
+    return not_multiple(keys, 8).at
 
 
 def _as_bias(mask: Tensor, dtype: str, *, aligned: bool) -> Tensor:
     """Each call turns a boolean mask into its own additive one. The efficient kernel pads its rows to 8."""
     tape, label = mask.tape, "attention mask, additive"
+    padded = (*mask.shape[:-1], rounded_up(mask.shape[-1], 8))
+    if mask.dtype != "bool":
+        bias = ops.cast(mask, dtype)
+        if not (aligned and tape.when(_unaligned(mask.shape[-1]))):
+            return bias
+        return ops.narrow(tape.apply(label, padded, dtype, [bias], selection.zeros_for), mask.shape)
     if not aligned:
-        return tape.new(label, mask.shape, dtype) if mask.dtype == "bool" else ops.cast(mask, dtype)
-    if mask.dtype == dtype:
-        return mask
+        return tape.new(label, mask.shape, dtype)
     _unpadded = tape.hold(label, mask.shape, dtype, present=not_multiple(mask.shape[-1], 8))
-    return tape.new(label, (*mask.shape[:-1], rounded_up(mask.shape[-1], 8)), dtype)
+    return tape.new(label, padded, dtype)
 
 
-def _math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+def _math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, dropout: float) -> Tensor:
     """_scaled_dot_product_attention_math, which holds every score."""
     tape, (_, heads, length, _) = q.tape, q.shape
     assert isinstance(heads, int)
     dtype = "fp32" if tape.behaviours.math_attention_upcasts else q.dtype
     wide = [ops.cast(x, dtype) for x in (q, k, v)]
     query = ops.scale("scaled query", wide[0])
-    _causal = bias or tape.new("causal mask", (length, length), dtype, "temporaries")
+    _causal = causal and not bias and tape.new("causal mask", (length, length), dtype, "temporaries")
     key, value = (_repeat_interleave(x, heads) for x in wide[1:])
-    label = "attention probabilities"
-    weights = matmul("attention scores", query, ops.scale("scaled key", key), transposed=True)
-    weights = _safe_softmax(label, weights)
+    weights = matmul(SCORES, query, ops.scale("scaled key", key), transposed=True)
+    if bias and bias.node:
+        weights = ops.add_in_place(weights, bias)
+    weights = _safe_softmax(PROBABILITIES, weights)
     weights = ops.dropout(weights, dropout)
     output = ops.cast(matmul("attention output", weights, value), q.dtype)
     ops.cast(weights, q.dtype)  # returned beside the output, and dropped
@@ -124,6 +137,7 @@ def _fused(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) ->
                 ("query", "key", "value"), (query_shape, key_shape, key_shape), layouts, strict=True
             )
         ]
+        gradients.append(edges[3] and tape.gradient(edges[3], shape=(*query_shape[:3], key_shape[2])))
         _scratch = _backward_scratch(tape, kernel, query_shape, key_shape, dtype)
         return gradients
 
@@ -132,7 +146,7 @@ def _fused(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) ->
     statistics = tape.hold("attention log-sum-exp", rows, "fp32", "activations")
     if efficient and size > 128 and dtype != "fp32":
         tape.hold("attention output accumulator", q.shape, "fp32")
-    output.node = tape.record([q, k, v], backward, [q, k, v, bias, output, statistics])
+    output.node = tape.record([q, k, v, bias], backward, [q, k, v, bias, output, statistics])
     return output
 
 
@@ -160,12 +174,12 @@ def _backward_scratch(tape: Tape, kernel: str, query: Shape, key: Shape, dtype: 
     return scratch
 
 
-def _flash_attention_2(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _flash_attention_2(q: Tensor, k: Tensor, v: Tensor, padded: bool) -> Tensor:
     """_flash_attention_forward. A padded batch is gathered into one row of tokens, at worst all but one."""
     tape = q.tape
     dtype = tape.autocast or tape.run.dtype
     inputs = [ops.cast(x, dtype) if q.dtype == "fp32" else x for x in (q, k, v)]
-    if not tape.run.padded:
+    if not padded:
         return merge_heads(_fused("flash", inputs[0], inputs[1], inputs[2], None))
     query, key, value = (_gathered(x) for x in inputs)
     return merge_heads(_gathered(_fused("varlen", query, key, value, None)))

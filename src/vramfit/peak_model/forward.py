@@ -1,11 +1,14 @@
 """A whole model's forward pass, from token ids to its loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from vramfit.peak_model.layers import decode
-from vramfit.peak_model.losses import LOGITLESS_LOSSES, full_loss, logits_of
+from vramfit.peak_model.adaptive import adaptive_loss
+from vramfit.peak_model.experts import balancing_loss
+from vramfit.peak_model.layers import decode, encode_and_decode
+from vramfit.peak_model.losses import LOGITLESS_LOSSES, contiguous_rows, full_loss, logits_of, shifted
 from vramfit.peak_model.network import Network
 from vramfit.peak_model.tape import Storage, Tensor
+from vramfit.peak_model.task_heads import class_logits, cross_entropy, token_logits
 
 
 @dataclass
@@ -13,13 +16,38 @@ class Output:
     loss: Tensor
     logits: Tensor | None
     cache: list[Storage] | None
+    others: list[Tensor] = field(default_factory=list)  # the encoder's last hidden states, or the routers' logits
 
 
 def forward(network: Network, ids: Tensor) -> Output:
-    run = network.tape.run
-    cache: list[Storage] | None = [] if run.use_cache else None
-    hidden = decode(network, ids, cache)
-    if run.loss == "full":
-        logits = logits_of(network, hidden)
-        return Output(full_loss(logits), logits, cache)
-    return Output(LOGITLESS_LOSSES[run.loss](network, hidden), None, cache)
+    spec, run = network.spec, network.tape.run
+    cache: list[Storage] | None = [] if run.use_cache and spec.architecture != "encoder" else None
+    if spec.architecture == "decoder":
+        return _next_tokens(network, ids, cache)
+    others = []
+    if spec.decoder_layers:
+        targets = network.tape.new("decoder input ids", (ids.shape[0], run.target_len or ids.shape[1]), "int64")
+        *others, hidden = encode_and_decode(network, ids, targets, cache)
+    else:
+        hidden = decode(network, ids, None)
+    logits = (class_logits if run.head == "classification" else token_logits)(network, hidden)
+    return Output(cross_entropy(logits), logits, cache, others)
+
+
+def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> Output:
+    spec, tape, run = network.spec, network.tape, network.tape.run
+    # With its fused head, TRL adds the load-balancing loss whenever the config gives that a weight.
+    router_logits: list[Tensor] | None = [] if spec.router_loss and run.loss == "fused" else None
+    hidden = decode(network, ids, cache, router_logits)
+    if spec.vocab_cutoffs:
+        return Output(adaptive_loss(network, hidden), None, cache)
+    if run.loss != "full":
+        loss = LOGITLESS_LOSSES[run.loss](network, hidden)
+        return Output(
+            balancing_loss(network, router_logits, loss) if router_logits else loss, None, cache, router_logits or []
+        )
+    if spec.older_loss_is_narrow and tape.behaviours.gpt_losses_keep_logit_dtype:
+        logits = token_logits(network, hidden)
+        return Output(cross_entropy(contiguous_rows(shifted(logits))), logits, cache)
+    logits = logits_of(network, hidden)
+    return Output(full_loss(logits), logits, cache)

@@ -2,17 +2,10 @@
 
 from collections.abc import Sequence
 
-from vramfit.memory.timeline import Point, Shape
+from vramfit.memory.timeline import Shape
 from vramfit.peak_model import ops
+from vramfit.peak_model.ops import has_several_sequences as has_several_sequences
 from vramfit.peak_model.tape import CONTIGUOUS, TOKEN_MAJOR, TRANSPOSED, Edge, Tensor
-
-
-def _several_sequences(point: Point) -> bool:
-    return point.batch > 1
-
-
-def has_several_sequences(x: Tensor) -> bool:
-    return x.tape.sequences_per_example > 1 or x.tape.when(_several_sequences)
 
 
 def _as_tokens(x: Tensor, shape: Shape, label: str, category: str) -> Tensor:
@@ -74,7 +67,11 @@ def _as_matrices(x: Tensor) -> Tensor:
 def matmul(label: str, x: Tensor, y: Tensor, *, transposed: bool = False) -> Tensor:
     """x @ y, or x @ y.transpose(-1, -2), over batch and heads."""
     cast_x, cast_y = ops.autocast(x), ops.autocast(y)
-    left, right = _as_matrices(cast_x), _as_matrices(cast_y)
+    shared = y.shape[0] != x.shape[0]  # one y for every sequence
+    left, right = (
+        _as_matrices(cast_x),
+        _as_matrices(ops.expand(cast_y, (x.shape[0], *y.shape[1:])) if shared else cast_y),
+    )
     layouts = (CONTIGUOUS, TRANSPOSED if transposed else CONTIGUOUS)
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:

@@ -5,18 +5,36 @@ from math import prod
 
 from vramfit.memory.timeline import RANK, WINDOWS, Shape
 from vramfit.models.modules import Module
+from vramfit.models.spec import ModelSpec
+from vramfit.peak_model.buffers import load_buffers
+from vramfit.peak_model.dims import product
 from vramfit.peak_model.network import Group, Network, Weights, parameter
 from vramfit.peak_model.projections import dora_weight_norm
 from vramfit.peak_model.quantization import quantize
 from vramfit.peak_model.tape import Tape, Tensor
-from vramfit.run.options import Run
 from vramfit.units import ITEM_BYTES
 
 _WINDOW = WINDOWS[0]
 
 
-def _is_quantized(module: Module, run: Run) -> bool:
-    return run.method == "qlora" and module.kind == "linear" and module.group != "head"
+def _is_kept_wide(module: Module, spec: ModelSpec) -> bool:
+    """_keep_in_fp32_modules, which are also never quantized."""
+    return (
+        module.kind == "norm"
+        if spec.kept_from_fp16 == "norms"
+        else spec.kept_from_fp16 == "mlp_output" and module.role == "down"
+    )
+
+
+def _is_classifier(module: Module) -> bool:
+    """peft trains a copy of whatever is named so, so it must not be quantized."""
+    return module.role == "classifier" or "classifier" in module.path
+
+
+def _is_quantized(module: Module, network: Network) -> bool:
+    if network.tape.run.method != "qlora" or module.kind != "linear":
+        return False
+    return not (module.group == "head" or _is_classifier(module) or _is_kept_wide(module, network.spec))
 
 
 def warm_up_bytes(network: Network) -> int:
@@ -28,48 +46,55 @@ def warm_up_bytes(network: Network) -> int:
     for weights, count in network.counted():
         module = weights.module
         total += count * module.parameters * ITEM_BYTES[run.dtype]
-        if _is_quantized(module, run) and behaviours.warm_up_counts_quantized_bytes:
+        if _is_quantized(module, network) and behaviours.warm_up_counts_quantized_bytes:
             total -= count * prod(module.shape) * (ITEM_BYTES[run.dtype] - (1 if run.quant == "int8" else 0.5))
     halved = run.method == "qlora" and not behaviours.warm_up_counts_quantized_bytes
     return int(total / 2 if halved else total)
 
 
+def _in_checkpoint_order(network: Network) -> list[Group]:
+    """Tensors arrive in the order of their names. Each module outside the layers is a group of its own."""
+
+    def by_name(group: Group) -> Group:
+        return replace(group, modules=dict(sorted(group.modules.items(), key=lambda item: item[1].module.path)))
+
+    outer = [
+        Group((), {role: each}, each.module.path)
+        for group in (network.before, network.after)
+        for role, each in group.modules.items()
+    ]
+    return [
+        *sorted([*outer, *map(by_name, network.layers)], key=lambda group: group.list_path),
+        *map(by_name, network.unused),
+    ]
+
+
 def load_weights(network: Network, *, trainable: bool) -> None:
-    """Tensors arrive in the order of their names: the head, the embedding, the layers, the final norm."""
     tape, run, spec = network.tape, network.tape.run, network.spec
-
-    def by_name(group: Group, *, head: bool = False) -> Group:
-        ordered = sorted(group.modules.items(), key=lambda item: item[1].module.path)
-        return Group(group.layers, {role: each for role, each in ordered if (each.module.group == "head") == head})
-
-    def load(weights: Weights) -> None:
-        module = weights.module
-        if module.bias:
-            label = f"{module.name} bias"
-            weights.bias = parameter(tape, label, module.shape[:1], run.dtype, "weights", trainable=trainable)
-        if _is_quantized(module, run):
-            weights.quantized = quantize(tape, module.name, module.shape)
-        elif not module.tied:
-            label = f"{module.name} weight"
-            weights.weight = parameter(tape, label, module.shape, run.dtype, "weights", trainable=trainable)
-
     if run.double_quant and not spec.prequantized:  # bitsandbytes keeps the original that each weight copies
         network.buffers.append(tape.hold("8-bit code", (256,), "fp32", "weights"))
-    for group in (by_name(network.after, head=True), *map(by_name, (network.before, *network.layers, network.after))):
+    list_path = None
+    for group in _in_checkpoint_order(network):
+        if group.list_path != list_path or not group.list_path:
+            tape.enter(_WINDOW)
+        list_path = group.list_path
         tape.enter(_WINDOW, group.layers)
         for weights in group.modules.values():
-            load(weights)
-    for weights in network.each(_WINDOW, network.unused) if network.unused else ():
-        load(weights)
-    for weights in network.after.modules.values():
+            module = weights.module
+            dtype = "fp32" if run.dtype == "fp16" and _is_kept_wide(module, spec) else run.dtype
+            if module.bias:
+                label = f"{module.name} bias"
+                weights.bias = parameter(tape, label, module.shape[:1], dtype, "weights", trainable=trainable)
+            if _is_quantized(module, network):
+                weights.quantized = quantize(tape, module.name, module.shape)
+            elif not module.tied:
+                label = f"{module.name} weight"
+                weights.weight = parameter(tape, label, module.shape, dtype, "weights", trainable=trainable)
+    tape.enter(_WINDOW)
+    for weights in (*network.before.modules.values(), *network.after.modules.values()):
         if weights.module.tied:
             weights.weight = network.before["embed"].weight
-
-    frequencies = ((spec.rotary_dim or spec.head_size) // 2,)
-    tables = spec.rotary_tables * (2 if tape.behaviours.rotary_keeps_original_frequencies else 1)
-    network.buffers += [tape.hold("rotary frequencies", frequencies, "fp32", "weights") for _ in range(tables)]
-    if spec.embedding_scale:
-        network.buffers.append(tape.hold("embedding scale", (1,), run.dtype, "weights"))
+    load_buffers(network, _WINDOW)
 
 
 def _convert(tensor: Tensor | None, dtype: str, category: str = "weights") -> None:
@@ -92,7 +117,7 @@ def prepare_quantized(network: Network) -> None:
         if run.kbit_prep == "norms" and weights.module.kind != "norm":
             _convert(weights.weight, run.dtype)
             _convert(weights.bias, run.dtype)
-        if weights.quantized and run.compute_dtype and weights.module.group != "other":
+        if weights.quantized and run.compute_dtype and network.runs(weights):
             _convert(weights.bias, run.compute_dtype)  # Linear4bit does so in its first forward
 
 
@@ -100,9 +125,9 @@ def add_adapters(network: Network) -> None:
     tape, run = network.tape, network.tape.run
     for weights in network.each(_WINDOW):
         module = weights.module
-        if any(map(module.matches, run.modules_to_save or ())):
+        if any(map(module.matches, run.modules_to_save or ())) or "classifier" in module.path:
             _train_a_copy(tape, weights)
-        elif module.kind in ("linear", "embedding") and any(map(module.matches, run.lora_targets or ())):
+        elif module.takes_adapter and any(map(module.matches, run.lora_targets or ())):
             _add_lora(tape, weights)
     # Adapters start in their base layer's dtype. peft then widens them all, and a trainer may narrow them again.
     for weights in network.each(_WINDOW) if tape.behaviours.adapters_are_upcast else ():
@@ -111,17 +136,20 @@ def add_adapters(network: Network) -> None:
     narrows_all = run.trainer == "trl" and run.method == "qlora" and run.adapter_dtype == "bf16"
     for weights in network.each(_WINDOW):
         for each in weights.trainable() if narrows_all else weights.adapters():
-            _convert(each, run.adapter_dtype or run.dtype, "adapters")
+            if not (narrows_all and each is weights.magnitude):
+                _convert(each, run.adapter_dtype or run.dtype, "adapters")
 
 
 def _add_lora(tape: Tape, weights: Weights) -> None:
     module, dtype = weights.module, weights.weight.dtype if weights.weight else tape.run.compute_dtype or "fp32"
-    outputs, inputs = module.shape if module.kind == "linear" else reversed(module.shape)
+    *experts, outputs, inputs = reversed(module.shape) if module.kind == "embedding" else module.shape
+    # Each expert has an adapter. Where two projections were fused, peft doubles the rank.
+    rank = product(RANK, experts[0] * max(1, len(module.former_names))) if experts else RANK
 
     def adapter(name: str, shape: Shape) -> Tensor:
         return parameter(tape, f"{module.name} {name}", shape, dtype, "adapters", trainable=True)
 
-    weights.lora_a, weights.lora_b = adapter("lora_A", (RANK, inputs)), adapter("lora_B", (outputs, RANK))
+    weights.lora_a, weights.lora_b = adapter("lora_A", (rank, inputs)), adapter("lora_B", (outputs, rank))
     if tape.run.dora:
         with tape.grad_mode(False):
             dora_weight_norm(weights, tape.new("DoRA's B × A", module.shape, dtype, "temporaries"))

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from vramfit.memory.recorder import Layers
 from vramfit.memory.timeline import Shape
-from vramfit.models.modules import Module, modules_of
+from vramfit.models.modules import Module
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.autograd import checkpoint
 from vramfit.peak_model.quantization import Quantized
 from vramfit.peak_model.tape import Leaf, Storage, Tape, Tensor
+from vramfit.run.targets import modules_built
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class Group:
 
     layers: Layers
     modules: dict[str, Weights]  # by role
+    list_path: str = ""  # of the list that holds these layers
 
     def __getitem__(self, role: str) -> Weights:
         return self.modules[role]
@@ -64,6 +66,7 @@ class Network:
     after: Group
     unused: list[Group]  # loaded but never run, such as a vision tower
     buffers: list[Storage] = field(default_factory=list)
+    logit_offset: Tensor | None = None  # a buffer too
     # Every layer is called through this, which is where sharding gathers its weights.
     run_layer: Callable[[Group, LayerFunction, Tensor], Tensor] = checkpointed
 
@@ -75,6 +78,13 @@ class Network:
             self.tape.enter(window, group.layers)
             yield from group.modules.values()
         self.tape.enter(window)
+
+    @property
+    def parameters(self) -> int:
+        return sum(weights.module.parameters * count for weights, count in self.counted())
+
+    def runs(self, weights: Weights) -> bool:
+        return not any(weights in group.modules.values() for group in self.unused)
 
     def counted(self) -> Iterator[tuple[Weights, int]]:
         for group in (*self.unused, self.before, *self.layers, self.after):
@@ -94,25 +104,33 @@ def leaf_of(trainable: Tensor) -> Leaf:
 
 
 def _representatives(spec: ModelSpec) -> list[Layers]:
-    """The bottom layer, one for each kind of layer in between, and the top layer."""
-    last = spec.num_layers - 1
-    middle: dict[bool, list[int]] = {}
-    for index in range(1, last):
-        middle.setdefault(spec.slides(index), []).append(index)
-    return [(0,), *map(tuple, middle.values()), (last,)] if last else [(0,)]
+    """Of each stack: the bottom layer, one for each kind of layer in between, and the top layer."""
+    ends = {0, spec.encoder_layers - 1, spec.encoder_layers, spec.num_layers - 1}
+    # Where layers share tensors, the one next to each end frees what that end made, and so differs from the rest.
+    if spec.shared_layers or spec.position_buckets or spec.eager_attention == "banded":
+        ends |= {end + step for end in ends for step in (-1, 1)}
+    kinds: dict[object, list[int]] = {}
+    for index in range(spec.num_layers):
+        kind = index if index in ends else (spec.slides(index), spec.rotates(index), spec.crosses(index))
+        kinds.setdefault(kind, []).append(index)
+    return list(map(tuple, kinds.values()))
 
 
 def empty_network(tape: Tape, spec: ModelSpec, *, fold: bool = True) -> Network:
-    def group(layers: Layers, *modules: Module) -> Group:
-        return Group(layers, {module.role: Weights(module) for module in modules})
+    def group(layers: Layers, *modules: Module, list_path: str = "") -> Group:
+        return Group(layers, {module.role: Weights(module) for module in modules}, list_path)
 
-    modules = modules_of(spec)
+    modules = modules_built(spec, tape.run.head, tape.run.num_labels, tape.behaviours)
+    stack = modules.stack
+    unused: dict[int, list[Module]] = {}
+    for module, count in modules.unused:
+        unused.setdefault(count, []).append(module)
     layers = _representatives(spec) if fold else [(index,) for index in range(spec.num_layers)]
     return Network(
         tape,
         spec,
         before=group((), *modules.before),
-        layers=[group(indices, *modules.layer) for indices in layers],
+        layers=[group(each, *stack[each[0]].modules, list_path=stack[each[0]].list_path) for each in layers],
         after=group((), *modules.after),
-        unused=[group(tuple(range(count)), module) for module, count in modules.unused],
+        unused=[group(tuple(range(count)) if count > 1 else (), *alike) for count, alike in unused.items()],
     )

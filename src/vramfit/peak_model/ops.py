@@ -5,12 +5,21 @@ The backward of each follows tools/autograd/derivatives.yaml.
 
 from collections.abc import Sequence
 
-from vramfit.memory.timeline import Dim, Shape
+from vramfit.memory.timeline import BATCH, Dim, Point, Shape
 from vramfit.peak_model.dims import embedding_segments, over_tokens
 from vramfit.peak_model.tape import CONTIGUOUS, TRANSPOSED, Backward, Edge, Leaf, Tensor
 
 Edges = Sequence[Edge | None]
 Gradients = list[Tensor | None]
+
+
+def _several_sequences(point: Point) -> bool:
+    return point.batch > 1
+
+
+def has_several_sequences(x: Tensor) -> bool:
+    batch = x.shape[0]
+    return bool(x.tape.when(_several_sequences)) if batch is BATCH else batch != 1
 
 
 def promote(first: str, second: str) -> str:
@@ -73,9 +82,34 @@ def clone(x: Tensor, label: str | None = None) -> Tensor:
     return x.tape.apply(label or x.label, x.shape, x.dtype, [x], _same_gradient)
 
 
+def contiguous(x: Tensor) -> Tensor:
+    return x if x.dense and x.layout == CONTIGUOUS else clone(x)
+
+
+def batch_first(x: Tensor) -> Tensor:
+    """x.permute(1, 0, 2).contiguous(), for a model that keeps positions first."""
+    return clone(x) if has_several_sequences(x) else x
+
+
 def add(label: str, x: Tensor, y: Tensor) -> Tensor:
     """x + y, where y broadcasts to x."""
     return x.tape.apply(label, x.shape, promote(x.dtype, y.dtype), [x, y], _same_gradient, layout=x.layout)
+
+
+def add_in_place(x: Tensor, y: Tensor) -> Tensor:
+    """x += y."""
+    output = x.alias()
+    output.node, output.is_view = x.tape.record([x, y], _same_gradient), x.is_view
+    return output
+
+
+def subtract(label: str, x: Tensor, y: Tensor) -> Tensor:
+    """x - y, where y broadcasts to x."""
+
+    def backward(edges: Edges, gradient: Tensor) -> Gradients:
+        return [gradient, *new_gradients(edges[1:], gradient)]
+
+    return x.tape.apply(label, x.shape, promote(x.dtype, y.dtype), [x, y], backward, layout=x.layout)
 
 
 def add_constant(label: str, x: Tensor) -> Tensor:
@@ -86,6 +120,24 @@ def multiply(label: str, x: Tensor, y: Tensor) -> Tensor:
     """x * y, where y broadcasts to x. Each is saved only for the other's gradient."""
     saves = [x if y.node else None, y if x.node else None]
     return x.tape.apply(label, x.shape, promote(x.dtype, y.dtype), [x, y], new_gradients, saves, x.layout)
+
+
+def divide(label: str, x: Tensor, y: Tensor) -> Tensor:
+    """x / y, where y broadcasts to x. The gradient of y is -grad * ((x / y) / y)."""
+
+    def backward(edges: Edges, gradient: Tensor) -> Gradients:
+        of_y = _with_temporaries(2)(edges[1:], gradient) if edges[1] else [None]
+        return [*new_gradients(edges[:1], gradient), *of_y]
+
+    return x.tape.apply(label, x.shape, promote(x.dtype, y.dtype), [x, y], backward, [x if y.node else None, y])
+
+
+def clamp(label: str, x: Tensor) -> Tensor:
+    def backward(edges: Edges, gradient: Tensor) -> Gradients:
+        _within = gradient.tape.hold("clamp mask", gradient.shape, "bool")
+        return new_gradients(edges, gradient)
+
+    return x.tape.apply(label, x.shape, x.dtype, [x], backward, [x])
 
 
 def scale(label: str, x: Tensor) -> Tensor:
@@ -148,9 +200,20 @@ def dropout(x: Tensor, probability: float | None) -> Tensor:
     return output
 
 
-def view(x: Tensor, shape: Shape) -> Tensor:
-    output = x.alias(shape)
+def view(x: Tensor, shape: Shape, layout: int | None = None) -> Tensor:
+    output = x.alias(shape, layout)
     output.node = x.tape.record([x], view_gradient)
+    return output
+
+
+def transposed(x: Tensor) -> Tensor:
+    return view(x, x.shape[::-1])
+
+
+def expand(x: Tensor, shape: Shape) -> Tensor:
+    output = x.alias(shape)
+    output.dense = False
+    output.node = x.tape.record([x], _same_gradient)  # which the engine sums
     return output
 
 
@@ -215,6 +278,8 @@ def embedding(label: str, ids: Tensor, table: Tensor, *, transposed: bool = Fals
 
     def backward(edges: Sequence[Edge], gradient: Tensor) -> Gradients:
         tape = gradient.tape
+        _contiguous = contiguous(gradient)
+        _order = tape.hold("sorted tokens", (2, *tokens), "int64", present=over_tokens(tokens, 3072))
         dense = tape.gradient(edges[0], layout=TRANSPOSED if transposed else CONTIGUOUS)
         # Above 3072 tokens, embedding_dense_backward_cuda sorts them and sums each run in fp32.
         sums: tuple[int | Dim, ...] = (embedding_segments(tokens, rows), width)

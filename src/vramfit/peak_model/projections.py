@@ -40,6 +40,25 @@ def _base(weights: Weights, x: Tensor, label: str) -> Tensor:
     return ops.linear(label, x, weights.weight, weights.bias)
 
 
+def parameter_of(weights: Weights) -> Tensor:
+    """A weight that the code reads itself. peft's ParamWrapper merges an adapter into a copy of it."""
+    weight = weights.weight
+    assert weight
+    tape = weight.tape
+    if not tape.adapters_enabled:
+        return (weights.frozen or weights).weight or weight
+    if not (weights.lora_a and weights.lora_b and weights.module.kind == "tensor"):
+        return weight
+    factors = [ops.cast(each, weight.dtype) for each in (weights.lora_a, weights.lora_b)]
+    label = f"{weights.module.name} with its adapter"
+    tape.hold(label, weight.shape, weight.dtype)  # register_parametrization tries it once
+    return tape.apply(label, weight.shape, weight.dtype, factors, _matrix_gradients, factors)
+
+
+def _matrix_gradients(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+    return [edge and gradient.tape.gradient(edge) for edge in edges]
+
+
 def _low_rank(weights: Weights, x: Tensor, dropout: float | None = None) -> Tensor:
     assert weights.lora_a and weights.lora_b
     down = ops.linear("lora_A output", ops.dropout(x, dropout), weights.lora_a)
@@ -74,9 +93,9 @@ def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
     return ops.add("DoRA output", rescaled, ops.scale("DoRA output", ops.multiply("DoRA output", low_rank, ratio)))
 
 
-def embed(weights: Weights, ids: Tensor, *, scaled: bool = False) -> Tensor:
+def embed(weights: Weights, ids: Tensor, *, scaled: bool = False, label: str = "embedding output") -> Tensor:
     """`scaled`: the module multiplies its output by a constant, as Gemma's does."""
-    tape, label = ids.tape, "embedding output"
+    tape = ids.tape
     table = weights.weight if tape.adapters_enabled else (weights.frozen or weights).weight
     assert table
     result = ops.embedding(label, ids, table)

@@ -4,16 +4,20 @@ from vramfit.run.job import Job
 from vramfit.units import KIB, MIB
 
 
-def sdpa_kernel(job: Job, dtype: str, head_size: int, *, masked: bool, grouped: bool, dropout: bool) -> str:
+def sdpa_kernel(
+    job: Job, dtype: str, head_size: int, *, masked: bool, grouped: bool, dropout: bool, learned_mask: bool = False
+) -> str:
     """cudnn, flash, efficient or math, as select_sdp_backend in sdp_utils.cpp chooses.
 
     `grouped` means that the call has enable_gqa set and fewer key-value heads than query heads.
+    `learned_mask` means that the mask needs a gradient, which cuDNN refuses (check_attn_mask_shape).
     """
     if job.run.attention != "sdpa":
         return job.run.attention.removeprefix("sdpa_")
     capability, behaviours = job.capacity.capability, job.behaviours
     if capability >= (8, 0) and dtype != "fp32":
-        if capability[0] in (9, 10) and behaviours.cudnn_attention_comes_first and head_size in range(8, 129, 8):
+        cudnn_first = capability[0] in (9, 10) and behaviours.cudnn_attention_comes_first
+        if cudnn_first and head_size in range(8, 129, 8) and not learned_mask:
             return "cudnn"
         # These cards have too little shared memory for flash's backward at some head sizes.
         cramped = (8, 6) <= capability <= (8, 9) or capability[0] == 12
@@ -24,6 +28,11 @@ def sdpa_kernel(job: Job, dtype: str, head_size: int, *, masked: bool, grouped: 
     if supported and (not grouped or behaviours.efficient_attention_takes_grouped_heads):
         return "efficient"
     return "math"
+
+
+def has_grouped_matmul(job: Job) -> bool:
+    """_can_use_grouped_mm, in transformers' integrations/moe.py."""
+    return job.capacity.capability >= (8, 0)
 
 
 def cublas_workspace_bytes(job: Job) -> int:

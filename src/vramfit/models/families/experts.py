@@ -3,7 +3,13 @@
 from vramfit.models.families.family import LLAMA_NAMES, Family
 from vramfit.models.families.llama import ATTENTION_BIAS, KEYS, LLAMA, WINDOW
 
-_KEYS = KEYS | WINDOW | {"num_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"}
+_KEYS = (
+    KEYS
+    | WINDOW
+    | {"num_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"}
+    | {"router_loss": "router_aux_loss_coef"}
+)
+_BALANCED = {"router_aux_loss_coef": 0.001}
 _SPELLINGS = {"num_experts": "num_local_experts"}
 _ROUTER_LOSS = ("output_router_logits",)
 
@@ -21,6 +27,7 @@ FAMILIES = {
     "mixtral": Family(
         _KEYS,
         LLAMA
+        | _BALANCED
         | {
             "intermediate_size": 14336,
             "num_key_value_heads": 8,
@@ -37,6 +44,7 @@ FAMILIES = {
     "qwen3_moe": Family(
         _KEYS | ATTENTION_BIAS | {"mlp_dim": "moe_intermediate_size"},
         LLAMA
+        | _BALANCED
         | {
             "num_hidden_layers": 24,
             "hidden_size": 2048,
@@ -60,7 +68,8 @@ FAMILIES = {
     ),
     "gpt_oss": Family(
         {field: key for field, key in _KEYS.items() if field != "activation"} | ATTENTION_BIAS,
-        {
+        _BALANCED
+        | {
             "num_hidden_layers": 36,
             "hidden_size": 2880,
             "intermediate_size": 2880,

@@ -1,0 +1,92 @@
+"""An attention module: its projections, positions and cache, around one of the attention functions."""
+
+from typing import NamedTuple
+
+from vramfit.models.spec import ModelSpec
+from vramfit.peak_model import ops, relative
+from vramfit.peak_model.attention import attend
+from vramfit.peak_model.heads import split_heads
+from vramfit.peak_model.network import Group
+from vramfit.peak_model.norms import normalize
+from vramfit.peak_model.positions import Positions
+from vramfit.peak_model.projections import project
+from vramfit.peak_model.rotary import rotate
+from vramfit.peak_model.tape import Tensor
+
+
+class Attended(NamedTuple):
+    output: Tensor  # as tokens, before the output projection
+    weights: Tensor | None
+    inputs: tuple[Tensor | None, ...]  # what the module's variables still hold
+    bias: Tensor | None = None
+
+
+def attention(
+    spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, dropout: float = 0, memory: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """LlamaAttention.forward: the projected output, and the attention weights where they exist."""
+    output, weights, _inputs, _ = attend_to(spec, layer, positions, x, memory)
+    output = project(layer["cross_o" if memory else "o"], output)
+    return ops.dropout(output, dropout), weights
+
+
+def attend_to(
+    spec: ModelSpec,
+    layer: Group,
+    positions: Positions,
+    x: Tensor,
+    memory: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Attended:
+    """From x to itself, or to `memory`."""
+    if spec.positions == "shifted":
+        output, inputs = relative.shifted_attention(spec, layer, positions, x)
+        return Attended(output, None, inputs)
+    fused, q, k, v = _fused_heads(spec, layer, x) if spec.fused_qkv else _separate_heads(spec, layer, x, memory)
+    if spec.positions == "disentangled":
+        heads = [q, k, v]
+        del q, k, v
+        return Attended(relative.disentangled_attention(spec, layer, positions, heads), None, ())
+    if spec.qk_norm == "head" and not memory:
+        q = normalize(spec, layer["q_norm"], q)
+        k = normalize(spec, layer["k_norm"], k)
+    kept: tuple[Tensor, ...] = ()
+    if positions.rotary and not memory and spec.rotates(layer.layers[0]):
+        q, k, kept = rotate(spec, q, k, positions.rotary)
+    if positions.cache is not None:  # DynamicCache concatenates each onto an empty tensor of the key's dtype
+        k = ops.clone(k, "cached key")
+        v = ops.clone(v, "cached value") if v.dtype == k.dtype else ops.cast(v, k.dtype)
+        positions.cache += k.storage, v.storage
+    if spec.position_buckets and bias is None:
+        bias = relative.bucket_bias(layer, q, k, crossing=bool(memory))
+    sinks = layer["sinks"] if spec.eager_attention == "sinks" else None
+    output, weights = attend(spec, q, k, v, positions.memory_mask if memory else positions.mask, bias, sinks)
+    return Attended(output, weights, (fused, q, k, v, *kept), bias)
+
+
+def _separate_heads(
+    spec: ModelSpec, layer: Group, x: Tensor, memory: Tensor | None
+) -> tuple[None, Tensor, Tensor, Tensor]:
+    def heads(role: str, source: Tensor, count: int) -> Tensor:
+        flat = project(layer[f"cross_{role}" if memory else role], source)
+        if spec.qk_norm == "whole" and role != "v" and not memory:
+            flat = normalize(spec, layer[f"{role}_norm"], flat)
+        return split_heads(flat, count, spec.head_size)
+
+    q = heads("q", x, spec.num_query_heads)
+    return None, q, heads("k", memory or x, spec.num_kv_heads), heads("v", memory or x, spec.num_kv_heads)
+
+
+def _fused_heads(spec: ModelSpec, layer: Group, x: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """The projection's output too, where a variable keeps it."""
+    size, counts = spec.head_size, (spec.num_query_heads, spec.num_kv_heads, spec.num_kv_heads)
+    fused = project(layer["qkv"], x)
+    if spec.qkv_split == "by_head":
+        q, k, v = ops.split(split_heads(fused, counts[0], 3 * size), [size] * 3)
+        return fused, q, k, v
+    if spec.qkv_split == "blocks":
+        parts = ops.split(fused, [count * size for count in counts])
+    else:
+        parts = [ops.narrow(fused, (*x.shape[:-1], count * size)) for count in counts]
+    q, k, v = (split_heads(part, count, size) for part, count in zip(parts, counts, strict=True))
+    return fused if spec.qkv_split == "slices" else None, q, k, v

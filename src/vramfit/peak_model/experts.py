@@ -1,0 +1,201 @@
+"""Mixtures of experts. Every expert is taken to get the same number of tokens.
+
+transformers 5 sorts the tokens by expert and multiplies them all at once, so there the routing changes no size.
+transformers 4 loops over the experts.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+from vramfit.memory.timeline import Dim, Point, Shape
+from vramfit.models.spec import ModelSpec
+from vramfit.peak_model import ops, selection
+from vramfit.peak_model.dims import blocks_of, count_at
+from vramfit.peak_model.mlp import PRODUCT, activate, begin_last_projection, mlp_inner
+from vramfit.peak_model.network import Group, Network
+from vramfit.peak_model.projections import parameter_of, project
+from vramfit.peak_model.tape import Condition, Edge, Tensor
+from vramfit.run.kernels import has_grouped_matmul
+from vramfit.units import ITEM_BYTES
+
+_CHUNK_BYTES = 2**28  # _weighted_sum
+_WEIGHTS, _INPUT, _OUTPUT = "routing weights", "experts' input", "experts' output"
+
+
+def sparse_mlp(spec: ModelSpec, layer: Group, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, and the router's logits."""
+    rows, router = ops.view(x, x.shape), layer["router"]
+    if router.module.kind == "linear":
+        logits = project(router, rows, "router logits")
+    else:
+        logits = ops.linear("router logits", rows, parameter_of(router), router.bias)
+    weights, _chosen = _route(spec, logits)
+    experts = _grouped if x.tape.behaviours.experts_are_fused else _one_by_one
+    return ops.view(experts(spec, layer, rows, weights), x.shape), logits
+
+
+def _route(spec: ModelSpec, logits: Tensor) -> tuple[Tensor, Tensor]:
+    if spec.routing == "chosen":  # a softmax over the chosen experts alone
+        scores, chosen = selection.top_k(_WEIGHTS, logits, spec.experts_per_token)
+        return ops.softmax(_WEIGHTS, scores, scores.dtype), chosen
+    weights, chosen = selection.top_k(
+        _WEIGHTS, ops.softmax("router probabilities", logits, "fp32"), spec.experts_per_token
+    )
+    weights = ops.divide(_WEIGHTS, weights, ops.reduce_last("sum of routing weights", weights))
+    stays_wide = spec.routing == "fp32" and logits.tape.behaviours.experts_are_fused
+    return weights if stays_wide else ops.cast(weights, logits.dtype), chosen
+
+
+def _gate(spec: ModelSpec, gate_up: Tensor) -> Tensor:
+    if spec.activation != "clamped_swiglu":
+        gate, up = ops.split(gate_up, [spec.mlp_dim] * 2)
+        return ops.multiply(PRODUCT, activate(spec, gate), up)
+    label = "MLP activation"
+    gate, up = (ops.narrow(gate_up, (*gate_up.shape[:-1], spec.mlp_dim)) for _ in range(2))
+    gate, up = ops.clamp("clamped gate", gate), ops.clamp("clamped up projection", up)
+    gated = ops.multiply(label, gate, ops.saving_output(label, ops.scale(label, gate)))
+    return ops.multiply(PRODUCT, ops.add_constant(label, up), gated)
+
+
+def _grouped(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tensor:
+    """grouped_mm_experts_forward. peft merges an adapter into a copy of each stacked weight first."""
+    tape = x.tape
+    begin_last_projection(layer, x)
+    down, gate_up = parameter_of(layer["experts_down"]), parameter_of(layer["experts_gate_up"])
+    experts, order = (tape.new(label, weights.shape, "int64") for label in ("sorted experts", "order by expert"))
+    chosen = selection.rows_of(_INPUT, x, tape.new("token of each choice", weights.shape, "int64"))
+    _counted = tape.hold("sorted experts, as counted", weights.shape, "int32")
+
+    def bias_of(role: str) -> Tensor | None:
+        return selection.rows_of("experts' bias", parameter_of(layer[role]), experts) if spec.mlp_bias else None
+
+    bias = bias_of("experts_gate_up_bias")
+    hidden = _grouped_linear("gate_up_proj output", chosen, gate_up, bias)
+    hidden = _gate(spec, hidden)
+    bias = bias_of("experts_down_bias")
+    hidden = _grouped_linear(_OUTPUT, hidden, down, bias)
+    hidden = tape.apply(_OUTPUT, hidden.shape, hidden.dtype, [hidden], selection.zeros_for, [order, hidden])  # _unsort
+    return ops.cast(_weighted_sum(hidden, weights), x.dtype)
+
+
+def _grouped_linear(label: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Autocast does not reach it. Where the card has no grouped product, the fallback computes both gradients."""
+    tape, rows = x.tape, ops.cast(x, weight.dtype)
+    native = has_grouped_matmul(tape.job)
+    operands = [(f"{each.label} gradient", each.shape, each.dtype) for each in (rows, weight)]
+
+    def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+        _unwanted = [tape.hold(*each) for each, edge in zip(operands, edges, strict=True) if not (edge or native)]
+        return selection.zeros_for(edges, gradient)
+
+    saves = [rows if weight.node or not native else None, weight if rows.node or not native else None]
+    output = tape.apply(label, (*x.shape[:-1], weight.shape[1]), weight.dtype, [rows, weight], backward, saves)
+    return ops.add_in_place(output, bias) if bias else output
+
+
+@cache
+def _more_than(tokens: Shape, limit: int) -> Condition:
+    def condition(point: Point) -> bool:
+        return count_at(tokens, point) > limit
+
+    return condition
+
+
+@cache
+def _beyond(tokens: Shape, chunk: int) -> tuple[Dim, Dim]:
+    """The tokens after the first chunk: those in whole chunks, and all of them."""
+    return Dim(lambda point: (count_at(tokens, point) // chunk - 1) * chunk), Dim(
+        lambda point: count_at(tokens, point) - chunk
+    )
+
+
+def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """While there is a graph, it goes chunk by chunk once the product would pass 256 MiB."""
+    tape, (*tokens, k, width) = rows.tape, rows.shape
+    assert isinstance(k, int) and isinstance(width, int)
+    label, wide = "weighted experts' output", ops.promote(rows.dtype, weights.dtype)
+    chunk = max(1, _CHUNK_BYTES // (k * width * ITEM_BYTES[wide]))
+    shape, summed = (*tokens, width), "fp32" if tape.autocast else wide
+    if not ((rows.wants_gradient or weights.wants_gradient) and tape.when(_more_than(tuple(tokens), chunk))):
+        product = ops.multiply(label, rows, ops.view(weights, (*weights.shape, 1)))
+        total = tape.apply("MLP output", shape, summed, [product], _expanded)
+        del product
+        return ops.cast(total, rows.dtype)
+
+    whole, rest = _beyond(tuple(tokens), chunk)
+    dtype = rows.dtype
+
+    def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+        parts = [tape.hold(f"{_OUTPUT} gradient, by chunk", (rest, k, width), dtype)]
+        _incoming = tape.hold("MLP output gradient of one chunk", (chunk, width), wide) if wide != dtype else None
+        products = [tape.hold(f"{label} gradient of one chunk", (chunk, k, width), wide) for edge in edges if edge]
+        del products[1:], _incoming
+        parts.append(
+            products.pop() if wide == dtype else tape.hold(f"{_OUTPUT} gradient, by chunk", (chunk, k, width), dtype)
+        )
+        del products
+        return selection.zeros_for(edges, gradient)
+
+    sums = [tape.hold("MLP output, by chunk", (whole, width), dtype)]
+    product_and_sum = (
+        tape.hold(label, (chunk, k, width), wide),
+        tape.hold("MLP output of one chunk", (chunk, width), summed),
+    )
+    del product_and_sum, sums
+    _sums = tape.hold("MLP output, by chunk", shape, dtype)
+    saves = [rows if weights.node else None, weights if rows.node else None]
+    return tape.apply("MLP output", shape, dtype, [rows, weights], backward, saves)
+
+
+def _expanded(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
+    """A sum's gradient is a view, which the engine copies only to change its dtype."""
+    return [gradient.alias(edges[0].shape)]
+
+
+def _one_by_one(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tensor:
+    """MixtralSparseMoeBlock and GptOssExperts in transformers 4."""
+    tape, count = x.tape, spec.num_experts
+    assert count
+    share = (blocks_of(weights.shape, count),)
+    total = tape.new("MLP output", x.shape, x.dtype)
+    _mask = tape.hold("choices of experts, one-hot", (*weights.shape, count), "int64", "activations")
+    for expert in range(count):
+        if expert == (count - 1 if spec.has_separate_experts else 0):
+            begin_last_projection(layer, x)
+        index = tape.new("an expert's tokens", (*share, 2), "int64").alias(share)
+        rows = selection.rows_of(_INPUT, x, index)
+        output = _one_expert(spec, layer, rows, expert)
+        output = ops.multiply(
+            _OUTPUT, output, selection.rows_of(_WEIGHTS, ops.view(weights, (*weights.shape, 1)), index)
+        )
+        total = selection.add_rows(total, ops.cast(output, x.dtype), index)
+    return total
+
+
+def _one_expert(spec: ModelSpec, layer: Group, x: Tensor, expert: int) -> Tensor:
+    if spec.has_separate_experts:
+        return project(layer[f"{expert}.down"], mlp_inner(spec, layer, x, f"{expert}."))
+
+    def product(role: str, rows: Tensor) -> Tensor:
+        weight, label = parameter_of(layer[role]), f"{layer[role].module.name} output"
+        output = ops.linear(label, rows, ops.narrow(weight, weight.shape[1:]))
+        if not spec.mlp_bias:
+            return output
+        bias = parameter_of(layer[f"{role}_bias"])
+        return ops.add(label, output, ops.narrow(bias, bias.shape[1:]))
+
+    gate_up = product("experts_gate_up", x)
+    return product("experts_down", _gate(spec, gate_up))
+
+
+def balancing_loss(network: Network, router_logits: Sequence[Tensor], loss: Tensor) -> Tensor:
+    """load_balancing_loss_func, which keeps a softmax of every layer's router."""
+    tape = network.tape
+    for layer, logits in zip(network.layers, router_logits, strict=True):
+        tape.begin("central_activation", layer.layers, backward="central_autograd")
+        probabilities = ops.softmax("router probabilities", logits, "fp32" if tape.autocast else logits.dtype)
+        term = tape.apply("load-balancing term", (1,), "fp32", [probabilities], selection.zeros_for)
+        loss = ops.add_in_place(loss, term)
+        del probabilities, term
+    tape.begin("central_activation", backward="central_autograd")
+    return loss
