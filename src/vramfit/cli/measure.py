@@ -17,7 +17,7 @@ def run(call: Call) -> int:
     elif output == "json":
         print_json(as_json(found))
     else:
-        print_csv([measured_row(found, [*model.defaults, *given], call.overrides)])
+        print_csv([measured_row(found, call.argument, [*model.defaults, *given], call.overrides)])
         note(*found.warnings)
     return DONE if found.outcome == "ok" else DOES_NOT_FIT
 

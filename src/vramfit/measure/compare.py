@@ -11,7 +11,7 @@ from vramfit.estimator import assess, paddings
 from vramfit.gpus.capacity import Capacity, capacity_for
 from vramfit.measure.result import EVALUATION, LOADING, STEPS, TRAINING, Measurement
 from vramfit.memory.peaks import Pricer
-from vramfit.memory.timeline import WINDOWS, Timeline
+from vramfit.memory.timeline import WINDOWS
 from vramfit.models.model import Model
 from vramfit.report.streams import note
 from vramfit.run.caveats import caveats
@@ -74,9 +74,7 @@ def _on_cpu(job: Job) -> Measurement:
     for option, asked in needs_cuda.items():
         if asked:
             raise VramfitError(f"{option} needs a CUDA device, and torch sees none here. Drop it.")
-    traces: list[tuple[Job, Timeline]] = [
-        (each, trace(each, cuda=False)) for each in paddings(replace(job, run=replace(run, engine="trace")))
-    ]
+    traces = [(each, trace(each, cuda=False)) for each in paddings(replace(job, run=replace(run, engine="trace")))]
     predictions = [(each, timeline, _by_phase(Pricer(timeline).peaks(job.point))) for each, timeline in traces]
     job, timeline, predicted = max(predictions, key=lambda prediction: prediction[2][TRAINING])
     _require_host_ram(job, max(*predicted.values(), timeline.parameters * ITEM_BYTES[run.dtype]))

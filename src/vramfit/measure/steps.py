@@ -38,7 +38,7 @@ def train(job: Job, device: str, counter: Counter) -> None:
             adapters.cast_adapters(trainer.model, run)
         if run.checkpointing == "reentrant" and run.method != "full":
             base.enable_input_require_grads()
-        recipe.set_cache(base, recipe.evaluation_uses_cache(job))  # checkpointing turns it off for training
+        recipe.set_cache(base, job.evaluation_uses_cache)  # checkpointing turns it off for training
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(_Phases(counter))
         trainer.train()
@@ -104,7 +104,7 @@ def _trainer(job: Job, base: Any, device: str, folder: str) -> Any:
     if run.eval_batch_size:
         samples["eval_dataset"] = run.eval_samples or run.eval_batch_size
     parts: dict[str, Any] = {name: [{"input_ids": [0]}] * count for name, count in samples.items()}
-    common = {
+    common: dict[str, Any] = {
         "data_collator": partial(_collate, job, base.config),
         "compute_metrics": (lambda _: {}) if run.eval_samples else None,
     }
@@ -165,7 +165,7 @@ def _plain_loop(job: Job, base: Any, device: str, counter: Counter) -> None:
         adapters.cast_adapters(model, run)
     if run.checkpointing:
         recipe.enable_checkpointing(base, run)
-    recipe.set_cache(base, recipe.evaluation_uses_cache(job))
+    recipe.set_cache(base, job.evaluation_uses_cache)
     task, optimizer = Supervised(model, base, job, device), recipe.optimizer_for(model, run, foreach=device == "cuda")
 
     def loss_of(samples: int) -> tuple[torch.Tensor, Any]:

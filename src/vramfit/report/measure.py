@@ -51,8 +51,8 @@ def print_measurement(found: Measurement) -> None:
     )
 
 
-def measured_row(found: Measurement, chosen: Iterable[str], overrides: Sequence[str]) -> dict[str, Any]:
-    """`vramfit batch` reads it back. Chosen options that the layout lacks follow as further columns."""
+def measured_row(found: Measurement, model: str, chosen: Iterable[str], overrides: Sequence[str]) -> dict[str, Any]:
+    """`vramfit batch` reads it back, so `model` is as it was typed. Chosen options that the layout lacks come last."""
     run = vars(found.run)
     options = {name: run[name] for name in _OPTION_COLUMNS}
     with suppress(VramfitError):  # the driver's name for a card is longer than the table's
@@ -61,8 +61,8 @@ def measured_row(found: Measurement, chosen: Iterable[str], overrides: Sequence[
     finished = found.outcome == "ok"
     notes = [f"{STEPS} steps with random weights on {found.device}", *(f"--set {each}" for each in overrides)]
     return {
-        "id": "measure-" + sha256(repr((found.model, run, overrides)).encode()).hexdigest()[:8],
-        "model": found.model,
+        "id": "measure-" + sha256(repr((model, run, overrides)).encode()).hexdigest()[:8],
+        "model": model,
         **options,
         "measured_outcome": found.outcome,
         "measured_allocated_bytes": max(found.measured_bytes.values()) if finished else None,

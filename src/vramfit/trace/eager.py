@@ -52,7 +52,7 @@ def _add(device: Device, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_formula or old._is_view() or not _is_dense(old):
             return result
     heir = ticket_of(result)
-    ticket.heir = heir and weakref.ref(heir)
+    ticket.heir = weakref.ref(heir) if heir else None
     return result
 
 

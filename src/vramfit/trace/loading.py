@@ -56,21 +56,23 @@ def load(device: Device, job: Job) -> Loaded:
 
 def _from_pretrained(device: Device, job: Job) -> tuple[Any, int, int]:
     """The model on the card, its number of parameters, and the bytes of the warm-up block."""
-    quantized = job.run.method == "qlora"
+    quantizer = None
     with device.on_host():
         model = recipe.build(job)
         parameters = sum(weight.numel() for weight in model.parameters())
-        if quantized:
+        if job.run.method == "qlora":
             quantizer = AutoHfQuantizer.from_config(recipe.quantization_config(job), pre_quantized=False)
-            quantizer.preprocess_model(model=model, device_map=None, keep_in_fp32_modules=_kept_wide(model, job))
+        wide = _kept_wide(model, job, quantizer)
+        if quantizer:
+            quantizer.preprocess_model(model=model, device_map=None, keep_in_fp32_modules=wide)
     warm_up_bytes = _warm_up_bytes(model, job)
     start = len(device.ledger.entries)
-    _place_weights(device, model, job)
-    if quantized and _is_prequantized(job):
+    _place_weights(device, model, job, wide)
+    if quantizer and _is_prequantized(job):
         # Such a checkpoint holds the results of quantizing, so nothing that makes them reaches the card.
         for block in device.ledger.blocks_since(start):
             block.counted = block.alive and block.label != CODE_BOOK
-    if quantized:
+    if quantizer:
         quantizer.postprocess_model(model)
         if any(weight.dim() == 3 and "expert" in name for name, weight in model.named_parameters()):
             device.notes[UNQUANTIZED_EXPERTS] = None
@@ -94,9 +96,10 @@ def _add_adapters(device: Device, base: Any, job: Job) -> Any:
     return model
 
 
-def _kept_wide(model: Any, job: Job) -> list[str]:
+def _kept_wide(model: Any, job: Job, quantizer: Any) -> list[str]:
     """The modules that from_pretrained loads in fp32 whatever the dtype."""
-    for_fp16 = getattr(model, "_keep_in_fp32_modules", None) if job.run.dtype == "fp16" else None
+    narrow = job.run.dtype == "fp16" or getattr(quantizer, "use_keep_in_fp32_modules", False)
+    for_fp16 = getattr(model, "_keep_in_fp32_modules", None) if narrow else None
     return [*(for_fp16 or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
 
 
@@ -121,9 +124,8 @@ def _natural(name: str) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdigit() else (-1, part) for part in name.split(".")]
 
 
-def _place_weights(device: Device, model: Any, job: Job) -> None:
+def _place_weights(device: Device, model: Any, job: Job, wide: list[str]) -> None:
     """Each weight reaches the card unquantized, in the order of the checkpoint's names."""
-    wide = _kept_wide(model, job)
     for name, weight in sorted(model.named_parameters(), key=lambda item: _natural(item[0])):
         label, dtype = _weight_label(name), DTYPES[job.run.dtype]
         if _quantized_bytes(weight):

@@ -34,13 +34,13 @@ def mixed_precision(model: Any, run: Run, device_type: str = "cpu") -> Callable[
 
     # Accelerator.prepare_model wraps the forward pass so.
     converts = run.autocast != "none" and run.trainer != "manual"
-    return convert_outputs_to_fp32(forward) if converts else forward  # type: ignore[no-any-return]
+    return convert_outputs_to_fp32(forward) if converts else forward
 
 
 def router_options(model: Any) -> dict[str, bool]:
     """With its fused head, TRL adds the load-balancing loss whenever the config gives that a weight."""
     config = model.config.get_text_config()
-    balances = hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", 0)
+    balances = hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None)
     return {"output_router_logits": True} if balances else {}
 
 

@@ -13,7 +13,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.run.job import Job
 from vramfit.run.options import Run
-from vramfit.run.resolve import leaves_cache_on
 from vramfit.trace.document import config_document
 from vramfit.trace.storage import DTYPES
 
@@ -156,12 +155,6 @@ def set_cache(model: Any, wanted: bool) -> None:
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = wanted
-
-
-def evaluation_uses_cache(job: Job) -> bool:
-    """Checkpointing turns the cache off only while training."""
-    run = job.run
-    return leaves_cache_on(job.model, run.trainer, run.task, job.behaviours) if run.checkpointing else job.uses_cache
 
 
 def forced_kernel(run: Run) -> AbstractContextManager[Any]:

@@ -20,7 +20,7 @@ _remembered: dict[Hashable, Any] = {}
 
 def signature(values: Iterable[Any], tensors: list[torch.Tensor]) -> Hashable:
     """All that a meta kernel sees of these arguments. The tensors among them are added to `tensors`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
             tensors.append(value)

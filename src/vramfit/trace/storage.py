@@ -50,7 +50,7 @@ class Ticket:
         self.heir: weakref.ref[Ticket] | None = None
 
     def __del__(self) -> None:
-        block, heir, entries = self.block, self.heir and self.heir(), self.ledger.entries
+        block, heir, entries = self.block, self.heir() if self.heir else None, self.ledger.entries
         if block is None:
             return
         if heir is not None and heir.block is entries[-1]:

@@ -34,7 +34,7 @@ def record(job: Job, *, cuda: bool, short_start: bool) -> Timeline:
         if run.method == "qlora" or "bit" in run.optimizer:
             from vramfit.trace.cuda import bnb
 
-            bnb.install(device, patches, job)
+            bnb.install(device, patches)
         if cuda:
             _imitate_cuda(device, patches, job)
         else:

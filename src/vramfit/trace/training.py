@@ -76,6 +76,6 @@ class Training:
     def _evaluate(self) -> None:
         self.device.position.begin_forward("evaluation")
         self.model.eval()
-        recipe.set_cache(self.model, recipe.evaluation_uses_cache(self.job))
+        recipe.set_cache(self.model, self.job.evaluation_uses_cache)
         with torch.no_grad():
             evaluate(self.device, self.task, self.job.run, self._batch)

@@ -42,8 +42,7 @@ def _sdpa(
     dtype = next(name for name, each in DTYPES.items() if each == query.dtype)
     grouped = query.dim() == 4 and key.shape[1] != query.shape[1]
     facts = {"masked": mask is not None, "grouped": grouped, "dropout": dropout > 0}
-    if mask is not None and mask.requires_grad:
-        facts["learned_mask"] = True
+    facts["learned_mask"] = mask is not None and mask.requires_grad
     kernel = sdpa_kernel(job, dtype, query.shape[-1], **facts) if query.dim() == 4 else "math"
     if kernel == "flash" and value.shape[-1] != query.shape[-1]:  # flash alone needs one head size
         kernel = sdpa_kernel(job, dtype, query.shape[-1], **facts | {"masked": True})

@@ -1,5 +1,6 @@
 """bitsandbytes' CUDA kernels, as backends/cuda/ops.py allocates for them. Everything above them is its own code."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,6 @@ import torch
 from bitsandbytes.autograd import _functions
 
 from vramfit.errors import VramfitError
-from vramfit.run import kernels
-from vramfit.run.job import Job
 from vramfit.trace.device import Device
 from vramfit.trace.loading import CODE_BOOK
 from vramfit.trace.patching import Patches
@@ -19,19 +18,19 @@ FP16, FP32 = torch.float16, torch.float32
 _FEWEST_PAGED = 100_000  # elements; Optimizer8bit.get_state_buffer
 
 
-def install(device: Device, patches: Patches, job: Job) -> None:
+def install(device: Device, patches: Patches) -> None:
     ops = torch.ops.bitsandbytes
     if not hasattr(ops, "optimizer_update_32bit"):
         raise VramfitError(
             f"bitsandbytes {bitsandbytes.__version__} calls its kernels directly, so it cannot be traced. "
             "Install a newer one, or use --engine model."
         )
-    replacements = {
+    replacements: dict[str, Callable[..., Any]] = {
         "quantize_4bit": _quantize_4bit,
         "quantize_blockwise": _quantize_blockwise,
         "dequantize_4bit": _dequantize_4bit,
         "dequantize_blockwise": _dequantize_blockwise,
-        "gemm_4bit": partial(_gemm_4bit, job),
+        "gemm_4bit": _gemm_4bit,
         "int8_vectorwise_quant": _quantize_rows,
         "int8_vectorwise_dequant": _dequantize_rows,
         "int8_scaled_mm": _scaled_product,
@@ -97,16 +96,10 @@ def _dequantize_blockwise(device: Device, source: Any, *args: Any) -> torch.Tens
     return device.new("dequantized 4-bit scales", source.shape, args[-1])
 
 
-def _gemm_4bit(job: Job, device: Device, source: Any, _: Any, shape: Any, *args: Any) -> torch.Tensor:
-    bias, quantized_scales = (*args[3:], None, None)[:2]
-    outputs, inputs = shape
-    limit = getattr(kernels, "fused_4bit_token_limit", lambda *_: 0)
-    if source.numel() // inputs <= limit(job, outputs, inputs):
-        _dense = source.contiguous()
-        return source.new_empty((*source.shape[:-1], outputs))
-    # _dequant_linear_fallback. Autocast reaches its F.linear.
-    copies = 0 if quantized_scales is None else 2
-    _scales = [device.new("dequantized 4-bit scales", quantized_scales.shape, FP32) for _ in range(copies)]
+def _gemm_4bit(device: Device, source: Any, _: Any, shape: Any, *args: Any) -> torch.Tensor:
+    """_dequant_linear_fallback. Some cards have a kernel for few tokens that needs less. Autocast reaches F.linear."""
+    bias, scales = (*args[3:], None, None)[:2]
+    _scales = [] if scales is None else [device.new("dequantized 4-bit scales", scales.shape, FP32) for _ in range(2)]
     weight = device.new("dequantized weight", shape, source.dtype)
     with torch.no_grad():
         return torch.nn.functional.linear(source, weight, bias)

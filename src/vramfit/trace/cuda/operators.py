@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vramfit.run.job import Job
-from vramfit.run.kernels import cublas_workspace_bytes
+from vramfit.run.kernels import cublas_workspace_bytes, has_grouped_matmul
 from vramfit.trace.device import Device, name_of
 from vramfit.trace.eager import contiguous
 from vramfit.trace.patching import Patches
@@ -30,7 +30,7 @@ def install(device: Device, patches: Patches, job: Job) -> None:
     device.kernels["_softmax_backward_data"] = partial(_softmax_backward, device)
     device.kernels["embedding_dense_backward"] = partial(_embedding_backward, device)
     experts = find_spec(_EXPERTS) and import_module(_EXPERTS)
-    if hasattr(experts, "_can_use_grouped_mm") and job.capacity.capability < (8, 0):
+    if hasattr(experts, "_can_use_grouped_mm") and not has_grouped_matmul(job):
         patches.set(experts, "_can_use_grouped_mm", lambda *_: False)
     workspaces: dict[tuple[bool, str], torch.Tensor] = {}
     patches.callback(workspaces.clear)
