@@ -47,11 +47,11 @@ def launch_words(path: Path) -> list[str]:
     return [str(path.parents[1] / word) if word.endswith((".json", ".yaml")) else word for word in words]
 
 
-def checked(*words: object) -> tuple[dict[str, Any] | None, str]:
+def answer_of(*words: object) -> tuple[dict[str, Any] | None, str]:
     """The JSON, or None for bad input; and stderr."""
     out, errors = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(errors):
-        code = run(["check", *map(str, words), "--format", "json"])
+        code = run([*map(str, words), "--format", "json"])
     if code not in (0, 1, 2):
         sys.exit(errors.getvalue())
     return (None if code == 2 else json.loads(out.getvalue())), errors.getvalue().strip()
@@ -69,20 +69,20 @@ def main() -> int:
     print("| File | Alone | As launched | Peak | First fix | Checked again |\n|---|---|---|---:|---|---|")
     broken, messages = 0, []
     for path in paths:
-        alone, said = checked(path, "--gpu", options.gpu)
+        alone, said = answer_of("check", path, "--gpu", options.gpu)
         messages += [] if alone else [said]
         words = ["--gpu", options.gpu, *launch_words(path)]
         with tempfile.TemporaryDirectory() as folder:
             fixed = Path(folder, path.name)
             for companion in path.parent.glob("*.json"):
                 Path(folder, companion.name).symlink_to(companion.resolve())
-            answer, said = checked(path, *words, "--write", fixed)
+            answer, said = answer_of("check", path, *words, "--write", fixed)
             cells = [answer["verdict"], format_bytes(answer["peak_bytes"])] if answer else ["message", ""]
             if answer and answer["fixes"]:
                 fix = answer["fixes"][0]
                 if "deepspeed" in fix["settings"] and "--deepspeed" in words:  # the file now has its own
                     del words[words.index("--deepspeed") : words.index("--deepspeed") + 2]
-                again = checked(fixed, *words, *as_flags(fix["flags"]).split())[0] or {}
+                again = answer_of("check", fixed, *words, *as_flags(fix["flags"]).split())[0] or {}
                 kept = all(again.get(key) == fix[key] for key in ("verdict", "peak_bytes"))
                 broken += not kept
                 cells += [fix["summary"], again["verdict"] if kept else "BROKEN"]

@@ -54,6 +54,9 @@ def read_attention(reading: Reading, keys: Keys, key: str, name: str) -> None:
     """`name` is an attn_implementation."""
     if name in ("eager", "sdpa", "flash_attention_2"):
         reading.take("attention", keys, key, name)
+    elif "flash" in name and reading.model.spec and not reading.model.spec.supports_flash_attention:
+        reading.take("attention", keys, key, "eager")
+        reading.errs(key, HIGH, f"selects {name[:80]}, which for this model is estimated as eager attention")
     elif "flash" in name:  # later versions and Hub kernels keep the same tensors
         reading.take("attention", keys, key, "flash_attention_2")
     elif name:

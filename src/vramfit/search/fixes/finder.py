@@ -14,7 +14,7 @@ from vramfit.search.fixes.levers import (
     sharding_levers,
 )
 from vramfit.search.fixes.limits import growth, last_that_fits, smallest_card
-from vramfit.search.fixes.trials import Pulled, Trials
+from vramfit.search.fixes.trials import Pulled, Trials, samples_per_update
 from vramfit.units import format_bytes
 
 _MOST_ALTERING = 3
@@ -32,18 +32,21 @@ def _smallest(trials: Trials, levers: Sequence[Lever], kept: int = 0) -> Pulled 
         return _smallest(trials, others, kept) if retry else None
     needed = dict(pulled)
     for lever in reversed(levers[: len(levers) - kept]):
-        if trials.within(rest := {each: step for each, step in needed.items() if each is not lever}) and rest:
+        if (rest := {each: step for each, step in needed.items() if each is not lever}) and trials.within(rest):
             needed = rest
     # The peak alone chose those. If the cache then fragments, it takes more.
-    for choice in (needed, pulled, needed | {EXPANDABLE: 0}, pulled | {EXPANDABLE: 0}):
+    choices = [needed, pulled]
+    for choice in choices + (
+        [] if trials.job.run.expandable_segments else [each | {EXPANDABLE: 0} for each in choices]
+    ):
         if trials.fits(choice):
             return _eased(trials, choice)
     return None
 
 
 def _eased(trials: Trials, pulled: Pulled) -> Pulled:
-    """Those that alter the result are eased first."""
-    for lever in sorted(pulled, key=lambda lever: not lever.alters_result):
+    """The last lever is the costliest, so it is eased first."""
+    for lever in reversed([*pulled]):
         pulled = {**pulled, lever: _mildest(trials, pulled, lever)}
     return pulled
 
@@ -58,8 +61,7 @@ def _mildest(trials: Trials, pulled: Pulled, lever: Lever) -> int:
 
 def _neutral(trials: Trials, levers: Sequence[Lever]) -> list[Pulled]:
     found = [pulled for lever in levers if (pulled := _smallest(trials, [lever], 1))]
-    fragmented = not trials.job.run.expandable_segments and trials.within({})
-    if fragmented and trials.fits({EXPANDABLE: 0}):
+    if trials.within({}) and trials.fits({EXPANDABLE: 0}):
         # It needs no other change, so a fix that leans on it adds nothing.
         found = [*(each for each in found if EXPANDABLE not in each), {EXPANDABLE: 0}]
     return found or ([pulled] if len(levers) > 1 and (pulled := _smallest(trials, levers)) else [])
@@ -81,13 +83,19 @@ def _altering(trials: Trials, levers: Sequence[Lever], support: Sequence[Lever],
 
 
 def _all_fixes(trials: Trials) -> list[Pulled]:
-    neutral, altering = _relevant(trials, neutral_levers(trials.job)), _relevant(trials, altering_levers(trials.job))
+    every = list(neutral_levers(trials.job))
+    neutral, altering = _relevant(trials, every), _relevant(trials, altering_levers(trials.job))
     harmless = _neutral(trials, neutral)
-    found = [*harmless, *islice(_altering(trials, altering, neutral, alone=bool(harmless)), _MOST_ALTERING)]
+    if harmless and trials.within({}):  # nobody should train worse for the allocator's sake
+        return harmless
+    most = _MOST_ALTERING - bool(harmless)
+    found = [*harmless, *islice(_altering(trials, altering, neutral, alone=bool(harmless)), most)]
     if not found and (pulled := _smallest(trials, [*neutral, *(each for each in altering if each.name != "lora")])):
         found.append(pulled)
-    for lever in [] if harmless else _relevant(trials, sharding_levers(trials.job)):
-        if pulled := _smallest(trials, [*neutral, lever], 1):
+    for lever in [] if harmless else _relevant(trials, sharding_levers(trials.job, last_resort=not found)):
+        # More cards keep the samples in an update only if the batch can give way.
+        batch = [each for each in every if each.name == "batch_size" and each not in neutral]
+        if pulled := _smallest(trials, [*batch, *neutral, lever], 1):
             found.append(pulled)
             if trials.job.run.gpus > 1:  # the cards at hand will do
                 break
@@ -99,12 +107,12 @@ def _relevant(trials: Trials, levers: Iterable[Lever]) -> list[Lever]:
 
 
 def _fix(trials: Trials, pulled: Pulled) -> tuple[tuple[bool, bool], Fix]:
-    """With its place in the list: what needs more cards or more than the user's file comes last."""
+    """With its place in the list: what needs an engine, more cards or more than the user's file comes last."""
     variant, trial, change, before = trials.variant(pulled), trials.exact(pulled), trials.change(pulled), trials.job.run
     assert variant
     after = variant.job.run
     phrases = [lever.words.format(**change, offloading=_OFFLOADING.get(after.cpu_offload, "")) for lever in pulled]
-    samples = [run.batch_size * run.grad_accum * run.gpus for run in (before, after)]
+    samples = [samples_per_update(run) for run in (before, after)]
     if samples[0] != samples[1]:
         phrases.append(f"so {samples[1]:,} samples an update, not {samples[0]:,}")
     summary = ", ".join(phrases).replace("zero", "ZeRO-").replace("fsdp", "FSDP")
@@ -120,7 +128,10 @@ def _fix(trials: Trials, pulled: Pulled) -> tuple[tuple[bool, bool], Fix]:
         peak_name=max(trial.peaks, key=trial.peaks.__getitem__),
         host_bytes=trial.elsewhere_bytes("host"),
     )
-    return (variant.outside_file or "gpus" in change, fix.alters_result), fix
+    return (
+        variant.outside_file or "gpus" in change or before.strategy == "single" != after.strategy,
+        fix.alters_result,
+    ), fix
 
 
 def _in_vain(trials: Trials, fixes: Sequence[Fix]) -> Iterator[str]:
@@ -152,7 +163,7 @@ def advise(estimate: Estimate, vary: Vary) -> Advice:
     if estimate.verdict is None or (estimate.verdict == "fits" and not built_in):
         return Advice()
     if estimate.verdict == "fits":
-        length, batch = growth(job, vary)
+        length, batch = growth(estimate, vary)
         return Advice(longest_sequence_len=length, largest_batch_size=batch)
     trials = Trials(estimate, vary)
     distinct = {frozenset(pulled.items()): pulled for pulled in _all_fixes(trials)}

@@ -1,7 +1,7 @@
 """The changes that can lower a peak, each with its steps and the tensors that it can shrink."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isqrt
 
 from vramfit.memory.moments import LiveTensors
@@ -26,6 +26,7 @@ class Lever:
     # Only spares simulations: a lever is not tried where all that it reaches would be too little.
     reaches: Reach
     alters_result: bool = False
+    leaves: float = 0.0  # the least share of what it reaches that stays
 
 
 def _switch(name: str, words: str, change: Change, reaches: Reach, alters_result: bool = False) -> Lever:
@@ -65,14 +66,24 @@ def _doublings(least: int, below: int) -> list[int]:
     return [least << power for power in range(below.bit_length()) if least << power < below]
 
 
+def _widened_in_vain(job: Job) -> bool:
+    """Frozen weights go from the checkpoint's type to fp32, and autocast takes them back for every product."""
+    run, spec = job.run, job.model.spec
+    frozen = run.method != "full" and not run.modules_to_save
+    return frozen and run.dtype == "fp32" and spec is not None and spec.checkpoint_dtype == run.autocast
+
+
 def neutral_levers(job: Job) -> Iterator[Lever]:
     """Those that leave the training result alone, the most usual first."""
     run, spec = job.run, job.model.spec
     if run.batch_size > 1:
         batches = [each for each in _divisors(run.batch_size * run.grad_accum) if each < run.batch_size]
-        yield _dial("batch_size", "batch {batch_size:,} with more accumulation", batches, _passing)
+        lever = _dial("batch_size", "batch {batch_size:,} with more accumulation", batches, _passing)
+        yield replace(lever, leaves=1 / run.batch_size)
     if spec is None or run.engine == "trace":  # each other change would cost traces of its own
         return
+    if _widened_in_vain(job):
+        yield _switch("dtype", f"frozen weights in their own {run.autocast}", {"dtype": run.autocast}, _anything)
     if not run.checkpointing:
         yield _switch("checkpointing", "gradient checkpointing", {"checkpointing": True}, _passing)
 
@@ -90,8 +101,8 @@ def neutral_levers(job: Job) -> Iterator[Lever]:
         yield _switch("keep_logits", "dropping the logits before backward", {"keep_logits": False}, logits)
 
     def scores(tensor: LiveTensors, peak: str) -> bool:
-        square = len(tensor.shape) > 2 and min(tensor.shape[-2:]) >= run.sequence_len
-        # Other kernels also copy the keys and values for each head, and are worth a try where they keep scores.
+        square = len(tensor.shape) > 3 and min(tensor.shape[-2:]) >= run.sequence_len
+        # Eager attention also copies the keys and values for each head.
         return _passing(tensor, peak) and (square or (run.attention == "eager" and len(tensor.shape) > 3))
 
     if run.attention != "flash_attention_2":
@@ -136,7 +147,10 @@ def altering_levers(job: Job) -> Iterator[Lever]:
 
 def _precision_levers(job: Job) -> Iterator[Lever]:
     run, half = job.run, "bf16" if job.capacity.capability >= (8, 0) else "fp16"
-    if run.dtype == "fp32":
+    if half == "fp16" and run.autocast == "bf16":  # emulated, and with only the math kernel for attention
+        change: Change = {"autocast": half, "dtype": "fp32" if run.method == "full" else half}
+        yield _switch("dtype", "fp16 in place of emulated bf16", change, _anything, True)
+    elif run.dtype == "fp32" and not _widened_in_vain(job):
         half = half if run.autocast == "none" else run.autocast
         yield _switch("dtype", f"weights in {half}", {"dtype": half}, _anything, True)
     elif run.kbit_prep == "all" and run.trainer in ("transformers", "manual"):
@@ -154,14 +168,17 @@ def _precision_levers(job: Job) -> Iterator[Lever]:
         yield _switch("qlora", "double quantization", {"double_quant": True}, _state, True)
 
 
-def sharding_levers(job: Job) -> Iterator[Lever]:
-    """A stronger strategy on the same cards, then more cards."""
+def sharding_levers(job: Job, *, last_resort: bool) -> Iterator[Lever]:
+    """A stronger strategy on the same cards, then more cards.
+
+    Streaming every weight to a lone card is so slow that it is offered only as a `last_resort`.
+    """
     run = job.run
     if run.engine == "trace" or run.quant == "int8":  # int8 weights cannot be sharded
         return
     fsdp = run.strategy.startswith("fsdp")
     whole = run.strategy if fsdp else "zero3"
-    ladder = [(whole, "all")]
+    ladder = [(whole, "all")] if last_resort or run.strategy != "single" else []
     if not fsdp and run.method == "full":
         ladder.append(("zero3" if run.gpus > 1 else "zero2", "optimizer"))
     if run.gpus > 1:

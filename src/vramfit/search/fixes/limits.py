@@ -2,17 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from vramfit.estimator import Trial, fits, usable_bytes
 from vramfit.gpus.cards import all_cards
 from vramfit.memory.timeline import Point
 from vramfit.result import Estimate
-from vramfit.run.job import Job
 from vramfit.search.fixes.advice import Change, Vary
 from vramfit.search.sweep import Recipe
 
 MOST_BATCH = 4096
-_FIRST_STRIDE = 64  # fragmentation seldom costs less than one part in this many
+_FIRST_STRIDE = 8  # fragmentation often costs one part in this many
 
 
 def last_that_fits(steps: Sequence[int], within: Callable[[int], bool], survives: Callable[[int], bool]) -> int:
@@ -39,10 +39,12 @@ def _fits(vary: Vary, change: Change) -> bool:
     return variant is not None and fits(variant.job)
 
 
-def growth(job: Job, vary: Vary) -> tuple[int, int]:
+def growth(estimate: Estimate, vary: Vary) -> tuple[int, int]:
     """For a run that fits: the longest length at its batch, and the largest batch at its length."""
+    job = estimate.workings.job
     assert job.model.spec
-    recipe, point = Recipe(job, 0), job.point._replace(length=job.run.sequence_len)
+    # One padding bounds the search well enough: what survives is asked of both.
+    recipe, point = Recipe(replace(job, run=estimate.run), 0), job.point._replace(length=job.run.sequence_len)
 
     def most(option: str, least: int, limit: int, at: Callable[[int], Point]) -> int:
         steps = range(least, max(least, limit) + 1)

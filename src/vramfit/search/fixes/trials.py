@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 from vramfit.errors import VramfitError
@@ -10,13 +11,18 @@ from vramfit.estimator import Trial, sweep_timelines_of, usable_bytes, worst_tri
 from vramfit.memory.moments import LiveTensors, live_at_peak
 from vramfit.result import Estimate
 from vramfit.run.job import Job
+from vramfit.run.options import Run
 from vramfit.search.fixes.advice import Change, Variant, Vary
 from vramfit.search.fixes.levers import Lever
 from vramfit.search.fixes.limits import needed_bytes
 
 Pulled = Mapping[Lever, int]  # each lever with its step
 
-_NOTICEABLE = 0.01  # of a peak
+_NOTICEABLE = 0.02  # of a peak
+
+
+def samples_per_update(run: Run) -> int:
+    return run.batch_size * run.grad_accum * run.gpus
 
 
 class Trials:
@@ -38,12 +44,12 @@ class Trials:
         return any(
             sum(each.bytes for each in live if lever.reaches(each, name)) > _NOTICEABLE * self.estimate.peaks[name]
             for name, live in self._crowded.items()
-        ) and bool(self.variant({lever: lever.steps[0]}))
+        ) and (lever.name == "gpus" or bool(self.variant({lever: lever.steps[0]})))
 
     def could_do(self, pulled: Pulled) -> bool:
         """Whether the tensors that these levers cannot reach leave any room."""
         return all(
-            sum(each.bytes for each in live if not any(lever.reaches(each, name) for lever in pulled))
+            sum(each.bytes * prod(lever.leaves for lever in pulled if lever.reaches(each, name)) for each in live)
             <= self.limit_bytes
             for name, live in self._crowded.items()
         )
@@ -64,7 +70,10 @@ class Trials:
     def variant(self, pulled: Pulled) -> Variant | None:
         key = frozenset(pulled.items())
         if key not in self._variants:
-            self._variants[key] = self._vary(self.change(pulled))
+            variant, samples = self._vary(self.change(pulled)), samples_per_update(self.job.run)
+            run = variant.job.run if variant else self.job.run
+            needlessly_more = samples_per_update(run) != samples and samples % run.gpus == 0
+            self._variants[key] = None if needlessly_more else variant
         return self._variants[key]
 
     def needed_for(self, job: Job) -> int | None:
