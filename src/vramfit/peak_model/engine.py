@@ -11,6 +11,7 @@ from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.dims import count_at
 from vramfit.peak_model.loading import add_adapters, load_weights, prepare_quantized, warm_up_bytes
 from vramfit.peak_model.network import Network, empty_network
+from vramfit.peak_model.preference import without_dropout
 from vramfit.peak_model.sharding.replica import Replica
 from vramfit.peak_model.tape import Condition, Tape
 from vramfit.peak_model.training import training_step
@@ -32,6 +33,7 @@ _NOT_STRUCTURAL: dict[str, Any] = dict.fromkeys(
 
 def simulate(job: Job, *, fold: bool = True) -> Regime:
     """`fold=False` runs every layer, which is slower and lets the tests check the folding."""
+    job = without_dropout(job) if job.run.task == "dpo" else job
     spec, run = job.model.spec, job.run
     assert spec
     tape = Tape(job)
@@ -40,9 +42,7 @@ def simulate(job: Job, *, fold: bool = True) -> Regime:
     model.load(partial(_prepare_for_training, network))
     reference = model if run.dpo_reference == "adapters" else None
     if run.dpo_reference == "model":
-        reference = _replica_of(empty_network(tape, spec, fold=fold))
-        with tape.changed(prefix="reference "):
-            reference.load(partial(load_weights, reference.network, trainable=False))
+        reference = _load_reference(empty_network(tape, spec, fold=fold))
     _nccl = run.gpus > 1 and tape.hold("NCCL's buffers", (COMMUNICATOR_BYTES,), "uint8", place="driver")
     _lasting = training_step(model, reference)
 
@@ -62,6 +62,16 @@ def _replica_of(network: Network) -> Replica:
 
     engines = {"ddp": ddp.Ddp, "fsdp": fsdp1.Fsdp1, "fsdp2": fsdp2.Fsdp2, "zero3": zero3.Zero3}
     return engines.get(strategy, zero12.Zero12)(network)
+
+
+def _load_reference(network: Network) -> Replica:
+    """TRL never freezes it, so autocast caches its weights' copies. It is sharded where weights are."""
+    tape = network.tape
+    plain = tape.run.strategy in ("single", "ddp")
+    reference = Replica(network) if plain else _replica_of(network)
+    with tape.changed(prefix="reference "):
+        reference.load(partial(load_weights, network, trainable=plain))
+    return reference
 
 
 def _prepare_for_training(network: Network) -> None:

@@ -19,7 +19,7 @@ _TILE_TOKENS, _TILE_WORDS = 4096, 32768  # TRL's fused head
 
 
 def logits_of(network: Network, hidden: Tensor) -> Tensor:
-    logits = project(network.after["head"], hidden, "logits")
+    logits = hidden.tape.on_logits(project(network.after["head"], hidden, "logits"))
     if network.spec.logit_scale:
         logits = ops.scale("logits", logits)
     if network.spec.logit_softcap:

@@ -1,7 +1,7 @@
 """DPOTrainer's loss: the policy over the chosen and rejected rows together, then the reference without a graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vramfit.memory.timeline import Dim, Shape
 from vramfit.peak_model import ops
@@ -11,6 +11,7 @@ from vramfit.peak_model.losses import contiguous_rows, entropy_terms, fused_loss
 from vramfit.peak_model.network import Group, LayerFunction, Network
 from vramfit.peak_model.sharding.replica import Replica
 from vramfit.peak_model.tape import Edge, Tensor
+from vramfit.run.job import Job
 
 
 @dataclass
@@ -19,15 +20,21 @@ class _Scores:
     held: list[Tensor]  # what the trainer's variables still refer to
 
 
+def without_dropout(job: Job) -> Job:
+    """disable_dropout, which is on by default, reaches modules but not attention's own dropout."""
+    assert job.model.spec
+    model = replace(job.model, spec=replace(job.model.spec, residual_dropout=0.0))
+    return replace(job, model=model, run=replace(job.run, lora_dropout=job.run.lora_dropout and 0.0))
+
+
 def preference_loss(policy: Replica, reference: Replica | None, ids: Tensor) -> Tensor:
     """`reference` is the policy itself where that is run with its adapters off."""
     tape = policy.tape
-    with tape.changed(training=False):  # disable_dropout is on by default
-        scores = _score(policy, ids)
-        if reference:
-            with tape.grad_mode(False), tape.changed(adapters_enabled=reference is not policy):
-                tape.begin("forward")
-                _reference_scores = _score(reference, ids)
+    scores = _score(policy, ids)
+    if reference:
+        with tape.changed(grad_enabled=False, adapters_enabled=reference is not policy):
+            tape.begin("forward")
+            _reference_scores = _score(reference, ids)
     if scores.held and tape.behaviours.dpo_holds_outputs:
         _log_metrics(scores.held[-1])
     return ops.reduce_last("loss", scores.log_probabilities)
@@ -87,13 +94,14 @@ def _selective_log_softmax(logits: Tensor) -> Tensor:
     row: Shape = shape[1:]
 
     def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
-        _rows = tape.hold("logits gradient, sequence by sequence", shape, dtype)
-        _terms = [tape.hold("log-sum-exp terms", row, dtype) for _ in range(2 if dtype == "fp32" else 1)]
+        # In 16 bits, each sequence's gradient takes the place of its saved log-probabilities.
+        _rows = dtype == "fp32" and tape.hold("logits gradient, sequence by sequence", shape, dtype)
+        _terms = [tape.hold("logits gradient of one sequence", row, dtype) for _ in range(2)]
         del _terms
         return [tape.gradient(edges[0])]
 
-    if dtype != "fp32":  # each sequence's log_softmax is saved
-        saved = tape.new("log-probabilities", shape, dtype)
+    if dtype != "fp32":
+        saved = tape.new("log-probabilities", shape if logits.wants_gradient else (2, *row), dtype)
         return tape.apply("log-probabilities of the labels", shape[:-1], dtype, [logits], backward, [saved])
     selected = _gather(logits)
     tape.hold("log-sum-exp terms", row, dtype)

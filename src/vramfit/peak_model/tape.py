@@ -106,6 +106,7 @@ class Tape:
         self.cast_cache: dict[Leaf, Tensor] = {}
         self.region: Region = ("", ())  # where the backward of the next op belongs
         self.pack: Callable[[Node, list[Storage]], None] | None = None  # saved_tensors_hooks
+        self.on_logits: Callable[[Tensor], Tensor] = lambda logits: logits  # a forward hook on the head
         self.decisions: dict[Condition, int] = {}
         self._order = 0
 

@@ -26,8 +26,7 @@ def _micro_step(model: Replica, reference: Replica | None, workspaces: list[Stor
     if len(workspaces) == 1:
         workspaces.append(_workspace(tape))
     model.before_backward()
-    with tape.changed(training=run.task != "dpo"):  # a checkpoint's second run must have DPO's dropout off too
-        backward(loss, tape.new("loss gradient", (1,), "fp32", "temporaries"))
+    backward(loss, tape.new("loss gradient", (1,), "fp32", "temporaries"))
     tape.enter("end_of_batch_autograd")
     model.after_backward()
 

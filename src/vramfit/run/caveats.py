@@ -1,13 +1,46 @@
 """Warnings that follow from a run's options alone."""
 
+from collections.abc import Iterator
+
+from vramfit.run import liger
+from vramfit.run.architecture_caveats import architecture_caveats
 from vramfit.run.job import Job
+from vramfit.run.versions import NEWEST
 
 
 def caveats(job: Job) -> list[str]:
+    return [*job.model.warnings, *job.run.versions.notices(), *architecture_caveats(job), *_of_options(job)]
+
+
+def _of_options(job: Job) -> Iterator[str]:
     run, spec = job.run, job.model.spec
-    found = [*job.model.warnings, *run.versions.notices()]
     if spec and run.sequence_len > spec.max_length:
-        found.append(f"{run.sequence_len:,} tokens is past the {spec.max_length:,} that {spec.name} was built for.")
+        yield f"{run.sequence_len:,} tokens is past the {spec.max_length:,} that {spec.name} was built for."
+    if job.point.length != run.sequence_len:
+        yield f"On this card TRL pads each batch to a multiple of 128 tokens, so {job.point.length:,} are counted."
     if job.capacity.capability < (8, 0) and "bf16" in (run.dtype, run.autocast, run.compute_dtype):
-        found.append(f"{run.gpu} has no native bf16: it is emulated, and attention falls back to the math kernel.")
-    return found
+        yield f"{run.gpu} has no native bf16: it is emulated, and attention falls back to the math kernel."
+    if run.versions == NEWEST and _older_torch_takes_math(job):
+        yield (
+            "Before torch 2.14, a batch without padding gets the math attention kernel here, which needs far more "
+            "memory. If your torch is older, say so: --versions torch=2.13,transformers=5.27"
+        )
+    if run.quant == "int8":
+        yield "int8 also keeps the outlier columns of each input in fp16. They depend on the data and are not counted."
+    if run.method == "qlora" and job.behaviours.loading_outruns_quantization and not (spec and spec.prequantized):
+        yield (
+            "transformers 5.0 to 5.3 load weights faster than they quantize them, so loading can need up to the "
+            "unquantized model. Set HF_DEACTIVATE_ASYNC_LOAD=1, or use 5.4 or later."
+        )
+    if spec and run.liger and not liger.fuses_loss(spec):
+        lacks = "fused loss" if liger.patches(spec) else "kernels"
+        yield f"Liger has no {lacks} for {spec.model_type} models, so the model's own are counted."
+    if run.strategy in ("fsdp", "fsdp2", "zero3") and run.method == "qlora":
+        yield f"4-bit weights are sharded only with bnb_4bit_quant_storage set to {run.dtype}, which is assumed."
+
+
+def _older_torch_takes_math(job: Job) -> bool:
+    """Grouped heads need flash attention there, which needs 16 bits and an Ampere card."""
+    run, spec = job.run, job.model.spec
+    flash_runs = job.capacity.capability >= (8, 0) and (run.autocast != "none" or run.dtype != "fp32")
+    return bool(spec and run.attention == "sdpa" and spec.num_kv_heads < spec.num_query_heads and not flash_runs)

@@ -8,6 +8,7 @@ from vramfit.gpus.capacity import Capacity
 from vramfit.models.model import Model
 from vramfit.models.modules import modules_of
 from vramfit.run import liger
+from vramfit.run.architecture import fit_to_architecture
 from vramfit.run.behaviours import Behaviours, behaviours_of
 from vramfit.run.job import Job, leaves_cache_on
 from vramfit.run.options import RUN_OPTIONS, Run, parse_options
@@ -105,6 +106,7 @@ def _default(run: dict[str, Any], **defaults: object) -> None:
 def _resolve_head(run: dict[str, Any], model: Model) -> None:
     if model.spec:
         architecture = model.spec.architecture
+        fit_to_architecture(run, model.spec)
     elif model.config and model.config.get("is_encoder_decoder"):
         architecture = "encoder_decoder"
     else:  # only the tracer knows

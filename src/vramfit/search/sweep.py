@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from vramfit.errors import VramfitError
-from vramfit.estimator import Trial, assess, paddings, sweep_timelines_of, usable_bytes, worst_trial
+from vramfit.estimator import Trial, assess, paddings, sweep_timelines_of, timeline_of, usable_bytes
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.result import Estimate, Grid, LargestBatch, Plan
@@ -50,7 +50,11 @@ class Recipe:
 
     def exact_trial(self, point: Point) -> Trial:
         """The tracer's sweep is an extrapolation, so a row is traced as it is before it is shown."""
-        return self.trial(point) if self.job.run.engine == "model" else worst_trial(self.job.at(point))
+        trial = self.trial(point)
+        if self.job.run.engine == "model":
+            return trial
+        job = trial.job.at(point)
+        return Trial(job, timeline_of(job), job.point)
 
     def estimate(self, point: Point) -> Estimate:
         return assess(self.job.at(point), self.exact_trial(point))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from vramfit.peak_model.network import Group, Network, leaf_of
 from vramfit.peak_model.sharding.flats import Flat, flats_of
 from vramfit.peak_model.sharding.fully_sharded import FullySharded, Unit
+from vramfit.peak_model.sharding.replica import on_backward
 from vramfit.peak_model.tape import Storage
 
 
@@ -40,8 +41,8 @@ class Fsdp2(FullySharded):
         return self.gather(unit, "all-gather buffer")
 
     def _unshard_in_forward(self, unit: Unit) -> list[Storage]:
-        """The last buffer is released only once the next all-gather has started."""
-        self._buffer = self._all_gather(unit)
+        """wait_for_unshard holds the last unit's buffer until this one's has been copied out."""
+        _last, self._buffer = self._buffer, self._all_gather(unit)
         return _copied_out(unit)
 
     @contextmanager
@@ -51,7 +52,7 @@ class Fsdp2(FullySharded):
             self._current = self._unshard_in_forward(embedding)
         else:
             self._unshard_tail()
-        with super().forward():
+        with super().forward(), self.tape.changed(on_logits=lambda x: on_backward(x, lambda _: self._prefetch_top())):
             yield
         self._buffer = []
         if not awaits_backward:
@@ -73,12 +74,16 @@ class Fsdp2(FullySharded):
         self._unshard_tail()
 
     def before_backward(self) -> None:
+        if self.tape.run.loss != "full":  # the head is never called, so its hook cannot wait for the loss's backward
+            self._prefetch_top()
+
+    def _prefetch_top(self) -> None:
         self._buffer = self._all_gather(self.units[self.network.layers[-1]])
 
     def before_layer_backward(self, layer: Group) -> None:
         network, unit = self.network, self.units[layer]
+        self._buffer = self._buffer or [flat.whole("all-gather buffer", "weights") for flat in unit]
         if above := self.neighbour(layer, 1):
-            self._buffer = [flat.whole("all-gather buffer", "weights") for flat in unit]
             self._reduce_input = self._reduce_inputs(self.units[above])
         elif self.units[network.before]:
             self._post_backward(self.units[network.after], self._tail)

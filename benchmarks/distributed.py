@@ -1,0 +1,176 @@
+"""The peak model's DDP, FSDP1 and FSDP2 against PyTorch's own, on real CPU tensors under its fake process group.
+
+python -m benchmarks.distributed
+"""
+
+import gc
+import warnings
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import product
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from accelerate import FullyShardedDataParallelPlugin
+from accelerate.utils import fsdp2_prepare_model
+from peft import LoraConfig, get_peft_model
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.profiler import ProfilerActivity, profile, record_function
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+from benchmarks.agreement import levels
+from vramfit.estimator import prepare, timeline_of
+from vramfit.models.hf_config import spec_of
+from vramfit.models.model import Model
+from vramfit.run.options import parse_options
+
+PHASES = {
+    "forward": ("forward", "central_activation"),
+    "backward": (
+        *("central_autograd", "backward_top", "backward_middle"),
+        *("backward_bottom_mid", "backward_bottom_late", "end_of_batch_autograd"),
+    ),
+    "optimizer": ("optimizer_step",),
+}
+
+
+def job_for(strategy, *, tied=False, **options):
+    config = {
+        "model_type": "llama",
+        **{"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 4096},
+        **{"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": tied},
+    }
+    run = {"gpus": 4, "method": "full", "dtype": "fp32", "sequence_len": 64, "batch_size": 2, "padded": False}
+    run |= {"trainer": "manual", "keep_logits": False, "attention": "eager", "optimizer": "adamw_torch"}
+    run |= {"use_cache": False, "gpu": "A100-80GB", "strategy": strategy}
+    return prepare(Model("llama", spec_of(config, "llama"), config), parse_options(run | options))
+
+
+@contextmanager
+def process_group(size):
+    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _model(job):
+    run = job.run
+    config = {name: value for name, value in job.model.config.items() if name != "model_type"}
+    model = LlamaForCausalLM(LlamaConfig(**config, use_cache=False, attn_implementation="eager")).train()
+    if run.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": run.checkpointing == "reentrant"})
+    if run.method == "lora":
+        model = get_peft_model(model, LoraConfig(r=run.lora_r, target_modules=list(run.lora_targets)))
+    return model
+
+
+def _sharded(model, run):
+    """The wrapped model, and its context for a micro-step without reduction."""
+    if run.strategy == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        model.register_comm_hook(None, noop_hook)  # the fake group's all-reduce returns no tensor
+        return model, model.no_sync
+    if run.strategy == "fsdp":
+        policy = ModuleWrapPolicy([LlamaDecoderLayer])
+        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+        return model, model.no_sync
+
+    # An Accelerator refuses FSDP without a GPU, so its function is called with the plugin alone.
+    half = None if run.autocast == "none" else torch.bfloat16
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["LlamaDecoderLayer"],
+        mixed_precision_policy=MixedPrecisionPolicy(half, half),
+        cpu_ram_efficient_loading=False,
+    )
+    state = SimpleNamespace(fsdp_plugin=plugin)
+    mixed = "bf16" if half else "no"
+    accelerator = SimpleNamespace(state=state, mixed_precision=mixed, is_main_process=False, device="cpu")
+    model = fsdp2_prepare_model(accelerator, model)
+
+    @contextmanager
+    def no_sync():
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+    return model, no_sync
+
+
+def _step(model, no_sync, optimizer, run, phase):
+    for left in reversed(range(run.grad_accum)):
+        with no_sync() if left and not run.sync_each_batch else nullcontext():
+            with phase("forward"):
+                ids = torch.zeros(run.batch_size, run.sequence_len, dtype=torch.long)
+                loss = model(input_ids=ids, labels=ids).loss
+            with phase("backward"):
+                loss.backward()
+                del loss
+    with phase("optimizer"):
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _peaks(events):
+    changes = sorted((each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]")
+    spans = [(each.name(), each.start_ns(), each.end_ns()) for each in events if each.name() in PHASES]
+    peaks, live = dict.fromkeys(PHASES, 0), 0
+    for moment, change in changes:
+        for name, start, end in spans:
+            if start <= moment <= end:
+                peaks[name] = max(peaks[name], live, live + change)
+        live += change
+    return peaks
+
+
+def measured(job):
+    """The highest count of live bytes in each phase of the second step, from the CPU allocator's own events."""
+    run = job.run
+    gc.collect()
+    with process_group(run.gpus), warnings.catch_warnings(action="ignore"):
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+            model, no_sync = _sharded(_model(job), run)
+            # CUDA's default, where the CPU's is a loop.
+            optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
+            gc.collect()
+            step = partial(_step, model, no_sync, optimizer, run)
+            step(nullcontext)
+            step(record_function)
+    return _peaks(recording.profiler.kineto_results.events())
+
+
+def predicted(job):
+    found = levels(timeline_of(job), job.point)
+    return {phase: found["resident"] + max(found[name] for name in names) for phase, names in PHASES.items()}
+
+
+def errors(job):
+    ours, theirs = predicted(job), measured(job)
+    return {phase: ours[phase] / theirs[phase] - 1 for phase in PHASES}
+
+
+def main():
+    cases = product(("ddp", "fsdp", "fsdp2"), ("full", "lora"), (False, True), (False, True), (1, 2), ("none", "bf16"))
+    worst = {}
+    for strategy, method, tied, checkpointing, grad_accum, autocast in cases:
+        # FSDP1 needs peft's own wrapping for adapters, and accelerate's upcast for mixed precision.
+        if (autocast != "none" and strategy != "fsdp2") or (strategy, method) == ("fsdp", "lora"):
+            continue
+        options = {"method": method, "checkpointing": checkpointing, "grad_accum": grad_accum, "autocast": autocast}
+        found = errors(job_for(strategy, tied=tied, **options))
+        print(strategy, f"{tied=}", options, *(f"{phase} {error:+.2%}" for phase, error in found.items()))
+        worst.setdefault(strategy, []).append(max(map(abs, found.values())))
+    for strategy, found in worst.items():
+        print(f"{strategy}: {len(found)} runs, worst phase {max(found):.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+import random
+
+import pytest
+
+from benchmarks import distributed
+from benchmarks.scenarios import scenario
+from vramfit import estimate
+from vramfit.memory.peaks import Pricer
+from vramfit.memory.replay import UNLIMITED_BYTES, replay
+from vramfit.memory.timeline import live_counts
+from vramfit.peak_model.engine import simulate
+from vramfit.run.nccl import COMMUNICATOR_BYTES
+
+LLAMA_PARAMETERS = 8_030_261_248
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        ("ddp", {"method": "lora", "grad_accum": 2}),
+        ("fsdp", {"grad_accum": 2, "checkpointing": False}),
+        ("fsdp2", {"tied": True}),
+        ("fsdp2", {"autocast": "bf16", "grad_accum": 2}),
+        ("fsdp2", {"grad_accum": 2, "sync_each_batch": True}),
+        ("fsdp2", {"method": "lora", "checkpointing": False}),
+    ],
+)
+def test_each_phase_is_within_2_percent_of_real_pytorch(strategy, options):
+    errors = distributed.errors(distributed.job_for(strategy, **{"autocast": "none"} | options))
+    assert max(map(abs, errors.values())) < 0.02, errors
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_folded_layers_give_the_peaks_of_all_layers_under_every_engine(seed):
+    pick = random.Random(seed).choice
+    strategy = pick(["single", "ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"])
+    options = {"strategy": strategy, "gpus": 1 if strategy == "single" else 3, "task": pick(["sft", "sft", "dpo"])}
+    options |= {"liger": pick([False, False, True]), "versions": pick([None, "transformers=4.48", "trl=1.0"])}
+    options |= pick([{}, {"eval_batch_size": 1}, {"eval_batch_size": 4, "eval_samples": 50}])
+    if strategy not in ("single", "ddp"):
+        options["cpu_offload"] = pick(["none", "all" if strategy.startswith("fsdp") else "optimizer"])
+    job = scenario(pick(["llama", "gemma3_text", "phi3"]), seed, layers=9, **options)
+    folded, whole = (simulate(job, fold=fold)[1] for fold in (True, False))
+    peaks = Pricer(folded).peaks(job.point)
+    assert peaks == Pricer(whole).peaks(job.point)
+    assert not any(live_counts(folded.step).values())
+    assert replay(folded, job.point, UNLIMITED_BYTES, first_length=50).reserved_bytes >= max(peaks.values())
+
+
+def full(strategy, **options):
+    return estimate("meta-llama/Llama-3.1-8B", gpu="H100", method="full", gpus=8, strategy=strategy, **options)
+
+
+def held(result, category):
+    return sum(each.bytes for each in result.breakdown if each.category == category)
+
+
+def test_each_zero_stage_needs_less_than_the_one_before():
+    peaks = [full(strategy).peak_bytes for strategy in ("ddp", "zero1", "zero2", "zero3")]
+    assert peaks == sorted(set(peaks), reverse=True)
+
+
+def test_zero_shards_twelve_bytes_of_state_for_each_parameter():
+    assert held(full("zero2"), "optimizer") == pytest.approx(12 * LLAMA_PARAMETERS / 8, rel=1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+def test_accumulating_without_reduction_keeps_whole_gradients(strategy):
+    assert held(full(strategy, grad_accum=4), "gradients") >= 2 * LLAMA_PARAMETERS
+    assert held(full(strategy, grad_accum=4, sync_each_batch=True), "gradients") < 1.1 * LLAMA_PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("strategy", "what", "bytes_a_parameter"),
+    [
+        ("fsdp", "all", 16),
+        ("fsdp2", "all", 16),
+        ("zero2", "optimizer", 18),
+        ("zero3", "optimizer", 18),
+        ("zero3", "all", 20),
+    ],
+)
+def test_offload_moves_the_state_to_host_ram(strategy, what, bytes_a_parameter):
+    offloaded = full(strategy, cpu_offload=what)
+    assert offloaded.host_bytes == pytest.approx(bytes_a_parameter * LLAMA_PARAMETERS / 8, rel=1e-3)
+    assert held(offloaded, "optimizer") == 0
+    assert offloaded.peak_bytes < full(strategy).peak_bytes
+
+
+def test_nccl_takes_its_memory_from_the_capacity():
+    options = {"model": "google/gemma_2b", "headroom": 0, "expandable_segments": True, "gpus": 2}
+    roomy = estimate(**options, gpu="H100")
+    assert roomy.driver_bytes == COMMUNICATOR_BYTES
+    capacities = [roomy.peak_bytes + COMMUNICATOR_BYTES // 2, roomy.peak_bytes + 2 * COMMUNICATOR_BYTES]
+    assert [estimate(**options, gpu="H100", test_set_gpu_mem_capacity=each).verdict for each in capacities] == [
+        "oom",
+        "fits",
+    ]

@@ -1,0 +1,79 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import vramfit
+from vramfit import VramfitError, estimate
+from vramfit.run.behaviours import Behaviours, behaviours_of
+from vramfit.run.versions import NEWEST, installed, parse_versions
+from vramfit.units import GIB
+
+
+def test_an_unnamed_library_takes_the_release_of_the_same_time():
+    assert (
+        str(parse_versions("transformers=4.48")) == "torch=2.5 transformers=4.48 peft=0.14 trl=0.13 bitsandbytes=0.45"
+    )
+
+
+@pytest.mark.parametrize("written", ["trl==0.13.0", "TRL=v0.13.0", "trl=0.13.0.dev0", {"trl": "0.13.0"}])
+def test_pins_as_people_write_them(written):
+    assert parse_versions(written).trl == "0.13.0"
+
+
+def test_installed_reads_package_metadata():
+    import transformers
+
+    assert parse_versions("installed").transformers == installed()["transformers"] == transformers.__version__
+
+
+def test_a_future_release_is_the_newest_known_with_a_notice():
+    future = parse_versions("transformers=9.1")
+    assert behaviours_of(future) == behaviours_of(NEWEST)
+    assert "newer than any release" in future.notices()[0]
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("transformers=4.30", "oldest known is 4.40"),
+        ("tranformers=4.48", "transformers"),
+        ("trl=1", "minor version"),
+        ("trl=0.13 trl=0.14", "named twice"),
+    ],
+)
+def test_bad_pins(written, message):
+    with pytest.raises(VramfitError, match=message):
+        estimate("google/gemma_2b", versions=written)
+
+
+@pytest.mark.parametrize(("trl", "loss"), [("1.6", "full"), ("1.7", "chunked"), ("1.14", "chunked"), ("1.15", "fused")])
+def test_trl_chooses_its_loss_by_release(trl, loss):
+    assert estimate("google/gemma_2b", gpu="T4", trainer="trl", versions=f"trl={trl}").run.loss == loss
+
+
+@pytest.mark.parametrize(
+    ("trl", "kbit_prep", "adapter_dtype"),
+    [("0.8", "norms", "bf16"), ("0.13", "norms", "fp32"), ("0.26", "none", "bf16")],
+)
+def test_trl_prepares_a_quantized_model_by_release(trl, kbit_prep, adapter_dtype):
+    run = estimate("google/gemma_2b", gpu="L4", trainer="trl", versions=f"trl={trl}").run
+    assert (run.kbit_prep, run.adapter_dtype) == (kbit_prep, adapter_dtype)
+
+
+def test_gemma_2_lost_sdpa_in_transformers_5_21():
+    runs = [estimate("google/gemma-2-2b", gpu="L4", versions=f"transformers={each}").run for each in ("5.20", "5.21")]
+    assert [run.attention for run in runs] == ["sdpa", "eager"]
+
+
+def test_trl_pads_to_128_tokens_only_where_cudnn_attends():
+    def peak(gpu, length):
+        return estimate("Qwen/Qwen3-8B", gpu=gpu, trainer="trl", sequence_len=length).step_peak_bytes
+
+    assert peak("H100", 4000) == peak("H100", 4096) > GIB
+    assert peak("A100-80GB", 4000) < peak("A100-80GB", 4096)
+
+
+def test_every_behaviour_is_read_somewhere():
+    source = "".join(path.read_text(encoding="utf-8") for path in Path(vramfit.__file__).parent.rglob("*.py"))
+    assert [each.name for each in fields(Behaviours) if f".{each.name}" not in source] == []
