@@ -28,10 +28,8 @@ from vramfit.errors import VramfitError
 from vramfit.memory.timeline import WINDOWS, live_counts
 from vramfit.trace.device import Device
 from vramfit.trace.engine import trace
-from vramfit.trace.loading import UNQUANTIZED_EXPERTS
+from vramfit.trace.notes import PLAIN_SCAN, UNIFORM_ROUTING, UNQUANTIZED_EXPERTS
 from vramfit.trace.storage import ticket_of
-from vramfit.trace.tracer import PLAIN_SCAN
-from vramfit.trace.values import UNIFORM_ROUTING
 
 _GPT2_SHAPE = {"n_layer": 3, "n_embd": WIDTH, "n_head": 4}
 _PLAIN = {"method": "full", "checkpointing": False}
@@ -102,6 +100,13 @@ def test_a_bare_weight_can_be_a_target():
 def test_a_scan_in_plain_pytorch_is_said_to_be_one():
     assert PLAIN_SCAN in Traced(HYBRID).timeline.warnings
     assert not Traced(LLAMA).timeline.warnings
+
+
+def test_an_unusual_use_of_a_model_is_pointed_out():
+    (warning,) = Traced(decoder("camembert")).timeline.warnings
+    assert "--head mlm" in warning
+    (warning,) = Traced(decoder("cohere", max_position_embeddings=32)).timeline.warnings
+    assert "64 tokens is past the 32" in warning
 
 
 def test_an_encoder_decoders_logits_follow_the_target():

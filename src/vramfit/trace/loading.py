@@ -17,9 +17,6 @@ from vramfit.trace.document import config_document
 from vramfit.trace.storage import DTYPES, block_of, is_known, rename
 
 CODE_BOOK = "8-bit code book"
-UNQUANTIZED_EXPERTS = (
-    "transformers keeps this model's experts in one tensor, which bitsandbytes does not quantize: they stay 16-bit."
-)
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,6 @@ def _from_pretrained(device: Device, job: Job) -> tuple[Any, int, int]:
             block.counted = block.alive and block.label != CODE_BOOK
     if quantizer:
         quantizer.postprocess_model(model)
-        if any(weight.dim() == 3 and "expert" in name for name, weight in model.named_parameters()):
-            device.notes[UNQUANTIZED_EXPERTS] = None
     return model, parameters, warm_up_bytes
 
 

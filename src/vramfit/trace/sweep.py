@@ -12,7 +12,7 @@ from math import log, prod
 
 from vramfit.memory.timeline import Dim, Kind, Point, Timeline, concrete
 from vramfit.run.job import Job
-from vramfit.trace.document import config_document
+from vramfit.trace.document import max_length
 from vramfit.units import round_up
 
 Law = Callable[[Point], int]
@@ -41,11 +41,8 @@ _LAWS: tuple[Law, ...] = (
 
 def probes_for(job: Job) -> tuple[Point, Point]:
     """Lengths that no kernel pads and no usual window separates, with enough tokens to be past small-batch paths."""
-    config = config_document(job)
-    text = config.get("text_config") or config
-    limit = text.get("max_position_embeddings") or text.get("n_positions")
-    unit = 128
-    while isinstance(limit, int) and unit > 1 and 0 < limit < 7 * unit:
+    limit, unit = max_length(job), 128
+    while limit and unit > 1 and limit < 7 * unit:
         unit //= 2
     return Point(5, 5 * unit, job.point.rank), Point(11, 7 * unit, 7 * job.point.rank)
 

@@ -8,18 +8,13 @@ import torch
 from vramfit.memory.timeline import Dim, Timeline
 from vramfit.run.job import Job
 from vramfit.trace import eager, recipe, values
-from vramfit.trace.anatomy import scans_sequences
 from vramfit.trace.cuda import attention, autocast, operators
 from vramfit.trace.device import Device
 from vramfit.trace.ledger import Ledger, fold
-from vramfit.trace.loading import UNQUANTIZED_EXPERTS, load
+from vramfit.trace.loading import load
+from vramfit.trace.notes import notes_on
 from vramfit.trace.patching import Patches, silence
 from vramfit.trace.training import Training
-
-PLAIN_SCAN = (
-    "State-space, convolution and linear-attention layers were traced in plain PyTorch. With the kernels of "
-    "mamba-ssm, causal-conv1d or flash-linear-attention, a real run needs less."
-)
 
 
 def record(job: Job, *, cuda: bool, short_start: bool) -> Timeline:
@@ -41,8 +36,6 @@ def record(job: Job, *, cuda: bool, short_start: bool) -> Timeline:
             patches.enter_context(recipe.forced_kernel(run))
         with device, torch.enable_grad():
             loaded = load(device, job)
-            if cuda and scans_sequences(loaded.base):
-                device.notes[PLAIN_SCAN] = None
             training = Training(device, loaded, job, cuda=cuda)
             start = len(device.ledger.entries)
             point = job.point
@@ -50,8 +43,7 @@ def record(job: Job, *, cuda: bool, short_start: bool) -> Timeline:
             if short_start or not _repeats(device.ledger, start):
                 training.step(job)
         trainable = loaded.trainable_parameters
-        said = (UNQUANTIZED_EXPERTS, values.UNIFORM_ROUTING) if job.model.spec else ()  # a spec has its own caveats
-        notes = tuple(note for note in device.notes if note not in said)
+        notes = notes_on(loaded.base, job, list(device.notes), cuda=cuda)
         facts = loaded.parameters, Dim(lambda _: trainable), loaded.warm_up_bytes, notes
         return fold(device.ledger.recorded().finish(*facts))
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from vramfit.trace.device import MOST_REAL_INTEGERS, Device, name_of
+from vramfit.trace.notes import UNIFORM_ROUTING
 from vramfit.trace.storage import is_known, ticket_of
 
-UNIFORM_ROUTING = "The trace assumes that a router spreads tokens evenly over its experts."
 ALL_SELECTED = "The model selects elements by values that a trace cannot know; all are assumed to be selected."
 
 
