@@ -38,7 +38,8 @@ def _gpt(pick, layers):
 
 
 def _bert(pick, layers):
-    return {name: pick([0.0, 0.1]) for name in ("attention_probs_dropout_prob", "hidden_dropout_prob")}
+    dropouts = {name: pick([0.0, 0.1]) for name in ("attention_probs_dropout_prob", "hidden_dropout_prob")}
+    return dropouts | {"tie_word_embeddings": True}
 
 
 # What each family adds to the shape above, or puts in its place.
@@ -127,6 +128,7 @@ def _options(pick, model):
     dtype, autocast = pick([("bf16", "bf16")] * 3 + [("bf16", "none"), ("fp16", "fp16"), ("fp16", "none")] * 1 + [
         ("fp32", "bf16"), ("fp32", "none")])  # fmt: skip
     sdpa = ["sdpa"] * 4 + ["sdpa_math", "sdpa_efficient"] if model.spec.supports_sdpa else []
+    flash = [] if model.spec.vision_tower else ["flash_attention_2"]  # transformers 5.27 refuses it there
     options = {
         "gpu": pick(["A100-80GB", "A100-80GB", "RTX 4090", "H100-80GB", "T4"]),
         "method": method,
@@ -137,7 +139,7 @@ def _options(pick, model):
         "padded": pick([True, False]),
         "grad_accum": pick([1, 1, 4]),
         "checkpointing": pick([False, "reentrant", "nonreentrant", "nonreentrant"]),
-        "attention": pick([*sdpa, "eager", "eager", "flash_attention_2"]),
+        "attention": pick([*sdpa, "eager", "eager", *flash]),
         "trainer": pick(["transformers", "transformers", "trl", "manual"]),
         "optimizer": pick(
             [

@@ -105,9 +105,8 @@ def _math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, dr
         weights = ops.add_in_place(weights, bias)
     weights = _safe_softmax(PROBABILITIES, weights)
     weights = ops.dropout(weights, dropout)
-    output = ops.cast(matmul("attention output", weights, value), q.dtype)
-    ops.cast(weights, q.dtype)  # returned beside the output, and dropped
-    return output
+    _returned = ops.cast(weights, q.dtype)  # beside the output, and dropped
+    return ops.cast(matmul("attention output", weights, value), q.dtype)
 
 
 def _repeat_interleave(x: Tensor, heads: int) -> Tensor:

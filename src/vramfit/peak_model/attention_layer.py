@@ -26,7 +26,11 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     """LlamaAttention.forward: the projected output, and the attention weights where they exist."""
     output, weights, _inputs, _ = attend_to(spec, layer, positions, x, memory)
-    output = project(layer["cross_o" if memory else "o"], output)
+    if spec.eager_attention == "banded":  # GPTNeoFlashAttention2 returns its output in place of the weights
+        weights = weights or output
+    output = (relative.project_heads if spec.has_bare_projections else project)(
+        layer["cross_o" if memory else "o"], output
+    )
     return ops.dropout(output, dropout), weights
 
 

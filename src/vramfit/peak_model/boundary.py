@@ -16,8 +16,14 @@ _RESULTS = ("bias", "cross_bias", "attention_weights")
 
 
 def run_with_ports(
-    network: Network, layer: Group, function: Callable[[Tensor, Ports], Tensor], x: Tensor, previous: Ports
+    network: Network,
+    layer: Group,
+    function: Callable[[Tensor, Ports], Tensor],
+    x: Tensor,
+    previous: Ports,
+    release: Callable[[], None],
 ) -> tuple[Tensor, Ports]:
+    """`release` is called once a reentrant checkpoint has run its backward."""
     tape = x.tape
     reentrant = tape.run.checkpointing == "reentrant" and tape.grad_enabled
     arguments: dict[str, Tensor] = {name: each for name in _ARGUMENTS if (each := getattr(previous, name))}
@@ -42,6 +48,7 @@ def run_with_ports(
         gradients = [leaf.grad for leaf in leaves]
         leaves.clear()
         arrived.clear()
+        release()
         return gradients
 
     if not reentrant:

@@ -23,6 +23,8 @@ def load_buffers(network: Network, window: str) -> None:
         keep("position and token type ids", (rows,), "int64", 2 if spec.token_types else 1)
     if spec.embedding_scale and not spec.decoder_layers:  # BART's is a Python number
         keep("embedding scale", (1,), tape.run.dtype)
+    if tower := spec.vision_tower:
+        keep("patch position ids", ((tower.image_size // tower.patch_size) ** 2,), "int64")
     if spec.logit_offset:
         network.logit_offset = tape.new("final_logits_bias", (spec.vocab_size,), tape.run.dtype, "weights")
     if spec.causal_buffer == "model":

@@ -13,7 +13,7 @@ from vramfit.peak_model import ops, selection
 from vramfit.peak_model.dims import blocks_of, count_at
 from vramfit.peak_model.mlp import PRODUCT, activate, begin_last_projection, mlp_inner
 from vramfit.peak_model.network import Group, Network
-from vramfit.peak_model.projections import parameter_of, project
+from vramfit.peak_model.projections import parameter_of, parametrized, project
 from vramfit.peak_model.tape import Condition, Edge, Tensor
 from vramfit.run.kernels import has_grouped_matmul
 from vramfit.units import ITEM_BYTES
@@ -60,8 +60,8 @@ def _gate(spec: ModelSpec, gate_up: Tensor) -> Tensor:
 def _grouped(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tensor:
     """grouped_mm_experts_forward. peft merges an adapter into a copy of each stacked weight first."""
     tape = x.tape
+    down, gate_up = parametrized(layer["experts_down"]), parametrized(layer["experts_gate_up"])
     begin_last_projection(layer, x)
-    down, gate_up = parameter_of(layer["experts_down"]), parameter_of(layer["experts_gate_up"])
     experts, order = (tape.new(label, weights.shape, "int64") for label in ("sorted experts", "order by expert"))
     chosen = selection.rows_of(_INPUT, x, tape.new("token of each choice", weights.shape, "int64"))
     _counted = tape.hold("sorted experts, as counted", weights.shape, "int32")
@@ -69,11 +69,13 @@ def _grouped(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tenso
     def bias_of(role: str) -> Tensor | None:
         return selection.rows_of("experts' bias", parameter_of(layer[role]), experts) if spec.mlp_bias else None
 
+    weight = gate_up()
     bias = bias_of("experts_gate_up_bias")
-    hidden = _grouped_linear("gate_up_proj output", chosen, gate_up, bias)
+    hidden = _grouped_linear("gate_up_proj output", chosen, weight, bias)
     hidden = _gate(spec, hidden)
+    weight = down()
     bias = bias_of("experts_down_bias")
-    hidden = _grouped_linear(_OUTPUT, hidden, down, bias)
+    hidden = _grouped_linear(_OUTPUT, hidden, weight, bias)
     hidden = tape.apply(_OUTPUT, hidden.shape, hidden.dtype, [hidden], selection.zeros_for, [order, hidden])  # _unsort
     return ops.cast(_weighted_sum(hidden, weights), x.dtype)
 

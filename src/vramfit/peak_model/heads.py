@@ -46,7 +46,7 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
         return x
     shape = (batch, heads, length, size)
     if own == 1:
-        output = x.alias(shape)
+        output = x.alias(shape, CONTIGUOUS)  # which is how a copy of it would lie
         output.dense = False
     else:
         output = x.tape.new(f"{x.label}, repeated", shape, x.dtype)
@@ -66,7 +66,7 @@ def _as_matrices(x: Tensor) -> Tensor:
 
 def matmul(label: str, x: Tensor, y: Tensor, *, transposed: bool = False) -> Tensor:
     """x @ y, or x @ y.transpose(-1, -2), over batch and heads."""
-    cast_x, cast_y = ops.autocast(x), ops.autocast(y)
+    cast_y, cast_x = ops.autocast(y), ops.autocast(x)
     shared = y.shape[0] != x.shape[0]  # one y for every sequence
     left, right = (
         _as_matrices(cast_x),

@@ -3,15 +3,17 @@
 A module's arguments stay referenced until it returns, so no function here or in the blocks rebinds a parameter.
 """
 
+from dataclasses import replace
 from functools import partial
 
+from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops
 from vramfit.peak_model.blocks import BLOCKS, Ports
 from vramfit.peak_model.boundary import run_with_ports
 from vramfit.peak_model.embeddings import embed_inputs
 from vramfit.peak_model.network import Group, Network
 from vramfit.peak_model.norms import normalize
-from vramfit.peak_model.positions import Positions, positions_for
+from vramfit.peak_model.positions import NO_MASK, Positions, positions_for
 from vramfit.peak_model.tape import Storage, Tensor
 
 
@@ -20,7 +22,9 @@ def decode(
 ) -> Tensor:
     """LlamaModel.forward or BertModel.forward: token ids to the last hidden states."""
     network.tape.begin("forward", backward="end_of_batch_autograd")
-    return _stack(network, network.layers, ids, cache, None, router_logits)
+    hidden = _stack(network, network.layers, ids, cache, None, router_logits)
+    network.tape.begin("central_activation")
+    return hidden
 
 
 def encode_and_decode(network: Network, ids: Tensor, targets: Tensor, cache: list[Storage] | None) -> list[Tensor]:
@@ -29,7 +33,9 @@ def encode_and_decode(network: Network, ids: Tensor, targets: Tensor, cache: lis
     encoder, decoder = ([each for each in network.layers if spec.crosses(each.layers[0]) == top] for top in (0, 1))
     network.tape.begin("forward", backward="end_of_batch_autograd")
     memory = _stack(network, encoder, ids, None, None, None)
-    return [memory, _stack(network, decoder, targets, cache, memory, None)]
+    hidden = _stack(network, decoder, targets, cache, memory, None)
+    network.tape.begin("central_activation")
+    return [memory, hidden]
 
 
 def _stack(
@@ -43,36 +49,47 @@ def _stack(
     tape, spec = network.tape, network.spec
     hidden, held = embed_inputs(network, ids, "decoder" if memory else "encoder" if spec.decoder_layers else None)
     positions = positions_for(network, held[0], cache, memory)
-    # Only these models pass more than hidden states from layer to layer.
-    has_ports = (
-        bool(spec.decoder_layers or spec.position_buckets)
-        or spec.eager_attention == "banded"
-        or router_logits is not None
-    )
-    ports = Ports(memory=memory) if has_ports else None
-    del memory
+    ports = Ports(memory=memory) if _has_ports(network) or router_logits is not None else None
     for layer in layers:
         tape.begin("forward", layer.layers)
-        call = partial(_layer, network, layer, positions[spec.slides(layer.layers[0])])
+        arguments = positions[spec.slides(layer.layers[0])]
         if ports is None:
-            hidden = network.run_layer(layer, call, hidden)
+            hidden = network.run_layer(layer, partial(_layer, network, layer, arguments), hidden)
         else:
-            hidden, ports = run_with_ports(network, layer, call, hidden, ports)
+            arguments = replace(arguments)
+            call, release = partial(_layer, network, layer, arguments), partial(_release_masks, spec, arguments)
+            hidden, ports = run_with_ports(network, layer, call, hidden, ports, release)
             if router_logits is not None and ports.router_logits:
                 router_logits.append(ports.router_logits)
         if spec.positions == "disentangled":  # DebertaModel always asks its encoder for every layer's output
             held.append(hidden)
-    if layers[-1] is network.layers[-1]:
-        tape.begin("central_activation", backward="central_autograd")
-        norm = network.after.modules.get("final_norm")
-    else:
+    dropout, positions_first = spec.embedding_dropout * spec.output_dropout, spec.positions == "shifted"
+    if layers[-1] is not network.layers[-1]:
         tape.begin("forward", backward=_window(spec.encoder_layers, spec.num_layers))
         norm = network.before.modules.get("encoder_norm")
+    else:  # with no op left, the model's own variables die before the head's window begins
+        has_ops = spec.has_final_norm or dropout or (positions_first and ops.has_several_sequences(hidden))
+        tape.begin("central_activation" if has_ops else "forward", backward="central_autograd")
+        norm = network.after.modules.get("final_norm")
     if norm:
         hidden = normalize(spec, norm, hidden)
-    if spec.output_dropout:
-        hidden = ops.dropout(hidden, spec.embedding_dropout)
-    return ops.batch_first(hidden) if spec.positions == "shifted" else hidden
+    output = ops.dropout(hidden, dropout)
+    return ops.batch_first(output) if positions_first else output
+
+
+def _has_ports(network: Network) -> bool:
+    """Whether more than hidden states crosses from layer to layer, or is released by each."""
+    spec = network.spec
+    releases = spec.positional_mask and network.tape.run.checkpointing == "reentrant"
+    return bool(spec.decoder_layers or spec.position_buckets or spec.eager_attention == "banded" or releases)
+
+
+def _release_masks(spec: ModelSpec, arguments: Positions) -> None:
+    """A reentrant checkpoint frees its positional arguments after its backward. Keywords last as long as the graph."""
+    if spec.positional_mask:
+        arguments.mask = NO_MASK
+    if spec.block == "pre_norm_t5":
+        arguments.memory_mask = NO_MASK
 
 
 def _window(index: int, count: int) -> str:

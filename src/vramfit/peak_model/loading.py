@@ -3,11 +3,12 @@
 from dataclasses import replace
 from math import prod
 
-from vramfit.memory.timeline import RANK, WINDOWS, Shape
+from vramfit.memory.timeline import LENGTH, RANK, WINDOWS, Shape
 from vramfit.models.modules import Module
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.buffers import load_buffers
 from vramfit.peak_model.dims import product
+from vramfit.peak_model.forward import forward
 from vramfit.peak_model.network import Group, Network, Weights, parameter
 from vramfit.peak_model.projections import dora_weight_norm
 from vramfit.peak_model.quantization import quantize
@@ -138,6 +139,18 @@ def add_adapters(network: Network) -> None:
         for each in weights.trainable() if narrows_all else weights.adapters():
             if not (narrows_all and each is weights.magnitude):
                 _convert(each, run.adapter_dtype or run.dtype, "adapters")
+    if run.quant == "int8" and any(weights.quantized and weights.bias for weights, _ in network.counted()):
+        _convert_int8_biases(network)
+
+
+def _convert_int8_biases(network: Network) -> None:
+    """Linear8bitLt gives its bias the dtype of its input, for good. A pass that takes no memory finds each one."""
+    tape, run = network.tape, network.tape.run
+    with tape.unrecorded(), tape.grad_mode(False), tape.autocasting(None if run.autocast == "none" else run.autocast):
+        forward(network, tape.new("input ids", (1, LENGTH), "int64"))
+    for weights in network.each(_WINDOW):
+        if weights.quantized and weights.quantized.input_dtype:
+            _convert(weights.bias, weights.quantized.input_dtype)
 
 
 def _add_lora(tape: Tape, weights: Weights) -> None:

@@ -18,14 +18,14 @@ def normalize(spec: ModelSpec, weights: Weights, x: Tensor, kind: str | None = N
     if kind == "rms_t5":
         normalized = ops.multiply("normalized input", x, _inverse_rms(ops.cast(x, "fp32")))
         normalized = ops.cast(normalized, weight.dtype)
-        return ops.multiply(label, normalized, weight)
+        return ops.weigh(label, weight, normalized)
     normalized = _divide_by_rms(ops.cast(x, "fp32"))
     if kind == "rms_gemma":
         normalized = ops.multiply(label, normalized, ops.add_constant("norm scale", ops.cast(weight, "fp32")))
         return ops.cast(normalized, x.dtype)
     if kind == "rms_fp32":
-        return ops.cast(ops.multiply(label, normalized, weight), x.dtype)
-    return ops.multiply(label, ops.cast(normalized, x.dtype), weight)
+        return ops.cast(ops.weigh(label, weight, normalized), x.dtype)
+    return ops.weigh(label, weight, ops.cast(normalized, x.dtype))
 
 
 def _inverse_rms(x: Tensor) -> Tensor:
@@ -59,4 +59,4 @@ def _written_out_layer_norm(label: str, x: Tensor, weight: Tensor, bias: Tensor)
         "normalized input", ops.subtract("centred input", hidden, mean), ops.saving_output("norm root", variance)
     )
     hidden = ops.cast(hidden, x.dtype)
-    return ops.add(label, ops.multiply(label, hidden, weight), bias)
+    return ops.add(label, ops.weigh(label, weight, hidden), bias)

@@ -54,7 +54,16 @@ _POWER_BACKWARD = _with_temporaries(2)  # grad * (n * x ** (n - 1))
 def cast(x: Tensor, dtype: str) -> Tensor:
     if x.dtype == dtype:
         return x
-    return x.tape.apply(x.label, x.shape, dtype, [x], _cast_gradient, layout=x.layout if x.dense else CONTIGUOUS)
+    return x.tape.apply(x.label, x.shape, dtype, [x], _cast_gradient, layout=x.layout)
+
+
+def as_if_cast(x: Tensor, dtype: str) -> Tensor:
+    """An input of a Python function. Its incoming gradient dies before the engine casts what it returns."""
+    if x.dtype == dtype:
+        return x
+    proxy = x.alias()
+    proxy.dtype, proxy.node = dtype, x.tape.record([x], _cast_gradient)
+    return proxy
 
 
 def _cast_gradient(edges: Sequence[Edge], gradient: Tensor) -> Gradients:
@@ -62,11 +71,11 @@ def _cast_gradient(edges: Sequence[Edge], gradient: Tensor) -> Gradients:
 
 
 def autocast(x: Tensor) -> Tensor:
-    """An input of an op that autocast runs in 16 bits. Copies of trainable fp32 weights are cached."""
+    """An input of an op that autocast runs in 16 bits. Copies of fp32 leaves, such as trainable weights, are cached."""
     tape = x.tape
     if tape.autocast is None or x.dtype == tape.autocast:
         return x
-    if not (isinstance(x.node, Leaf) and x.dtype == "fp32" and not x.is_view):
+    if not (isinstance(x.node, Leaf) and x.dtype == "fp32"):
         return cast(x, tape.autocast)
     if x.node not in tape.cast_cache:
         tape.cast_cache[x.node] = cast(x, tape.autocast)
@@ -122,11 +131,17 @@ def multiply(label: str, x: Tensor, y: Tensor) -> Tensor:
     return x.tape.apply(label, x.shape, promote(x.dtype, y.dtype), [x, y], new_gradients, saves, x.layout)
 
 
+def weigh(label: str, weight: Tensor, x: Tensor) -> Tensor:
+    """weight * x, where weight broadcasts to x. The engine sums the first operand's gradient before it casts x's."""
+    saves = [x if weight.node else None, weight if x.node else None]
+    return x.tape.apply(label, x.shape, promote(x.dtype, weight.dtype), [weight, x], new_gradients, saves, x.layout)
+
+
 def divide(label: str, x: Tensor, y: Tensor) -> Tensor:
     """x / y, where y broadcasts to x. The gradient of y is -grad * ((x / y) / y)."""
 
     def backward(edges: Edges, gradient: Tensor) -> Gradients:
-        of_y = _with_temporaries(2)(edges[1:], gradient) if edges[1] else [None]
+        of_y = _with_temporaries(3)(edges[1:], gradient) if edges[1] else [None]
         return [*new_gradients(edges[:1], gradient), *of_y]
 
     return x.tape.apply(label, x.shape, promote(x.dtype, y.dtype), [x, y], backward, [x if y.node else None, y])
@@ -259,9 +274,9 @@ def _sliced_gradients(edges: Edges, gradient: Tensor) -> Gradients:
 
 def linear(label: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. The input is saved only for the weight's gradient, and the weight only for the input's."""
-    rows, matrix = autocast(x), autocast(weight)
+    offset, matrix, rows = bias and autocast(bias), autocast(weight), autocast(x)  # C++ casts the last first
     saves = [rows if matrix.node else None, matrix if rows.node else None]
-    inputs = [rows, matrix, bias and autocast(bias)]
+    inputs = [rows, matrix, offset]
     return x.tape.apply(label, (*x.shape[:-1], weight.shape[0]), rows.dtype, inputs, _matmul_gradients, saves)
 
 

@@ -20,6 +20,9 @@ class Mask(NamedTuple):
     padded: bool  # which FlashAttention-2 handles without a tensor
 
 
+NO_MASK = Mask(None, False, False)
+
+
 @dataclass
 class Positions:
     """One layer's arguments. A checkpoint keeps them until that layer's backward."""
@@ -28,7 +31,7 @@ class Positions:
     cache: list[Storage] | None  # each layer's keys and values, if the model keeps them
     ids: Tensor | None = None
     rotary: Rotary | None = None
-    memory_mask: Mask = Mask(None, False, False)  # noqa: RUF009
+    memory_mask: Mask = NO_MASK
     offsets: Tensor | None = None  # DeBERTa's distance between each two tokens; XLNet's sinusoid of each distance
     table: Weights | None = None  # DeBERTa's embedding of each distance
 
@@ -52,7 +55,7 @@ def positions_for(
         each: _mask(embeddings, length, causal, padded and not memory, each)
         for each in dict.fromkeys(window if slides else None for slides in kinds)
     }
-    memory_mask = _mask(embeddings, memory.shape[1], False, padded, None) if memory else Positions.memory_mask
+    memory_mask = _mask(embeddings, memory.shape[1], False, padded, None) if memory else NO_MASK
     rotary = [_rotary(spec, embeddings) for _ in range(min(spec.rotary_tables, len(kinds)))]
     return {
         slides: Positions(by_window[window if slides else None], cache, ids, rotary[-1 if slides else 0], memory_mask)

@@ -1,5 +1,8 @@
 """Linear layers and embeddings with peft's adapters, after peft/tuners/lora."""
 
+from collections.abc import Callable
+from functools import cache
+
 from vramfit.peak_model import ops
 from vramfit.peak_model.network import Weights
 from vramfit.peak_model.quantization import dequantize, quantized_linear
@@ -41,18 +44,45 @@ def _base(weights: Weights, x: Tensor, label: str) -> Tensor:
 
 
 def parameter_of(weights: Weights) -> Tensor:
-    """A weight that the code reads itself. peft's ParamWrapper merges an adapter into a copy of it."""
-    weight = weights.weight
-    assert weight
-    tape = weight.tape
-    if not tape.adapters_enabled:
-        return (weights.frozen or weights).weight or weight
-    if not (weights.lora_a and weights.lora_b and weights.module.kind == "tensor"):
-        return weight
-    factors = [ops.cast(each, weight.dtype) for each in (weights.lora_a, weights.lora_b)]
-    label = f"{weights.module.name} with its adapter"
-    tape.hold(label, weight.shape, weight.dtype)  # register_parametrization tries it once
-    return tape.apply(label, weight.shape, weight.dtype, factors, _matrix_gradients, factors)
+    """A weight that the code reads itself, with its adapter if it has one."""
+    return parametrized(weights)()
+
+
+def parametrized(weights: Weights) -> Callable[[], Tensor]:
+    """peft's ParamWrapper: it readies the adapter, and merges it into a copy of the weight when that is first read."""
+    assert weights.weight
+    tape, label = weights.weight.tape, f"{weights.module.name} with its adapter"
+    weight = (weights if tape.adapters_enabled else weights.frozen or weights).weight or weights.weight
+    if not (tape.adapters_enabled and weights.lora_a and weights.lora_b and weights.module.kind == "tensor"):
+        return lambda: weight
+    # B's experts vary fastest in memory, so cuBLAS needs a copy of it, and so does its gradient. gpt-oss keeps
+    # its weights as inputs × outputs, so there both factors are transposed, and A comes first.
+    transposed = not weights.module.former_names
+    down, up = weights.lora_a.alias(), weights.lora_b.alias()
+    down.node = tape.record([weights.lora_a], _matrix_gradients if transposed else ops.view_gradient)
+    up.node = tape.record([weights.lora_b], _matrix_gradients)
+    if transposed:
+        down = ops.cast(down, weight.dtype)
+    up, down = ops.cast(up, weight.dtype), ops.cast(down, weight.dtype)
+    up_copy = f"{up.label}, copied", up.shape, up.dtype
+
+    def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+        gradients: ops.Gradients = []
+        for edge in filter(None, edges):
+            _unscaled = tape.gradient(edge)
+            if not gradients:
+                tape.hold(*up_copy)
+            gradients.append(tape.gradient(edge))
+            del _unscaled
+        return gradients
+
+    def merged() -> Tensor:
+        output = tape.apply(label, weight.shape, weight.dtype, [down, up], backward, [down, up])
+        tape.hold(*up_copy)
+        return output
+
+    merged()  # register_parametrization tries it once
+    return cache(merged)
 
 
 def _matrix_gradients(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
@@ -89,8 +119,8 @@ def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
         base = ops.linear("DoRA base output", dropped, weight)
     else:
         base = ops.add("DoRA base output", result, weights.bias) if weights.bias else result
-    rescaled = ops.multiply("DoRA output", base, ops.add_constant("DoRA scale", ratio))
-    return ops.add("DoRA output", rescaled, ops.scale("DoRA output", ops.multiply("DoRA output", low_rank, ratio)))
+    rescaled = ops.weigh("DoRA output", ops.add_constant("DoRA scale", ratio), base)
+    return ops.add("DoRA output", rescaled, ops.scale("DoRA output", ops.weigh("DoRA output", ratio, low_rank)))
 
 
 def embed(weights: Weights, ids: Tensor, *, scaled: bool = False, label: str = "embedding output") -> Tensor:
@@ -105,17 +135,20 @@ def embed(weights: Weights, ids: Tensor, *, scaled: bool = False, label: str = "
         return result
     dtype = result.dtype
     if weights.magnitude:
+        merged = ops.linear(
+            "DoRA's B × A", ops.transposed(weights.lora_a), ops.view(weights.lora_b, weights.lora_b.shape)
+        )
         with tape.grad_mode(False):
-            dora_weight_norm(weights, tape.new("DoRA's B × A", table.shape, tape.autocast or weights.lora_a.dtype))
+            dora_weight_norm(weights, merged)
     up = ops.view(weights.lora_b, weights.lora_b.shape)  # transposed, so autocast does not cache it
     update = ops.linear("adapter output", ops.embedding("lora_A output", ids, weights.lora_a, transposed=True), up)
     if weights.magnitude:
-        update = ops.multiply("DoRA output", update, weights.magnitude)
+        update = ops.weigh("DoRA output", weights.magnitude, update)
     update = ops.scale("adapter output", update)
     if scaled:
         update = ops.scale("adapter output", update)
     if weights.magnitude:
-        result = ops.add(label, ops.multiply(label, result, weights.magnitude), update)
+        result = ops.add(label, ops.weigh(label, weights.magnitude, result), update)
     else:
         result = ops.add(label, result, update)
     return ops.cast(result, dtype)

@@ -18,6 +18,7 @@ class Quantized:
     shape: Shape
     dtype: str  # what it was loaded in, and what it dequantizes to
     parts: list[Storage]
+    input_dtype: str | None = None  # of its last call
 
 
 def quantize(tape: Tape, name: str, shape: Shape) -> Quantized:
@@ -29,8 +30,8 @@ def quantize(tape: Tape, name: str, shape: Shape) -> Quantized:
         return tape.hold(f"{name} {what}", shape, dtype, "weights")
 
     _whole = fresh and tape.hold(f"{name} weight before quantization", shape, run.dtype)
-    if run.quant == "int8":
-        _half = fresh and run.dtype != "fp16" and tape.hold(f"{name} weight before quantization", shape, "fp16")
+    if run.quant == "int8":  # Bnb8bitQuantize sends it back to the host, and it returns as fp16
+        _half = fresh and tape.hold(f"{name} weight before quantization", shape, "fp16")
         return Quantized(name, shape, run.dtype, [part("scales", shape[:1], "fp32"), part("weight", shape, "int8")])
 
     blocks = (blocks_of(shape, _BLOCK),)
@@ -60,6 +61,7 @@ def _dequantized_scales(tape: Tape, weight: Quantized, copies: int) -> list[Stor
 
 
 def quantized_linear(label: str, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    weight.input_dtype = x.dtype
     return _linear_int8(label, x, weight) if x.tape.run.quant == "int8" else _linear_4bit(label, x, weight, bias)
 
 
@@ -75,7 +77,7 @@ def _linear_4bit(label: str, x: Tensor, weight: Quantized, bias: Tensor | None) 
 
     with tape.grad_mode(False):
         output = _dequantize_and_multiply(label, rows, weight, bias)
-    output.node = tape.record([rows], backward)
+    output.node = tape.record([ops.as_if_cast(rows, output.dtype)], backward)
     if output.node and tape.behaviours.matmul_4bit_keeps_input:
         output.node.kept = rows.storage
     return ops.cast(output, x.dtype)

@@ -3,10 +3,11 @@
 from vramfit.memory.timeline import Dim
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops, selection
+from vramfit.peak_model.autograd import require_gradient
 from vramfit.peak_model.dims import at_most, plus, product
 from vramfit.peak_model.eager import SCORES, default_softmax
 from vramfit.peak_model.heads import matmul, merge_heads, split_heads
-from vramfit.peak_model.network import Group
+from vramfit.peak_model.network import Group, Weights
 from vramfit.peak_model.positions import Positions
 from vramfit.peak_model.projections import embed, parameter_of, project
 from vramfit.peak_model.tape import CONTIGUOUS, TRANSPOSED, Tensor
@@ -19,7 +20,8 @@ def bucket_bias(layer: Group, q: Tensor, k: Tensor, *, crossing: bool) -> Tensor
     tape, square = q.tape, (q.shape[2], k.shape[2])
     shape, label = (1, q.shape[1], *square), "position bias"
     if crossing:
-        return tape.new(label, shape, q.dtype)
+        zeros = tape.new(label, shape, q.dtype)
+        return require_gradient(zeros) if tape.run.checkpointing and tape.training else zeros
     _offsets = tape.hold("relative positions", square, "int64")
     buckets = tape.new("position buckets", square, "int64")
     terms = [
@@ -101,6 +103,13 @@ def shifted_attention(
     distances = heads(project(layer["position_k"], ops.cast(positions.offsets, dtype)))
     output = _shifted_core(spec, layer, positions, (q, k, v, distances))
     return merge_heads(output), (q, k, v, distances, output)
+
+
+def project_heads(weights: Weights, x: Tensor) -> Tensor:
+    """XLNet's einsum with `o` sums over size and heads in that order, so it copies the weight, and its gradient."""
+    weight = ops.autocast(parameter_of(weights))
+    copy = x.tape.apply(f"{weight.label}, reordered", weight.shape, weight.dtype, [weight], selection.zeros_for)
+    return ops.linear(f"{weights.module.name} output", x, copy)
 
 
 def _shifted_core(spec: ModelSpec, layer: Group, positions: Positions, heads: tuple[Tensor, ...]) -> Tensor:

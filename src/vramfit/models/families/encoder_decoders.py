@@ -85,6 +85,7 @@ FAMILIES = {
             "positions": "buckets",
             "eager_attention": "plain",
             "output_dropout": True,
+            "positional_mask": True,
             "kept_from_fp16": "mlp_output",
             "supports_flash_attention": False,
         },
@@ -146,5 +147,6 @@ FAMILIES = {
         write=_write_bart,
         heads_divide_width=True,
         unmodelled=("encoder_layerdrop", "decoder_layerdrop"),
+        only_default=("tie_word_embeddings",),
     ),
 }

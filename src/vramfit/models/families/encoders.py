@@ -29,7 +29,12 @@ _BERT = {
     "hidden_dropout_prob": 0.1,
 }
 POST_NORM = {"norm": "layer", "block": "post_norm", "gated_mlp": False, "mlp_bias": True, "eager_attention": "plain"}
-BERT_LIKE = POST_NORM | {"qkv_bias": True, "attention_output_bias": True, "embedding_norm": True}
+BERT_LIKE = POST_NORM | {
+    "qkv_bias": True,
+    "attention_output_bias": True,
+    "embedding_norm": True,
+    "positional_mask": True,
+}
 _ENCODER = {"architecture": "encoder", "head_bias": True, "use_cache": False}
 _FEATURES = BERT_LIKE | _ENCODER | {"positions": "learned", "block": "post_norm_bert", "head_transform": True}
 _EAGER_ONLY = {"supports_sdpa": False, "supports_flash_attention": False}
@@ -86,7 +91,7 @@ def _bert(base: str) -> Family:
         names=_names(base),
         heads_divide_width=True,
         unmodelled=("is_decoder", "add_cross_attention", "chunk_size_feed_forward", "use_task_id"),
-        only_default=("position_embedding_type",),
+        only_default=("position_embedding_type", "tie_word_embeddings"),
     )
 
 
@@ -186,7 +191,7 @@ FAMILIES = {
             embed_projection="albert.encoder.embedding_hidden_mapping_in",
             layers="albert.encoder.albert_layer_groups.0.albert_layers",
         ),
-        only_default=("position_embedding_type", "num_hidden_groups", "inner_group_num"),
+        only_default=("position_embedding_type", "tie_word_embeddings", "num_hidden_groups", "inner_group_num"),
     ),
     "deberta": Family(
         {field: key for field, key in _KEYS.items() if field != "token_types"},
@@ -201,7 +206,7 @@ FAMILIES = {
         write=lambda spec: _RELATIVE,
         heads_divide_width=True,
         unmodelled=("talking_head", "type_vocab_size"),
-        only_default=("legacy",),
+        only_default=("legacy", "tie_word_embeddings"),
     ),
     "xlnet": Family(
         _XL_KEYS

@@ -85,7 +85,9 @@ FAMILIES = {
     "gpt2": Family(
         _KEYS,
         _GPT2,
-        fixed=_GPT2_FEATURES | _FUSED | {"eager_attention": "narrowed", "causal_buffer": "older_layers"},
+        fixed=_GPT2_FEATURES
+        | _FUSED
+        | {"eager_attention": "narrowed", "positional_mask": True, "causal_buffer": "older_layers"},
         names=_GPT2_NAMES,
         heads_divide_width=True,
         unmodelled=("add_cross_attention", "reorder_and_upcast_attn"),
