@@ -19,7 +19,7 @@ _ONE_STEP = "The run took one step, so its optimizer state never met the activat
 CAUSES = {
     "backprop-002": _ONE_STEP,
     "backprop-003": _ONE_STEP,
-    "dszero-002": "Measured on rank 0, whose gradients are reduced last. vramfit counts the rank that is reduced first.",
+    "dszero-002": "Probably the rank: it was measured on rank 0, and vramfit counts the one that needs most.",
 }
 
 

@@ -4,7 +4,6 @@ python -m benchmarks.distributed
 """
 
 import gc
-import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import product
@@ -135,15 +134,15 @@ def measured(job):
     """The highest count of live bytes in each phase of the second step, from the CPU allocator's own events."""
     run = job.run
     gc.collect()
-    with process_group(run.gpus), warnings.catch_warnings(action="ignore"):
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-            model, no_sync = _sharded(_model(job), run)
-            # CUDA's default, where the CPU's is a loop.
-            optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
-            gc.collect()
-            step = partial(_step, model, no_sync, optimizer, run)
-            step(nullcontext)
-            step(record_function)
+    recording = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+    with process_group(run.gpus), recording:
+        model, no_sync = _sharded(_model(job), run)
+        # CUDA's default, where the CPU's is a loop.
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
+        gc.collect()
+        step = partial(_step, model, no_sync, optimizer, run)
+        step(nullcontext)
+        step(record_function)
     return _peaks(recording.profiler.kineto_results.events())
 
 

@@ -113,13 +113,14 @@ class _Card:
             if section.empties_cache:
                 self._release()
             visits_left[section] -= repeats
-            for repeat in range(repeats):
-                if small_rise and not self._hold_small(self.small_live + small_rise):
-                    small = (kind for kind, position in section.events if position is None and shares[kind])
-                    raise self._fail(max(small, key=sizes.__getitem__), sizes, section)
-                self.small_live += small_change
-                at_an_end = (first_visit and repeat == 0) or (repeat == repeats - 1 and not visits_left[section])
-                self._play_events(whole if at_an_end else thinned, sizes, section)
+            small_high = self.small_live + small_rise + max(0, small_change * (repeats - 1))
+            if small_rise and not self._hold_small(small_high):
+                small = (kind for kind, position in section.events if position is None and shares[kind])
+                raise self._fail(max(small, key=sizes.__getitem__), sizes, section)
+            self.small_live += small_change * repeats
+            first = int(first_visit)
+            last = int(not visits_left[section] and repeats > first)
+            self._play_events(whole * first + thinned * (repeats - first - last) + whole * last, sizes, section)
 
     def _play_events(self, events: list[Event], sizes: list[int], section: Section) -> None:
         take, give_back, blocks = self.pool.take, self.pool.give_back, self.blocks
@@ -175,6 +176,17 @@ def _loaded(base: Timeline, limit_bytes: int, expandable: bool) -> _Card:
     return card
 
 
+@lru_cache(maxsize=32)
+def _adapted(timeline: Timeline, rank: int, limit_bytes: int, expandable: bool, thin: bool) -> _Card:
+    pricer = pricer_of(timeline)
+    base, adapters = _split_loading(timeline)
+    card = _loaded(base, limit_bytes, expandable).clone(pricer, limit_bytes)
+    if card.failure is None:
+        with suppress(_OutOfMemory):
+            card.play(adapters, pricer.sizes(_ANY_POINT._replace(rank=rank)), thin)
+    return card
+
+
 @lru_cache(maxsize=128)
 def unsplit_bytes(timeline: Timeline, expandable: bool) -> int:
     """What the weights' blocks hold beyond the weights. A block with 1 MiB or less to spare is not split, and
@@ -200,13 +212,10 @@ def replay(
     `outside_bytes` of the card are taken from the allocator once training starts.
     """
     pricer = pricer_of(timeline)
-    base, adapters = _split_loading(timeline)
-    card = _loaded(base, limit_bytes, expandable).clone(pricer, limit_bytes)
+    card = _adapted(timeline, point.rank, limit_bytes, expandable, thin).clone(pricer, limit_bytes - outside_bytes)
     if card.failure is None:
         with suppress(_OutOfMemory):
             sizes = pricer.sizes(point)
-            card.play(adapters, sizes, thin)
-            card.limit_bytes -= outside_bytes
             first_sizes = pricer.sizes(point._replace(length=first_length)) if first_length else sizes
             card.play(pricer.first_step, first_sizes, thin)
             card.play(pricer.step, sizes, thin)

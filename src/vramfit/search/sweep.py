@@ -165,7 +165,7 @@ def plan(model: Model, given: Mapping[str, Any], ranking: Mapping[str, Any]) -> 
     rows = sorted(islice(ranked, ranking.get("num_configs", 10)), key=sweep.key)
     configs = tuple(each.recipe.estimate(each.point) for each in rows)
     miss = None if configs else sweep.nearest_miss()
-    nearest_miss = miss and miss.recipe.estimate(miss.point)
+    nearest_miss = miss.recipe.estimate(miss.point) if miss else None
 
     usual, rank = sweep.recipes[0], min(grid.ranks, key=lambda rank: abs(rank - _USUAL_RANK))
     shown = (nearest_miss,) if nearest_miss else configs

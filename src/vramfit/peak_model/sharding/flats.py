@@ -57,7 +57,8 @@ def tensors_of(weights: Weights) -> list[Tensor]:
 
 
 def packed_weight(weights: Weights) -> Storage | None:
-    return weights.quantized and max(weights.quantized.parts, key=lambda part: part.kind.bytes_at(_ANYWHERE))
+    parts = weights.quantized.parts if weights.quantized else []
+    return max(parts, key=lambda part: part.kind.bytes_at(_ANYWHERE), default=None)
 
 
 def flats_of(tape: Tape, name: str, modules: Iterable[Weights]) -> list[Flat]:
