@@ -124,6 +124,15 @@ def test_a_wrong_field_says_why_in_place_and_the_estimate_stays(drive):
     drive(script, gpu="T4")
 
 
+def test_a_bug_in_the_estimate_does_not_lose_the_form(drive, monkeypatch):
+    async def script(user):
+        monkeypatch.setattr(screen, "assess", lambda job: 1 / 0)
+        await user.enter("batch_size", "2")
+        assert "Batch size 2 This is a bug in vramfit: ZeroDivisionError" in user.sees(0, FORM)
+
+    drive(script)
+
+
 def test_a_design_is_saved_as_a_model_with_its_options(drive):
     async def script(user):
         await user.enter("num_layers", "5")

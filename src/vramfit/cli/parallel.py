@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vramfit.cli.command import DOES_NOT_FIT, DONE, FORMAT, MODEL, SET, Call, Command
-from vramfit.cluster.inputs import dense_decoder, known_capacity, model_warnings, with_carried
+from vramfit.cluster.inputs import decoder_spec, known_capacity, model_warnings, with_carried
 from vramfit.cluster.parallel.options import (
     PADDLE_TOOL,
     PARALLEL_OPTIONS,
@@ -50,7 +50,7 @@ def parallel(call: Call) -> int:
     given = call.options(PARALLEL_OPTIONS)
     output, model = call.format, call.model()
     options = settled(with_carried(model, given, PARALLEL_OPTIONS))
-    spec, engine = dense_decoder(model, "parallel"), options.get("emit")
+    spec, engine = decoder_spec(model, "parallel", experts=False), options.get("emit")
     if engine == PADDLE_TOOL:
         return _print_paddle_tool(spec, options)
     capacity, free_bytes = known_capacity(options)

@@ -7,26 +7,25 @@ from typing import Any
 from vramfit.errors import VramfitError
 from vramfit.gpus.capacity import Capacity, capacity_for
 from vramfit.models.model import Model
-from vramfit.models.modules import modules_of
 from vramfit.models.spec import ModelSpec
 from vramfit.run.options import RUN_OPTIONS, Option
 from vramfit.run.resolve import with_model_defaults
 
-# The modules of a dense decoder layer, in the order in which a forward pass reaches them.
-LAYER_ROLES = (
-    *("attention_norm", "qkv", "q", "q_norm", "k", "k_norm", "v", "o", "attention_output_norm"),
-    *("mlp_norm", "gate_up", "gate", "up", "down", "mlp_output_norm"),
-)
 
-
-def dense_decoder(model: Model, command: str) -> ModelSpec:
-    remedy = f"`vramfit {command}` plans dense decoders only; `vramfit explain --strategy zero3` may cover this model."
-    if model.spec is None:
-        raise VramfitError(f"{model.unmodelled} {remedy}")
-    for module in modules_of(model.spec).layer:
-        if module.role not in LAYER_ROLES:
-            raise VramfitError(f"The layers of {model.name} have a {module.name} module. {remedy}")
-    return model.spec
+def decoder_spec(model: Model, command: str, *, experts: bool) -> ModelSpec:
+    """`experts`: the command can plan a mixture of them."""
+    remedy = "`vramfit explain --method full --gpus N --strategy zero3` may cover it."
+    if (spec := model.spec) is None:
+        raise VramfitError(f"{model.unmodelled} `vramfit {command}` needs a spec. `vramfit explain` can trace it.")
+    kinds = {
+        f"is an {spec.architecture.replace('_', '-')}": spec.architecture != "decoder",
+        "is a mixture of experts": spec.num_experts and not experts,
+        "shares one layer's weights among all": spec.shared_layers,
+        "scores relative positions": spec.positions not in ("rotary", "learned", "learned_rows"),
+    }
+    if kind := next((kind for kind, holds in kinds.items() if holds), None):
+        raise VramfitError(f"{model.name} {kind}, which `vramfit {command}` does not plan. {remedy}")
+    return spec
 
 
 def with_carried(model: Model, given: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:

@@ -135,6 +135,8 @@ class FormScreen(Screen[None]):
                 self.setup, problems = None, error.problems
             except VramfitError as error:
                 self.setup, problems = None, {blamed(str(error), self._edited): str(error)}
+            except Exception as error:  # ending the app would lose the form
+                self.setup, problems = None, {blamed("", self._edited): f"This is a bug in vramfit: {error!r}"}
             slow.stop()
             self._show(problems)
             if not self._wanted.is_set():

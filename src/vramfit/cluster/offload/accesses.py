@@ -1,11 +1,17 @@
 """A model's parameters in the order of their first use, and the operations of one training step."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from vramfit.cluster.inputs import LAYER_ROLES
-from vramfit.models.modules import Module, modules_of
-from vramfit.models.spec import ModelSpec
+from vramfit.estimator import paddings
+from vramfit.memory.timeline import BATCH
+from vramfit.models.modules import Module
+from vramfit.peak_model.batches import batch_of
+from vramfit.peak_model.forward import forward
+from vramfit.peak_model.loading import load_weights
+from vramfit.peak_model.network import Group, Network, Weights, empty_network
+from vramfit.peak_model.tape import Tape
+from vramfit.run.job import Job
 
 
 class Accesses(NamedTuple):
@@ -19,9 +25,36 @@ class Accesses(NamedTuple):
     segment: int  # what one recomputation reads; 0 without checkpointing
 
 
-def accesses_of(spec: ModelSpec, checkpointing: bool) -> Accesses:
-    modules = modules_of(spec)
-    tied = sum(prod(module.shape) for module in modules.after if module.tied)
+def _orders_of_use(network: Network) -> dict[Group, list[Module]]:
+    """Runs the peak model's forward pass, and notes when it first reads each module's weight."""
+    first_read: dict[Weights, int] = {}
+
+    class Watched(Weights):
+        def __getattribute__(self, name: str) -> Any:
+            if name == "weight":
+                first_read.setdefault(self, len(first_read))
+            return super().__getattribute__(name)
+
+    load_weights(network, trainable=True)
+    groups = (network.before, *network.layers, network.after)
+    for group in groups:
+        group.modules = {role: Watched(**vars(weights)) for role, weights in group.modules.items()}
+    forward(network, batch_of(network.tape, BATCH)[0])
+    # The peak model skips a weight whose use allocates nothing, so one that it never read goes last in its group.
+    return {
+        group: [
+            each.module for each in sorted(group.modules.values(), key=lambda w: first_read.get(w, len(first_read)))
+        ]
+        for group in groups
+    }
+
+
+def accesses_of(job: Job) -> Accesses:
+    """`job` is full training of a decoder."""
+    assert job.model.spec
+    network, checkpointing = empty_network(Tape(paddings(job)[0]), job.model.spec), bool(job.run.checkpointing)
+    orders = _orders_of_use(network)
+    tied = sum(prod(module.shape) for module in orders[network.after] if module.tied)
     labels: list[str] = []
     sizes: list[int] = []
 
@@ -36,13 +69,14 @@ def accesses_of(spec: ModelSpec, checkpointing: bool) -> Accesses:
                 sizes.append(size)
         return tuple(range(first, len(sizes)))
 
-    in_order = sorted(modules.layer, key=lambda module: LAYER_ROLES.index(module.role))
-    before = [step(module) for module in modules.before]
-    layers = [[step(module, f"{index}.") for module in in_order] for index in range(modules.num_layers)]
-    after = [step(module) for module in modules.after]
-    for module, count in modules.unused:  # never loaded, and still given a place
-        for index in range(count):
-            step(module, f"{index}.")
+    by_layer = {index: orders[group] for group in network.layers for index in group.layers}
+    before = [step(module) for module in orders[network.before]]
+    layers = [[step(module, f"{index}.") for module in by_layer[index]] for index in sorted(by_layer)]
+    after = [step(module) for module in orders[network.after]]
+    for group in network.unused:  # never loaded, and still given a place
+        for index in group.layers or (0,):
+            for weights in group.modules.values():
+                step(weights.module, f"{index}.")
 
     steps = before + [each for layer in layers for each in layer] + after + after[::-1]
     for layer in reversed(layers):
@@ -53,6 +87,6 @@ def accesses_of(spec: ModelSpec, checkpointing: bool) -> Accesses:
         sizes=sizes,
         steps=[each for each in steps if each],
         shared=tied,
-        largest_module=max(tied, *(module.parameters for module, _ in modules.counted())),
-        segment=sum(module.parameters for module in modules.layer) if checkpointing else 0,
+        largest_module=max(tied, *(weights.module.parameters for weights, _ in network.counted())),
+        segment=sum(module.parameters for module in by_layer[0]) if checkpointing else 0,
     )

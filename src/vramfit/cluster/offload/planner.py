@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vramfit.cluster.inputs import dense_decoder, half_dtype, known_capacity, model_warnings, with_defaults
+from vramfit.cluster.inputs import decoder_spec, half_dtype, known_capacity, model_warnings, with_defaults
 from vramfit.cluster.offload.accesses import Accesses, accesses_of
 from vramfit.cluster.offload.activations import activation_peak_bytes
 from vramfit.cluster.offload.chunks import moves_of
@@ -112,7 +112,8 @@ def _no_room(budget: Budget, accesses: Accesses, activation_bytes: int) -> str:
 def plan_offload(model: Model, given: Mapping[str, Any]) -> Offload:
     """`given` holds parsed `OFFLOAD_OPTIONS`."""
     options = with_defaults(given, OFFLOAD_OPTIONS, "gpus", "optimizer", "prefetch", "activation_margin")
-    spec, gpus, host_limit = dense_decoder(model, "offload"), options["gpus"], options.get("host_memory")
+    spec = decoder_spec(model, "offload", experts=True)
+    gpus, host_limit = options["gpus"], options.get("host_memory")
     if options["optimizer"] not in _MOMENTS:
         raise VramfitError(
             f"--optimizer {options['optimizer']} cannot update chunks on the host. Use adamw_torch or sgd."
@@ -122,7 +123,7 @@ def plan_offload(model: Model, given: Mapping[str, Any]) -> Offload:
     run = {"method": "full", "autocast": "none", "engine": "model", "dtype": half_dtype(capacity)}
     job = resolve(model, run | {name: options[name] for name in PEAK_MODEL_OPTIONS if name in options}, capacity)
     element_bytes, activation_bytes = ITEM_BYTES[job.run.dtype], activation_peak_bytes(job)
-    accesses = accesses_of(spec, bool(job.run.checkpointing))
+    accesses = accesses_of(job)
 
     shared = round_up(accesses.shared, gpus)
     fixed = {
@@ -154,6 +155,8 @@ def plan_offload(model: Model, given: Mapping[str, Any]) -> Offload:
         verdict, problem = "host_oom", f"The host needs {need}, and --host-memory is {limit}. Add RAM or GPUs."
     elif host_limit is None and plan.host_bytes:
         warnings.append(f"The host needs {format_bytes(plan.host_bytes)}. Give --host-memory to have that checked.")
+    if model.dataset_bytes:
+        warnings.append(f"The data set takes another {format_bytes(model.dataset_bytes)} of host RAM.")
     return Offload(
         model=model.name,
         parameters=count_parameters(spec),
