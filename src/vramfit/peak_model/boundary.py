@@ -42,7 +42,8 @@ def run_with_ports(
         arguments.clear()
         output = function(hidden, ports)
         others = [getattr(ports, name) for name in names]
-        return _joined(output, others, lambda: [each and each.alias() for each in arrived])
+        # The checkpoint holds its results until its backward is done.
+        return _joined(output, others, lambda: [each and each.alias() for each, _ in zip(arrived, others, strict=True)])
 
     def argument_gradients() -> ops.Gradients:
         gradients = [leaf.grad for leaf in leaves]
@@ -65,7 +66,7 @@ def run_with_ports(
 def _detached(x: Tensor, leaves: list[Leaf]) -> Tensor:
     detached = x.alias()
     leaves.append(Leaf("temporaries"))
-    detached.node = leaves[-1] if x.node else None
+    detached.node, leaves[-1].kept = leaves[-1] if x.node else None, x.storage
     return detached
 
 
