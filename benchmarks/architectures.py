@@ -32,6 +32,7 @@ _INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 16, "compres
 _QWEN4 = {f"indexer_{key}": value for key, value in _INDEXER.items()}
 # transformers cannot run these types from their default configs, which leave out what a checkpoint's gives.
 COMPLETIONS = {
+    "dbrx": {"attn_config": {"kv_n_heads": 8, "rope_theta": 500_000, "clip_qkv": 8}},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 8, "num_experts_per_tok": 2},
     "hunyuan_v1_dense": {"head_dim": 128},

@@ -41,6 +41,8 @@ RUNS = {
     "distilbert classifier": ({"model_type": "distilbert", "n_layers": 3}, {"head": "classification"}),
     "albert": (decoder("albert"), {"head": "mlm", **_PLAIN}),
     "xlnet": (XLNET, _PLAIN),
+    "xlnet, masked": (XLNET, {"head": "mlm", **_PLAIN}),
+    "t5 with a cache": (T5, {"use_cache": True, **_PLAIN}),
     "t5": (T5, {"checkpointing": "reentrant"}),
     "bart": (_BART, {}),
     "gpt_oss": (GPT_OSS, {}),
@@ -111,6 +113,17 @@ def test_an_unusual_use_of_a_model_is_pointed_out():
 
 def test_an_encoder_decoders_logits_follow_the_target():
     assert (2, 24, WORDS) in Traced(T5, target_len=24, autocast="bf16").shapes("logits")
+
+
+def test_an_untied_t5_has_a_head_of_its_own():
+    tied, untied = (Traced(T5 | {"tie_word_embeddings": each}).timeline.parameters for each in (True, False))
+    assert untied - tied == WORDS * WIDTH
+
+
+def test_a_buffer_takes_its_own_runs_dtype():
+    for dtype, item_bytes in {"fp32": 4, "bf16": 2}.items():
+        traced = Traced(_BART | {"vocab_size": WORDS}, method="lora", dtype=dtype)
+        assert traced.loaded_bytes(words="final_logits_bias") == WORDS * item_bytes
 
 
 def test_a_classifier_is_trained_beside_the_adapters():

@@ -11,7 +11,7 @@ def run(call: Call) -> int:
 
     given, output = call.options(OPTIONS), call.format
     model = call.model()
-    found = measure(model, given)
+    found = measure(model, given, note)
     if output == "table":
         print_measurement(found)
     elif output == "json":

@@ -1,10 +1,10 @@
 """Predicts a run, then makes it. torch is imported only once the options are known to be sound."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, paddings
@@ -13,7 +13,7 @@ from vramfit.measure.result import EVALUATION, LOADING, STEPS, TRAINING, Measure
 from vramfit.memory.peaks import Pricer
 from vramfit.memory.timeline import WINDOWS
 from vramfit.models.model import Model
-from vramfit.report.streams import note
+from vramfit.result import Verdict
 from vramfit.run.caveats import caveats
 from vramfit.run.job import Job
 from vramfit.run.options import CARD, RUN_OPTIONS, SHARDING
@@ -32,7 +32,17 @@ _ON_CPU = "There is no CUDA device, so this checks the tracer against the librar
 _CPU_KERNELS = "bitsandbytes has other kernels on the CPU, whose temporaries are measured but not predicted."
 
 
-def measure(model: Model, given: Mapping[str, Any]) -> Measurement:
+@dataclass(frozen=True)
+class _Prediction:
+    job: Job  # with its padding settled
+    device: Literal["cuda", "cpu"]
+    peaks: dict[str, int]
+    warnings: tuple[str, ...]
+    verdict: Verdict | None = None
+    reserved_bytes: int | None = None
+
+
+def measure(model: Model, given: Mapping[str, Any], progress: Callable[[str], None] = lambda _: None) -> Measurement:
     options = {name: value for name, value in with_model_defaults(model, given).items() if name in OPTIONS}
     options |= {"versions": parse_versions("installed")} if installed() else {}
     job = resolve(model, options, Capacity("none", None))
@@ -42,13 +52,10 @@ def measure(model: Model, given: Mapping[str, Any]) -> Measurement:
     with library_errors(job, "measured"):
         import torch
 
-    if not torch.cuda.is_available():
-        return _on_cpu(job)
-    job = resolve(model, options, capacity_for(None, None))
-    estimate = assess(job)
-    _require_host_ram(job, estimate.parameters * ITEM_BYTES[job.run.dtype])
-    facts = {"verdict": estimate.verdict, "predicted_reserved_bytes": estimate.reserved_bytes}
-    return _beside(replace(job, run=estimate.run), "cuda", _by_phase(estimate.peaks), estimate.warnings, **facts)
+    on_cuda = torch.cuda.is_available()
+    predicted = _on_cuda(resolve(model, options, capacity_for(None, None))) if on_cuda else _on_cpu(job)
+    progress(f"Running {STEPS} steps of {job.run.batch_size} × {job.run.sequence_len:,} tokens on {predicted.device}…")
+    return _beside(predicted)
 
 
 def _refuse_unmeasurable(job: Job) -> None:
@@ -64,7 +71,14 @@ def _refuse_unmeasurable(job: Job) -> None:
             raise VramfitError(f"vramfit measure cannot run {refusal}.")
 
 
-def _on_cpu(job: Job) -> Measurement:
+def _on_cuda(job: Job) -> _Prediction:
+    estimate = assess(job)
+    _require_host_ram(job, estimate.parameters * ITEM_BYTES[job.run.dtype])
+    facts = _by_phase(estimate.peaks), estimate.warnings, estimate.verdict, estimate.reserved_bytes
+    return _Prediction(replace(job, run=estimate.run), "cuda", *facts)
+
+
+def _on_cpu(job: Job) -> _Prediction:
     run = job.run
     needs_cuda = {
         f"--attention {run.attention}": run.attention in ("flash_attention_2", "sdpa_efficient"),
@@ -81,7 +95,7 @@ def _on_cpu(job: Job) -> Measurement:
     del predicted[LOADING]  # host and device are one here, so the weights' first copy would count too
     uses_bitsandbytes = run.method == "qlora" or run.optimizer.endswith("bit")
     warnings = (_ON_CPU, *[_CPU_KERNELS] * uses_bitsandbytes, *caveats(job), *timeline.warnings)
-    return _beside(job, "cpu", predicted, warnings, verdict=None, predicted_reserved_bytes=None)
+    return _Prediction(job, "cpu", predicted, warnings)
 
 
 def _by_phase(peaks: Mapping[str, int]) -> dict[str, int]:
@@ -103,9 +117,8 @@ def _require_host_ram(job: Job, needed_bytes: int) -> None:
             )
 
 
-def _beside(job: Job, device: Any, predicted: dict[str, int], warnings: tuple[str, ...], **facts: Any) -> Measurement:
-    note(f"Running {STEPS} steps of {job.run.batch_size} × {job.run.sequence_len:,} tokens on {device}…")
-    failed_in = None
+def _beside(predicted: _Prediction) -> Measurement:
+    job, device, failed_in = predicted.job, predicted.device, None
     with library_errors(job, "measured"), ExitStack() as stack:
         import torch
 
@@ -125,9 +138,10 @@ def _beside(job: Job, device: Any, predicted: dict[str, int], warnings: tuple[st
         device=device,
         outcome="oom" if failed_in else "ok",
         failed_in=failed_in,
-        predicted_bytes=predicted,
-        measured_bytes={phase: size for phase, size in counter.peaks.items() if phase in predicted},
+        verdict=predicted.verdict,
+        predicted_bytes=predicted.peaks,
+        measured_bytes={phase: size for phase, size in counter.peaks.items() if phase in predicted.peaks},
+        predicted_reserved_bytes=predicted.reserved_bytes,
         measured_reserved_bytes=counter.reserved_bytes,
-        warnings=warnings,
-        **facts,
+        warnings=predicted.warnings,
     )

@@ -69,7 +69,8 @@ def is_encoder_decoder(config: Any) -> bool:
 
 def _builder(job: Job, config: Any, native: bool) -> Any:
     head = "seq2seq" if job.run.head == "lm" and is_encoder_decoder(config) else job.run.head
-    kind, builders = _BUILDERS[head]
+    # XLNet predicts masked words with its one language head.
+    kind, builders = _BUILDERS["lm" if (head, config.model_type) == ("mlm", "xlnet") else head]
     for builder, table in builders:
         if not native or type(config) in getattr(transformers, table, ()):
             return getattr(transformers, builder)
@@ -95,7 +96,17 @@ def build(job: Job) -> Any:
     if run.num_labels:
         config.num_labels, config.problem_type = run.num_labels, None
     trusted = run.trust_remote_code and not native
-    return builder.from_config(config, trust_remote_code=trusted, **loading_options(config, run))
+    model = builder.from_config(config, trust_remote_code=trusted, **loading_options(config, run))
+    if config_document(job).get("tie_word_embeddings") is False:
+        _untie(model)
+    return model
+
+
+def _untie(model: Any) -> None:
+    """T5Config ties the head whatever it is told, and from_pretrained unties it on finding two weights."""
+    head = model.get_output_embeddings()
+    if hasattr(head, "weight") and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight).normal_(std=0.02))
 
 
 def loading_options(config: Any, run: Run) -> dict[str, Any]:
@@ -108,7 +119,7 @@ def quantization_config(job: Job) -> Any:
     run, saved = job.run, config_document(job).get("quantization_config") or {}
     skipped = saved.get("llm_int8_skip_modules")
     if run.head == "classification":  # peft trains these, and fails unless they are kept from quantizing
-        skipped = [*(skipped or ()), "classifier", "pre_classifier", "score"]
+        skipped = [*(skipped or ()), "classifier", "pre_classifier", "score", "logits_proj"]
     if run.quant == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
     return transformers.BitsAndBytesConfig(
@@ -152,9 +163,12 @@ def enable_checkpointing(model: Any, run: Run) -> None:
 
 
 def set_cache(model: Any, wanted: bool) -> None:
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "use_cache"):
-            module.config.use_cache = wanted
+    """T5's encoder has a config of its own, and refuses a cache."""
+    encoder = model.get_encoder() if is_encoder_decoder(model.config) else None
+    configs = {id(module.config): module.config for module in model.modules() if hasattr(module, "config")}
+    for config in configs.values():
+        if hasattr(config, "use_cache") and (config is model.config or config is not getattr(encoder, "config", None)):
+            config.use_cache = wanted
 
 
 def forced_kernel(run: Run) -> AbstractContextManager[Any]:

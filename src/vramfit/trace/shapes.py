@@ -52,6 +52,7 @@ def _layouts(result: Any) -> Any:
 
 def layouts_of(op: Any, args: Any, kwargs: dict[str, Any], key: Hashable) -> Any:
     """The op's result with a `Layout` for each tensor, and a list for each sequence."""
+    key = key, torch.get_default_dtype()
     if key not in _remembered:
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.clear()

@@ -1,6 +1,7 @@
 """Runs the installed libraries on the stand-in device, and returns what they allocated."""
 
 import gc
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -23,6 +24,7 @@ def record(job: Job, *, cuda: bool, short_start: bool) -> Timeline:
     device = Device()
     with Patches() as patches:
         _quieten(patches)
+        _import_ahead(job)
         patches.variable("USE_HUB_KERNELS", "0")  # they are remote code, and would compute on hollow tensors
         values.install(device)
         eager.install(device)
@@ -56,6 +58,14 @@ def _quieten(patches: Patches) -> None:
     if gc.isenabled():
         gc.disable()
         patches.callback(gc.enable)
+
+
+def _import_ahead(job: Job) -> None:
+    """A tensor that a module makes as it is imported is on the host, and must be a real one."""
+    if job.run.method != "full" and find_spec("bitsandbytes"):  # peft looks for its layers
+        import_module("bitsandbytes")
+    if job.run.trainer == "trl" and find_spec("trl"):
+        import_module("trl.trainer.utils")
 
 
 def _imitate_cuda(device: Device, patches: Patches, job: Job) -> None:
