@@ -3,7 +3,7 @@
     python -m benchmarks.oom_reports
 
 Each case is a report's settings as a command line, and its figures as the message that PyTorch would print. Where a
-report leaves a setting out, the default stands. Releases before 2024 are replayed as the oldest that vramfit knows.
+report leaves a setting out, its own script's value or the default stands. Releases before 2024 are replayed as the oldest that vramfit knows.
 Exits 1 if a verdict or a tensor is not the reported one.
 """
 
@@ -29,7 +29,8 @@ class Report:
     tensor_bytes: int | None = None  # of the tensor that the report's figures point to
     verdict: str = "oom"
     cause: str | None = None
-    peak_name: str | None = None
+    failed_in: str | None = None
+    known_miss: str | None = None  # what is known of why
 
     @property
     def message(self) -> str:
@@ -37,10 +38,11 @@ class Report:
         assert self.figures
         total, request, allocated, idle = self.figures
         asked = f"{request:.2f} GiB" if request >= 1 else f"{round(request * GIB / MIB):.2f} MiB"
+        free = max(0, min(request - 0.01, total - allocated - idle - 0.5))
         return (
-            f"CUDA out of memory. Tried to allocate {asked} (GPU 0; {total:.2f} GiB total capacity; {allocated:.2f} GiB "
-            f"already allocated; {max(0, min(request - 0.01, total - allocated - idle - 0.5)):.2f} GiB free; "
-            f"{allocated + idle:.2f} GiB reserved in total by PyTorch)"
+            f"CUDA out of memory. Tried to allocate {asked} (GPU 0; {total:.2f} GiB total capacity; "
+            f"{allocated:.2f} GiB already allocated; {free:.2f} GiB free; {allocated + idle:.2f} GiB reserved in total"
+            " by PyTorch)"
         )
 
 
@@ -59,8 +61,9 @@ REPORTS = (
     Report(
         "baichuan-7b-no-checkpointing-v100", "yangjianxin1/Firefly#33",
         f"{_BAICHUAN} --set vocab_size=64000 --gpu V100-32GB -r 64 -s 1024 --checkpointing false --attention eager "
-        f"--optimizer paged_adamw_32bit {_OLDEST}",
-        (31.75, 0.2441, 30.35, 0.2), 1023 * 64000 * 4),
+        f"--optimizer paged_adamw_32bit --lora-dropout 0.05 --grad-accum 16 {_OLDEST}",
+        (31.75, 0.2441, 30.35, 0.2), 1023 * 64000 * 4,
+        known_miss="its own model code and libraries of June 2023 held 8 GiB more than those of 2024 would"),
     Report(
         "gemma2-9b-logits-fsdp-a10g", "huggingface/peft#2111",
         "google/gemma-2-9b --gpu A10G --method lora --gpus 8 --strategy fsdp --cpu-offload all -s 8192 --trainer trl "
@@ -84,12 +87,12 @@ REPORTS = (
     Report(
         "qwen-1.8b-modules-to-save", "QwenLM/Qwen#1002",
         f"{_LLAMA_7B} --set num_layers=24 --set model_dim=2048 --set mlp_dim=5504 --set num_query_heads=16 "
-        "--set num_kv_heads=16 --set vocab_size=151936 --test-set-gpu-mem-capacity 12GiB --method lora -r 64 "
+        "--set num_kv_heads=16 --set vocab_size=151936 --gpu 3060 --method lora -r 64 --grad-accum 8 "
         f"--modules-to-save embed_tokens,lm_head -s 512 -b 2 --optimizer adamw_torch {_OLDEST}"),
     Report(
         "llama3-70b-gptq-ddp-a10g", "hiyouga/LlamaFactory#4559",  # bitsandbytes' 4 bits stand in for GPTQ's
         "meta-llama/Meta-Llama-3-70B --gpu A10G --gpus 4 -r 8 -s 1024 --attention flash_attention_2 "
-        "--trainer llamafactory --versions transformers=4.41", peak_name="quantization"),
+        "--trainer llamafactory --versions transformers=4.41", failed_in="quantization"),
     Report(
         "zephyr-7b-dpo-fp32-h100", "huggingface/trl#1024",  # SGD holds less than its RMSprop
         "mistralai/Mistral-7B-v0.1 --gpu H100 --method full --task dpo --dtype fp32 --autocast bf16 -s 4096 -b 4 "
@@ -101,12 +104,15 @@ REPORTS = (
     Report(
         "qwen2-7b-32k-zero3-a800", "hiyouga/LlamaFactory#4642",  # on 8 GPUs, the count that is kindest to it
         "Qwen/Qwen2.5-7B --gpu A100-80GB --method lora -r 8 --gpus 8 --strategy zero3 --cpu-offload all -s 32768 "
-        "--attention flash_attention_2 --trainer llamafactory --versions transformers=4.41,peft=0.11",
-        tensor_bytes=32768 * 152064 * 4),
+        "--grad-accum 2 --eval-batch-size 1 --attention flash_attention_2 --trainer llamafactory "
+        "--versions transformers=4.41,peft=0.11",
+        tensor_bytes=32768 * 152064 * 4,
+        known_miss="unexplained: three copies of the logits are live at once, and a fourth would not fit"),
     Report(
         "smollm2-1.7b-second-step-h100", "axolotl-ai-cloud/axolotl#2412",
         "HuggingFaceTB/SmolLM2-1.7B --gpu H100 --method full -s 16384 --checkpointing false --optimizer adamw_8bit "
-        "--attention flash_attention_2 --padded false --trainer axolotl --versions transformers=4.49"),
+        "--attention flash_attention_2 --padded false --trainer axolotl --versions transformers=4.49",
+        known_miss="unexplained: its random_init may have left the weights in fp32, which would add 14 GiB"),
 )
 NOT_REPLAYED = {
     "qwen2vl-7b-dpo-fragmented-v100": "a vision-language model, and its strategy is unknown; its message is a test",
@@ -142,7 +148,7 @@ def misses(report: Report, answer: dict[str, Any]) -> list[str]:
         found.append("tensor")
     if report.cause and report.cause not in answer["oom"]["causes"]:
         found.append("cause")
-    if report.peak_name and answer["failed_in"] != report.peak_name:
+    if report.failed_in and answer["failed_in"] != report.failed_in:
         found.append("phase")
     return found
 
@@ -159,6 +165,7 @@ def main() -> int:
         sizes = (format_bytes(answer[key]) for key in ("peak_bytes", "capacity_bytes"))
         cells = (report.source, answer["verdict"], *sizes, tensor, ", ".join(oom["causes"]) if oom else "")
         print(f"| {' | '.join(cells)} | {'missed: ' + ', '.join(wrong) if wrong else 'met'} |")
+    print("\nMisses:", *(f"- {each.source}: {each.known_miss}" for each in REPORTS if each.known_miss), sep="\n")
     print("\nNot replayed:", *(f"- {name}: {reason}" for name, reason in NOT_REPLAYED.items()), sep="\n")
     return int(missed)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from vramfit.report.data import ESTIMATE_KEYS
+
 from vramfit.cli import batch_file
 from vramfit.cli.batch_columns import passed_through
 from vramfit.cli.batch_file import read_rows
@@ -45,7 +47,7 @@ def batch(vramfit):
 def test_each_row_is_what_explain_says(vramfit, batch):
     outcome = batch(CLEAN, "--gpu T4 --format json")
     first = vramfit(f"explain {M} -r 16 -s 4096 --lora-dropout 0.05 --gpu T4 --format json").json
-    assert outcome.lines[0] == {"id": "a"} | first
+    assert outcome.lines[0] == {"id": "a"} | {key: first[key] for key in ESTIMATE_KEYS}
     assert [line["verdict"] for line in outcome.lines] == ["oom", "fits"]
     assert (outcome.code, outcome.err) == (0, "Passed through: id.\n")
 

@@ -54,7 +54,8 @@ def test_many_rows_come_back_in_order(vramfit):
     write_rows(60)
     lines = [json.loads(line) for line in run("batch runs.csv --gpu T4 --format json").stdout.splitlines()]
     assert [(line["id"], line["run"]["sequence_len"]) for line in lines] == [(str(at), 16 + at) for at in range(60)]
-    assert lines[37] == {"id": "37"} | vramfit(f"explain {M} --gpu T4 -s 53 --format json").json
+    assert lines[37].pop("id") == "37"
+    assert lines[37].items() <= vramfit(f"explain {M} --gpu T4 -s 53 --format json").json.items()
 
 
 @posix

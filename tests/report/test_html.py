@@ -1,14 +1,17 @@
 """The pages, in a real browser where there is one."""
 
+import json
 import os
 import re
 import shutil
 
 import pytest
 
+from vramfit.cli.main import run
 from vramfit.memory.timeline import CATEGORIES
 from vramfit.models.lookup import load_model
 from vramfit.report import wording
+from vramfit.report.advice import Findings
 from vramfit.report.html import write_estimate_page, write_plan_page
 from vramfit.run.options import parse_options
 from vramfit.search import sweep
@@ -63,7 +66,7 @@ def opened(browser, page):
 
 def test_the_chart_is_to_scale(estimate, page, opened):
     result = estimate(gpu="T4")
-    write_estimate_page(page, result)
+    write_estimate_page(page, result, Findings())
     find = opened()
     areas = {each.get_attribute("class").split()[1]: each.rect for each in find(".area")}
     heights = [areas[category]["height"] for category in CATEGORIES]
@@ -79,7 +82,7 @@ def test_pointing_at_the_peak_shows_its_tensors(estimate, page, opened, browser)
     from selenium.webdriver import ActionChains, Keys
 
     result = estimate(gpu="T4")
-    write_estimate_page(page, result)
+    write_estimate_page(page, result, Findings())
     find = opened()
     [tip] = find("#tip")
     assert not tip.is_displayed()
@@ -93,11 +96,25 @@ def test_pointing_at_the_peak_shows_its_tensors(estimate, page, opened, browser)
 
 
 def test_users_strings_stay_text(estimate, page, opened, browser):
-    write_estimate_page(page, estimate(named=MARKUP), notes=[MARKUP], fixes=[MARKUP, "Halve the batch."])
+    write_estimate_page(page, estimate(named=MARKUP), Findings(notes=[MARKUP]))
     find = opened()
     assert browser.title == find("h1")[0].text == find("#notes li")[-1].text == MARKUP
-    assert [each.text for each in find("#fixes li")] == [MARKUP, "Halve the batch."]
     assert find("img, b") == [] and find(".capacity") == []
+
+
+def test_checks_page_has_the_settings_and_the_fixes(page, opened, tmp_path, capsys):
+    file = tmp_path / "<b>train.yaml"
+    file.write_text(
+        f"base_model: google/gemma_2b\nadapter: lora\nlora_r: 8\nmicro_batch_size: 16\nplugins: [{json.dumps(MARKUP)}]"
+    )
+    assert run(["check", str(file), "--gpu", "L4", "--html", str(page), "--format", "json"]) == 1
+    fixes, find = json.loads(capsys.readouterr().out)["fixes"], opened()
+    assert [each.text for each in find("#fixes strong")] == [fix["summary"] for fix in fixes] != []
+    assert len(find("#fixes .alters")) == sum(fix["alters_result"] for fix in fixes)
+    assert find("#fixes code")[0].text == f"micro_batch_size: {fixes[0]['options']['batch_size']}"
+    rows = [each.text for each in find("#settings tbody tr")]
+    assert {"batch_size 16 micro_batch_size line 4", "checkpointing false gradient_checkpointing default"} <= {*rows}
+    assert find("img, b") == [] and "<b>train.yaml" in find("main")[0].text
 
 
 def test_the_heat_map_agrees_with_the_plan(page, opened):
@@ -121,7 +138,7 @@ def test_the_largest_pages_are_small_and_name_no_address(estimate, page):
     long = ["<" * 10**5] * 100
     for write in (
         lambda: write_plan_page(page, many, cells, notes=long),
-        lambda: write_estimate_page(page, estimate("meta-llama/Llama-3.1-70B", named=long[0]), notes=long, fixes=long),
+        lambda: write_estimate_page(page, estimate("meta-llama/Llama-3.1-70B", named=long[0]), Findings(notes=long)),
     ):
         write()
         assert page.stat().st_size < 10**6

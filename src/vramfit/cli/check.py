@@ -57,6 +57,7 @@ def check(call: Call) -> int:
     from vramfit.estimator import assess
     from vramfit.report.advice import Findings
     from vramfit.report.streams import note
+    from vramfit.search.fixes.advice import Advice
     from vramfit.search.fixes.finder import advise
     from vramfit.trainers.training_file import open_training_file
 
@@ -83,7 +84,7 @@ def check(call: Call) -> int:
         estimate = assess(file.job)
     except VramfitError as error:
         raise file.in_own_words(error) from None
-    advice = advise(estimate, file.vary)
+    advice = advise(estimate, file.vary) if output != "csv" or out or page else Advice()
     capped_by = file.reading.too_low if estimate.verdict == "fits" else []
     findings = Findings(
         advice,

@@ -61,7 +61,9 @@ def explain(call: Call) -> int:
 
         diagnosis = diagnose(message, estimate)
     advised = page or (output != "csv" and not emits)
-    advice = advise(estimate, varying(job, given, worded=estimate.verdict != "fits")) if advised else Advice()
+    vary = varying(job, given, worded=estimate.verdict != "fits")
+    may_fragment = not diagnosis or diagnosis.message.idle_bytes is None or "fragmentation" in diagnosis.causes
+    advice = advise(estimate, vary, may_fragment=may_fragment) if advised else Advice()
     findings = Findings(advice, [*notes, *installed_notes(estimate, given)], diagnosis)
     write_page(call, estimate, findings)
     if emits:

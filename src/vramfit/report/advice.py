@@ -39,7 +39,7 @@ def verdict(estimate: Estimate, findings: Findings) -> tuple[str, str]:
 
 def fix_outcome(fix: Fix) -> str:
     host = f", {format_bytes(fix.host_bytes)} of host RAM" if fix.host_bytes else ""
-    return f"{format_bytes(fix.peak_bytes)}{host}" + (", tight" if fix.verdict == "tight" else "")
+    return f"{format_bytes(fix.peak_bytes)}{host}" + (", still too close to call" if fix.verdict == "tight" else "")
 
 
 def _nested(key: str, value: object) -> str:
@@ -117,8 +117,8 @@ def diagnosis_lines(diagnosis: "Diagnosis") -> list[tuple[str, str]]:
     idle, others = format_bytes(message.idle_bytes or 0), format_bytes(diagnosis.other_processes_bytes)
     if "fragmentation" not in causes:
         cache = f"Not fragmentation: {idle} is cached and idle, too little for the request."
-    elif "too_large" in causes:
-        cache = f"{idle} is cached and idle, in pieces too small for the request. Without that it would fail later."
+    elif len(causes) > 1:
+        cache = f"{idle} is cached and idle, in pieces too small for the request. That was only the last straw."
     else:
         cache = f"Fragmentation: {idle} is cached and idle, in pieces too small for the request."
         cache += " Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
@@ -126,5 +126,9 @@ def diagnosis_lines(diagnosis: "Diagnosis") -> list[tuple[str, str]]:
     if "other_processes" in causes:
         rest = f"{who} hold {others}, and the request would have been met without them. See nvidia-smi."
     else:
-        rest = f"Not other processes: they hold at most {others}."
+        rest = (
+            f"Not other processes: they hold at most {others}."
+            if diagnosis.other_processes_bytes
+            else "No other process."
+        )
     return [*lines, ("Cache", cache), ("Others", rest)]

@@ -96,14 +96,17 @@ def verdict(estimate: Estimate, findings: Findings) -> list[RenderableType]:
 def _fixes(estimate: Estimate, findings: Findings) -> list[RenderableType]:
     table = columns("right", "wrap")
     for number, fix in enumerate(findings.advice.fixes, 1):
-        mark = Text("  alters the result" if fix.alters_result else "", "yellow")
-        summary = Text.assemble(text(fix.summary, "bold"), text(f"  {advice.fix_outcome(fix)}", "green"), mark)
+        mark = Text(" Alters the result." if fix.alters_result else "", "yellow")
+        outcome = Text.assemble((f"Peak {advice.fix_outcome(fix)}.", "green"), mark)
         lines = advice.fix_lines(fix, estimate.run.trainer, bool(findings.settings))
-        table.add_row(str(number), Text("\n").join([summary, *(text(line, "cyan") for line in lines)]))
+        table.add_row(
+            str(number),
+            Text("\n").join([text(fix.summary, "bold"), outcome, *(text(f"  {line}", "cyan") for line in lines)]),
+        )
     parts: list[RenderableType] = [table if findings.advice.fixes else f"  {advice.NO_FIX}"]
     if rest := advice.outlook(estimate, findings.advice):
         parts += ["", footing(rest)]
-    return [heading("Fixes", "each with its new peak" if findings.advice.fixes else ""), *parts]
+    return [heading("Fixes"), *parts]
 
 
 def conclusion(estimate: Estimate, findings: Findings) -> list[list[RenderableType]]:

@@ -195,4 +195,5 @@ def read_document(path: Path) -> Document:
     except OSError as error:
         raise VramfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     text = read_stream(io.BytesIO(data), str(path), MAX_FILE_BYTES)
-    return parse_document(path, text, "\r\n" if b"\r\n" in data else "\n")
+    # UTF-16 and UTF-32 put zeros between the two.
+    return parse_document(path, text, "\r\n" if b"\r\n" in data.replace(b"\0", b"") else "\n")

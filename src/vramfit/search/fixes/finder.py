@@ -1,6 +1,7 @@
 """The smallest changes that make a run fit. Each one offered has been estimated in full and replayed."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from vramfit.result import Estimate
@@ -74,8 +75,9 @@ def _altering(trials: Trials, levers: Sequence[Lever], support: Sequence[Lever],
     for lever in levers:
         if lever.name == "qlora" and trains_adapters:
             continue
-        pulled = _smallest(trials, [*helpers, lever], 1)
-        if pulled and (lever.name != "sequence_len" or pulled[lever] >= _USEFUL_LENGTH_SHARE * lever.steps[-1]):
+        if lever.name == "sequence_len":
+            lever = replace(lever, steps=lever.steps[int(_USEFUL_LENGTH_SHARE * len(lever.steps)) :])
+        if pulled := _smallest(trials, [*helpers, lever], 1):
             trains_adapters |= lever.name == "lora"
             yield pulled
         elif lever.name == "dtype" and not alone:
@@ -156,8 +158,12 @@ def _in_vain(trials: Trials, fixes: Sequence[Fix]) -> Iterator[str]:
         yield "Allocator settings: the tensors themselves are too large."
 
 
-def advise(estimate: Estimate, vary: Vary) -> Advice:
-    """`estimate` has the verdict of the replay, before any cap."""
+def _without_allocator_settings(vary: Vary) -> Vary:
+    return lambda change: None if EXPANDABLE.name in change else vary(change)
+
+
+def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True) -> Advice:
+    """`estimate` has the verdict of the replay, before any cap. A real run can have shown that it does not fragment."""
     job = estimate.workings.job
     built_in = job.run.engine == "model"
     if estimate.verdict is None or (estimate.verdict == "fits" and not built_in):
@@ -165,7 +171,7 @@ def advise(estimate: Estimate, vary: Vary) -> Advice:
     if estimate.verdict == "fits":
         length, batch = growth(estimate, vary)
         return Advice(longest_sequence_len=length, largest_batch_size=batch)
-    trials = Trials(estimate, vary)
+    trials = Trials(estimate, vary if may_fragment else _without_allocator_settings(vary))
     distinct = {frozenset(pulled.items()): pulled for pulled in _all_fixes(trials)}
     fixes = [fix for _, fix in sorted((_fix(trials, each) for each in distinct.values()), key=lambda pair: pair[0])]
     return Advice(

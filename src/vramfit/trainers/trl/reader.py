@@ -1,20 +1,17 @@
 """A file for `trl sft --config` or `trl dpo --config`, read as trl/scripts reads it."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from vramfit.run.behaviours import Behaviours
-from vramfit.run.options import Run
 from vramfit.run.resolve import SHARDS_WEIGHTS
 from vramfit.trainers import arguments
-from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed
+from vramfit.trainers.adapters import read_saved_modules, read_targets
 from vramfit.trainers.arguments import TORCH_DTYPES
 from vramfit.trainers.keys import Keys
-from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled, known_keys, note_unknown, unsupported_task
+from vramfit.trainers.reading import HIGH, LOW, Reading, Unmodelled, known_keys, note_unknown, unsupported_task
 
-_DTYPES = {written: name for name, written in TORCH_DTYPES.items()}
-_LORA = {
+DTYPES = {written: name for name, written in TORCH_DTYPES.items()}
+LORA = {
     "lora_r": "lora_r",
     "lora_targets": "lora_target_modules",
     "lora_dropout": "lora_dropout",
@@ -31,7 +28,7 @@ _OTHER_TASKS = {
     "online": ("reward_model_name_or_path", "judge", "max_new_tokens"),
 }
 _DPO_SIGNS = ("beta", "ref_model", "ref_model_name_or_path", "max_prompt_length")
-_STORAGE = "bnb_4bit_quant_storage"
+STORAGE = "bnb_4bit_quant_storage"
 _SFT_LOSSES = ("nll", "chunked_nll", "dft")
 _LAUNCHER_KEYS = frozenset(("env", "accelerate_config", "config_file", "num_processes", "nproc_per_node"))
 _UNMODELLED: Unmodelled = {
@@ -59,7 +56,7 @@ def refuse_task(keys: Keys) -> None:
         raise unsupported_task(keys, "lora_task_type", keys.text("lora_task_type")[:80])
 
 
-def _dpo_signs(keys: Keys) -> list[str]:
+def dpo_signs(keys: Keys) -> list[str]:
     signs = [key for key in (*_DPO_SIGNS, *sorted(known_keys("trl_dpo") - known_keys("trl_sft"))) if keys.has(key)]
     if keys.has("loss_type") and keys.get("loss_type") not in _SFT_LOSSES:
         signs.append("loss_type")
@@ -67,44 +64,44 @@ def _dpo_signs(keys: Keys) -> list[str]:
 
 
 def _read_task(reading: Reading, keys: Keys) -> None:
-    signs = _dpo_signs(keys)
+    signs = dpo_signs(keys)
     reading.take("task", keys, signs[0] if signs else "subcommand", "dpo" if signs else "sft")
     if "task" not in reading.flags:
         why = f"{signs[0]} marks it as DPO" if signs else "it is read as SFT, having no DPO key such as beta"
         reading.warnings.append(f"A TRL file does not name its task: {why}. --task overrides that.")
 
 
-def _dtype_key(keys: Keys, behaviours: Behaviours) -> str:
+def dtype_key(keys: Keys, behaviours: Behaviours) -> str:
     names = {"dtype": behaviours.trl_reads_dtype, "torch_dtype": behaviours.trl_reads_torch_dtype}
     read = [key for key, is_read in names.items() if is_read]
     within = keys.first("model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
     return within if behaviours.trl_merges_model_kwargs and keys.has(within) else keys.first(*read)
 
 
-def _length_key(keys: Keys, behaviours: Behaviours, task: str) -> str:
+def length_key(keys: Keys, behaviours: Behaviours, task: str) -> str:
     if task == "dpo" or not behaviours.trl_reads_max_seq_length:
         return "max_length"
     return keys.first("max_length", "max_seq_length") if behaviours.trl_reads_max_length else "max_seq_length"
 
 
-def _attention_key(keys: Keys, behaviours: Behaviours) -> str:
+def attention_key(keys: Keys, behaviours: Behaviours) -> str:
     within = "model_init_kwargs.attn_implementation"
     return within if behaviours.trl_merges_model_kwargs and keys.has(within) else "attn_implementation"
 
 
-def _checkpointing_key(keys: Keys, behaviours: Behaviours, suffix: str = "") -> str:
+def checkpointing_key(keys: Keys, behaviours: Behaviours, suffix: str = "") -> str:
     newer = f"activation_checkpointing{suffix}"
     return newer if behaviours.checkpointing_has_new_name and keys.has(newer) else f"gradient_checkpointing{suffix}"
 
 
 def _read_dtype(reading: Reading, keys: Keys) -> None:
-    key = _dtype_key(keys, reading.behaviours)
+    key = dtype_key(keys, reading.behaviours)
     unset = keys.is_null(key) or (not keys.has(key) and reading.behaviours.trl_reads_torch_dtype)
     default = "auto" if unset and reading.behaviours.loading_follows_checkpoint_dtype else "float32"
-    dtype = keys.choice(key, {**_DTYPES, "auto": None}, default)
+    dtype = keys.choice(key, {**DTYPES, "auto": None}, default)
     if dtype is None:
         spec, config = reading.model.spec, reading.model.config or {}
-        dtype = spec.checkpoint_dtype if spec else _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+        dtype = spec.checkpoint_dtype if spec else DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
         if dtype is None:
             reading.errs(key, LOW, "leaves the type to the checkpoint, taken as bfloat16 though some are float32")
     reading.take("dtype", keys, key, dtype or "bf16")
@@ -130,7 +127,7 @@ def _read_method(reading: Reading, keys: Keys) -> None:
     if eight:
         reading.take("quant", keys, bits, "int8")
     if not peft:
-        reading.note_idle(keys, tuple(_LORA.values()), "without use_peft: true, so every weight is trained")
+        reading.note_idle(keys, tuple(LORA.values()), "without use_peft: true, so every weight is trained")
         return
     reading.take("lora_r", keys, "lora_r", keys.integer("lora_r", 16))
     reading.take("lora_dropout", keys, "lora_dropout", keys.number("lora_dropout", 0.05))
@@ -142,9 +139,9 @@ def _read_method(reading: Reading, keys: Keys) -> None:
 
 
 def _read_checkpointing(reading: Reading, keys: Keys) -> None:
-    key = _checkpointing_key(keys, reading.behaviours)
+    key = checkpointing_key(keys, reading.behaviours)
     mode: str | bool = keys.boolean(key, reading.behaviours.trl_checkpoints_by_default)
-    more = keys.section(_checkpointing_key(keys, reading.behaviours, "_kwargs"))
+    more = keys.section(checkpointing_key(keys, reading.behaviours, "_kwargs"))
     if mode:
         if more.has("use_reentrant"):
             mode = "reentrant" if more.get("use_reentrant") else "nonreentrant"
@@ -168,8 +165,8 @@ def _read_sft_loss(reading: Reading, keys: Keys) -> None:
 def _note_ignored(reading: Reading, keys: Keys, task: str) -> None:
     behaviours = reading.behaviours
     renames = {
-        ("dtype", "torch_dtype"): _dtype_key(keys, behaviours),
-        ("max_length", "max_seq_length"): _length_key(keys, behaviours, task),
+        ("dtype", "torch_dtype"): dtype_key(keys, behaviours),
+        ("max_length", "max_seq_length"): length_key(keys, behaviours, task),
     }
     for spellings, read in renames.items():
         for key in spellings:
@@ -189,13 +186,13 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_method(reading, keys)
     _read_dtype(reading, keys)
     reading.take("autocast", keys, *arguments.mixed_precision(keys, behaviours.trl_mixes_bf16_by_default))
-    length = _length_key(keys, behaviours, task)
+    length = length_key(keys, behaviours, task)
     if keys.is_null(length):
         raise keys.refuse(length, "null turns truncation off, so your longest sample decides. Give its length with -s.")
     reading.take("sequence_len", keys, length, keys.integer(length, 1024))
     arguments.read_arguments(reading, keys)
     _read_checkpointing(reading, keys)
-    attention = _attention_key(keys, behaviours)
+    attention = attention_key(keys, behaviours)
     arguments.read_attention(reading, keys, attention, keys.text(attention))
     if task == "sft":
         _read_sft_loss(reading, keys)
@@ -220,63 +217,5 @@ def read(keys: Keys, reading: Reading) -> None:
 
 def finish(keys: Keys, reading: Reading) -> None:
     sharded = reading.known("strategy") in SHARDS_WEIGHTS and keys.boolean("load_in_4bit")
-    if sharded and keys.text(_STORAGE, "uint8") == "uint8":
-        reading.errs(_STORAGE, LOW, "is not a floating-point type, so the 4-bit weights cannot be sharded")
-
-
-def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits: dict[str, Any] = {}
-    task = options.get("task", "dpo" if _dpo_signs(keys) else "sft")
-    if "dtype" in options:
-        edits[_dtype_key(keys, behaviours)] = TORCH_DTYPES[options["dtype"]]
-    if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
-        edits[_attention_key(keys, behaviours)] = options["attention"]
-    if "method" in options and keys.is_on("use_peft") != (options["method"] != "full"):
-        edits["use_peft"] = options["method"] != "full"
-    edits |= arguments.write_quantization(options, keys)
-    if options.get("quant") in ("nf4", "fp4"):
-        edits["bnb_4bit_quant_type"] = options["quant"]
-    if options.get("strategy") in SHARDS_WEIGHTS and edits.get("load_in_4bit", keys.is_on("load_in_4bit")):
-        dtype = edits.get(key := _dtype_key(keys, behaviours), keys.get(key))
-        edits[_STORAGE] = dtype if dtype in _DTYPES else "float32" if dtype is None else "bfloat16"
-    edits |= renamed(options, {"double_quant": "use_bnb_nested_quant", **_LORA})
-    edits |= renamed(options, {"sequence_len": _length_key(keys, behaviours, task)})
-    edits |= arguments.write_arguments(options, keys)
-    if "checkpointing" in options:
-        mode = options["checkpointing"]
-        edits[_checkpointing_key(keys, behaviours)] = bool(mode)
-        if isinstance(mode, str):
-            edits[_checkpointing_key(keys, behaviours, "_kwargs") + ".use_reentrant"] = mode == "reentrant"
-    edits |= arguments.write_liger(options, keys, "use_liger_kernel")
-    has_choice = task == "sft" and behaviours.trl_chunks_loss and not behaviours.trl_fuses_head
-    if has_choice and options.get("loss") in ("full", "chunked"):
-        edits["loss_type"] = "chunked_nll" if options["loss"] == "chunked" else "nll"
-    if options.get("task") == "dpo" and not _dpo_signs(keys):
-        edits["beta"] = 0.1
-    if options.get("dpo_reference") == "precomputed" or (
-        "dpo_reference" in options and keys.has("precompute_ref_log_probs")
-    ):
-        edits["precompute_ref_log_probs"] = options["dpo_reference"] == "precomputed"
-    if options.get("expandable_segments"):
-        variable = keys.first("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
-        others = [each for each in keys.text(variable).split(",") if each and "expandable_segments" not in each]
-        edits[variable] = ",".join([*others, "expandable_segments:True"])
-    return edits
-
-
-def _boilerplate(run: Run) -> dict[str, Any]:
-    return {"dataset_name": "YOUR_DATASET", "output_dir": "outputs"}
-
-
-TRL = Trainer(
-    "trl",
-    "TRL",
-    "argparse",
-    "model_name_or_path",
-    read,
-    write,
-    refuse_task,
-    finish,
-    _boilerplate,
-    lambda run: f"trl {run.task} --config",
-)
+    if sharded and keys.text(STORAGE, "uint8") == "uint8":
+        reading.errs(STORAGE, LOW, "is not a floating-point type, so the 4-bit weights cannot be sharded")

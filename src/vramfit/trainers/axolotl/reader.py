@@ -1,34 +1,28 @@
 """A file for `axolotl train`, read as Axolotl 0.19 reads it."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from vramfit.run.behaviours import Behaviours
-from vramfit.run.options import Run
 from vramfit.run.targets import ALL_LINEAR
 from vramfit.trainers import arguments
-from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed
+from vramfit.trainers.adapters import read_saved_modules, read_targets
 from vramfit.trainers.keys import Keys
-from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled, known_keys, note_unknown, unsupported_task
+from vramfit.trainers.reading import HIGH, LOW, Reading, Unmodelled, known_keys, note_unknown, unsupported_task
 
-LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
-_LIGER_LOSS = "liger_fused_linear_cross_entropy"
+LIGER_LOSS = "liger_fused_linear_cross_entropy"
 _LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_layer_norm", "liger_swiglu", "liger_glu_activation")
 _KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
-_LORA = {
+LORA = {
     "lora_r": "lora_r",
     "lora_dropout": "lora_dropout",
     "dora": "peft_use_dora",
     "modules_to_save": "lora_modules_to_save",
 }
-_NAMES = {
+NAMES = {
     "sequence_len": "sequence_len",
     "batch_size": "micro_batch_size",
     "grad_accum": "gradient_accumulation_steps",
     "eval_batch_size": "eval_batch_size",
     "optimizer": "optimizer",
 }
-_OLDER_ATTENTION = {
+OLDER_ATTENTION = {
     "xformers_attention": "xformers",
     "sage_attention": "sage",
     "flex_attention": "flex_attention",
@@ -156,7 +150,7 @@ def finish(keys: Keys, reading: Reading) -> None:
 
 def _read_batches(reading: Reading, keys: Keys) -> None:
     for name, default in (("sequence_len", 512), ("batch_size", 1), ("grad_accum", 1)):
-        reading.take(name, keys, _NAMES[name], keys.integer(_NAMES[name], default))
+        reading.take(name, keys, NAMES[name], keys.integer(NAMES[name], default))
     if keys.has("batch_size") and keys.has("gradient_accumulation_steps"):
         raise keys.refuse("batch_size", "Axolotl refuses that beside gradient_accumulation_steps. Keep one.")
     if keys.has("batch_size"):
@@ -183,11 +177,11 @@ def _read_checkpointing(reading: Reading, keys: Keys) -> None:
 
 
 def _read_attention(reading: Reading, keys: Keys) -> None:
-    older = [key for key in _OLDER_ATTENTION if keys.is_on(key)]
+    older = [key for key in OLDER_ATTENTION if keys.is_on(key)]
     if older and keys.has("attn_implementation"):
         raise keys.refuse(older[0], "Axolotl refuses that beside attn_implementation. Keep one.")
     key = older[0] if older else "attn_implementation"
-    arguments.read_attention(reading, keys, key, _OLDER_ATTENTION.get(key) or keys.text(key))
+    arguments.read_attention(reading, keys, key, OLDER_ATTENTION.get(key) or keys.text(key))
     packed, flash = keys.boolean("sample_packing"), reading.options.get("attention") == "flash_attention_2"
     # Samples are told apart by their positions, and every batch is padded to the full length.
     if packed and flash and keys.boolean("pad_to_sequence_len", True):
@@ -201,9 +195,9 @@ def _read_plugins(reading: Reading, keys: Keys) -> None:
     sft = reading.options["task"] == "sft"
     reading.leave("loss", "plugins")
     if "LigerPlugin" not in plugins:
-        reading.note_idle(keys, (_LIGER_LOSS, *_LIGER_LAYERS), "without LigerPlugin in plugins")
+        reading.note_idle(keys, (LIGER_LOSS, *_LIGER_LAYERS), "without LigerPlugin in plugins")
     else:
-        reading.take("loss", keys, _LIGER_LOSS, "liger" if sft and keys.boolean(_LIGER_LOSS) else "full")
+        reading.take("loss", keys, LIGER_LOSS, "liger" if sft and keys.boolean(LIGER_LOSS) else "full")
         glu = keys.first("liger_glu_activation", "liger_swiglu")
         reading.take("liger", keys, glu, whole := all(map(keys.boolean, ("liger_rope", "liger_rms_norm", glu))))
         if on := [key for key in (*(() if whole else _LIGER_LAYERS), "liger_cross_entropy") if keys.is_on(key)]:
@@ -227,7 +221,7 @@ def read(keys: Keys, reading: Reading) -> None:
     adapter = keys.choice("adapter", {"": "full", "lora": "lora", "qlora": "qlora"}, "")
     _read_quantization(reading, keys, adapter)
     if adapter == "full":
-        idle = (*_LORA.values(), "lora_target_modules", "lora_target_linear")
+        idle = (*LORA.values(), "lora_target_modules", "lora_target_linear")
         reading.note_idle(keys, idle, "without an adapter, so every weight is trained")
     else:
         _read_lora(reading, keys)
@@ -241,80 +235,3 @@ def read(keys: Keys, reading: Reading) -> None:
         if (keys.integer(key) or 1) > 1:
             reading.errs(key, LOW, "divides the GPUs in another way than plain sharding")
     note_unknown(reading, keys, known_keys("axolotl"), "not among Axolotl's keys, so it ignores that.")
-
-
-def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits: dict[str, Any] = dict(bits := arguments.write_quantization(options, keys))
-    if "method" in options or "quant" in options:
-        four = bits.get("load_in_4bit", keys.is_on("load_in_4bit"))
-        edits["adapter"] = None if options.get("method") == "full" else "qlora" if four else "lora"
-    if edits.get("adapter") and not keys.has("adapter"):  # Axolotl has no default for these
-        needed = {"lora_r": 16, "lora_alpha": 32}
-        if not keys.has("lora_target_modules") and "lora_targets" not in options:
-            needed["lora_target_linear"] = True
-        edits |= {key: value for key, value in needed.items() if not keys.has(key)}
-    edits |= renamed(options, {**_LORA, "lora_targets": "lora_target_modules"})
-    if "lora_targets" in options:
-        names = [name for name in options["lora_targets"] if name != ALL_LINEAR]
-        edits["lora_target_modules"] = names or None
-        if ALL_LINEAR in options["lora_targets"] or keys.has("lora_target_linear"):
-            edits["lora_target_linear"] = ALL_LINEAR in options["lora_targets"]
-    bnb = {"double_quant": "bnb_config_kwargs.bnb_4bit_use_double_quant"}
-    if options.get("quant") == "fp4" or keys.has("bnb_config_kwargs.bnb_4bit_quant_type"):
-        bnb["quant"] = "bnb_config_kwargs.bnb_4bit_quant_type"
-    edits |= renamed(options, bnb) | renamed(options, _NAMES)
-    if "grad_accum" in options and keys.has("batch_size"):
-        edits["batch_size"] = None
-    if "eval_batch_size" in options and not (keys.is_on("val_set_size") or keys.is_on("test_datasets")):
-        edits |= {"val_set_size": 0.05, "eval_strategy": "epoch"}
-    if dtype := options.get("dtype", options.get("autocast")):
-        edits |= arguments.write_mixed_precision(dtype, keys)
-    if "checkpointing" in options:
-        edits["gradient_checkpointing"] = bool(options["checkpointing"])
-        if isinstance(options["checkpointing"], str):
-            edits["gradient_checkpointing_kwargs.use_reentrant"] = options["checkpointing"] == "reentrant"
-    if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
-        edits |= {"attn_implementation": options["attention"]} | {
-            key: False for key in _OLDER_ATTENTION if keys.is_on(key)
-        }
-    plugins = keys.names("plugins")
-    if (options.get("loss") == "liger" or options.get("liger")) and not any("LigerPlugin" in each for each in plugins):
-        edits["plugins"] = [*plugins, LIGER_PLUGIN]
-    if options.get("liger"):
-        edits |= dict.fromkeys(("liger_rope", "liger_rms_norm", "liger_glu_activation"), True)
-    if options.get("loss") == "liger":
-        # Axolotl allows one replacement for the loss.
-        edits |= {_LIGER_LOSS: True} | {
-            key: False for key in ("chunked_cross_entropy", "liger_cross_entropy") if keys.is_on(key)
-        }
-    if options.get("task") == "dpo" and not keys.has("rl"):
-        edits["rl"] = "dpo"
-    elif options.get("task") == "sft":
-        edits["rl"] = None
-    if options.get("dpo_reference") == "precomputed":
-        edits["precompute_ref_log_probs"] = True
-    elif options.get("dpo_reference") == "model" and edits.get("adapter", keys.get("adapter")):
-        edits["rl_adapter_ref_model"] = True
-    return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
-
-
-def _boilerplate(run: Run) -> dict[str, Any]:
-    kind = "chat_template.default" if run.task == "dpo" else "chat_template"
-    return {
-        "learning_rate": 2e-5 if run.method == "full" else 2e-4,
-        "datasets": [{"path": "YOUR_DATASET", "type": kind}],
-    }
-
-
-AXOLOTL = Trainer(
-    "axolotl",
-    "Axolotl",
-    "pydantic",
-    "base_model",
-    read,
-    write,
-    refuse_task,
-    finish,
-    _boilerplate,
-    lambda _: "axolotl train",
-)

@@ -1,18 +1,13 @@
 """A file for `llamafactory-cli train`, read as LLaMA-Factory 0.9.5 reads it."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from vramfit.run.behaviours import Behaviours
-from vramfit.run.options import Run
 from vramfit.run.targets import ALL_LINEAR
 from vramfit.trainers import arguments
-from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed, vocabulary_tables
+from vramfit.trainers.adapters import read_saved_modules, read_targets, vocabulary_tables
 from vramfit.trainers.keys import Keys
-from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled, known_keys, note_unknown, unsupported_task
+from vramfit.trainers.reading import HIGH, LOW, Reading, Unmodelled, known_keys, note_unknown, unsupported_task
 
-_ATTENTION = {"auto": "", "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
-_LORA = {"lora_r": "lora_rank", "lora_dropout": "lora_dropout", "dora": "use_dora"}
+ATTENTION = {"auto": "", "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+LORA = {"lora_r": "lora_rank", "lora_dropout": "lora_dropout", "dora": "use_dora"}
 _QUANTIZATION = ("quantization_method", "quantization_type", "double_quantization")
 _NEW_TOKENS = ("resize_vocab", "add_tokens", "add_special_tokens", "new_special_tokens_config")
 _UNMODELLED: Unmodelled = {
@@ -119,7 +114,7 @@ def _read_method(reading: Reading, keys: Keys) -> None:
     else:
         _read_quantization(reading, keys)
     if full:
-        reading.note_idle(keys, (*_LORA.values(), "lora_target"), f"with finetuning_type: {kind}")
+        reading.note_idle(keys, (*LORA.values(), "lora_target"), f"with finetuning_type: {kind}")
     else:
         _read_lora(reading, keys)
 
@@ -144,7 +139,7 @@ def _read_kernels(reading: Reading, keys: Keys) -> None:
         reading.take("checkpointing", keys, "disable_gradient_checkpointing", False if off else mode)
     if not off and keys.has("gradient_checkpointing") and not keys.boolean("gradient_checkpointing"):
         reading.note_idle(keys, ("gradient_checkpointing",), "here: disable_gradient_checkpointing turns it off")
-    attention, spec = keys.choice("flash_attn", _ATTENTION, "auto"), reading.model.spec
+    attention, spec = keys.choice("flash_attn", ATTENTION, "auto"), reading.model.spec
     if not attention and spec and spec.model_type == "gemma2":
         attention = "eager"
         reading.warnings.append(
@@ -177,51 +172,3 @@ def finish(keys: Keys, reading: Reading) -> None:
     by_own_launcher = reading.known("gpus", 1) > 1 or keys.is_on("deepspeed")
     if by_own_launcher and "gpus" not in reading.origins and reading.known("platform", "linux") == "linux":
         reading.take("expandable_segments", keys, "OPTIM_TORCH", True)
-
-
-def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits = renamed(options, {"task": "stage"})
-    method = options.get("method", "qlora" if "quant" in options else None)
-    if method:
-        edits["finetuning_type"] = "full" if method == "full" else "lora"
-        bits = {"int8": 8, "nf4": 4, "fp4": 4}.get(options.get("quant", ""), keys.get("quantization_bit") or 4)
-        edits["quantization_bit"] = bits if method == "qlora" else None
-    if options.get("quant") in ("nf4", "fp4"):
-        edits["quantization_type"] = options["quant"]
-    if options.get("kbit_prep") == "norms" or ("kbit_prep" in options and keys.has("upcast_layernorm")):
-        edits["upcast_layernorm"] = options["kbit_prep"] == "norms"
-    edits |= renamed(options, {"double_quant": "double_quantization", **_LORA, "sequence_len": "cutoff_len"})
-    for name, key in (("lora_targets", "lora_target"), ("modules_to_save", "additional_target")):
-        if name in options:
-            edits[key] = "all" if options[name] == (ALL_LINEAR,) else ",".join(options[name]) or None
-    edits |= arguments.write_arguments(options, keys)
-    if "eval_strategy" in edits and not keys.has("eval_dataset") and not keys.is_on("val_size"):
-        edits["val_size"] = 0.05
-    if "dtype" in options and edits.get("finetuning_type", keys.get("finetuning_type")) in ("full", "freeze"):
-        edits["pure_bf16"] = options["dtype"] == "bf16"
-    if "checkpointing" in options:
-        edits["disable_gradient_checkpointing"] = not options["checkpointing"]
-        if isinstance(options["checkpointing"], str):
-            edits["use_reentrant_gc"] = options["checkpointing"] == "reentrant"
-    if word := {name: word for word, name in _ATTENTION.items()}.get(options.get("attention", "unchanged")):
-        edits["flash_attn"] = word
-    edits |= arguments.write_liger(options, keys, "enable_liger_kernel")
-    return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
-
-
-def _boilerplate(run: Run) -> dict[str, Any]:
-    return {"do_train": True, "dataset": "YOUR_DATASET", "template": "default", "output_dir": "outputs"}
-
-
-LLAMAFACTORY = Trainer(
-    "llamafactory",
-    "LLaMA-Factory",
-    "none",
-    "model_name_or_path",
-    read,
-    write,
-    refuse_task,
-    finish,
-    _boilerplate,
-    lambda _: "llamafactory-cli train",
-)

@@ -1,0 +1,77 @@
+"""Options in Axolotl's own keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.run.behaviours import Behaviours
+from vramfit.run.options import Run
+from vramfit.run.targets import ALL_LINEAR
+from vramfit.trainers import arguments
+from vramfit.trainers.adapters import renamed
+from vramfit.trainers.axolotl.reader import LIGER_LOSS, LORA, NAMES, OLDER_ATTENTION
+from vramfit.trainers.keys import Keys
+
+LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
+
+
+def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = dict(bits := arguments.write_quantization(options, keys))
+    if "method" in options or "quant" in options:
+        four = bits.get("load_in_4bit", keys.is_on("load_in_4bit"))
+        edits["adapter"] = None if options.get("method") == "full" else "qlora" if four else "lora"
+    if edits.get("adapter") and not keys.has("adapter"):  # Axolotl has no default for these
+        needed = {"lora_r": 16, "lora_alpha": 32}
+        if not keys.has("lora_target_modules") and "lora_targets" not in options:
+            needed["lora_target_linear"] = True
+        edits |= {key: value for key, value in needed.items() if not keys.has(key)}
+    edits |= renamed(options, {**LORA, "lora_targets": "lora_target_modules"})
+    if "lora_targets" in options:
+        names = [name for name in options["lora_targets"] if name != ALL_LINEAR]
+        edits["lora_target_modules"] = names or None
+        if ALL_LINEAR in options["lora_targets"] or keys.has("lora_target_linear"):
+            edits["lora_target_linear"] = ALL_LINEAR in options["lora_targets"]
+    bnb = {"double_quant": "bnb_config_kwargs.bnb_4bit_use_double_quant"}
+    if options.get("quant") == "fp4" or keys.has("bnb_config_kwargs.bnb_4bit_quant_type"):
+        bnb["quant"] = "bnb_config_kwargs.bnb_4bit_quant_type"
+    edits |= renamed(options, bnb) | renamed(options, NAMES)
+    if "grad_accum" in options and keys.has("batch_size"):
+        edits["batch_size"] = None
+    if "eval_batch_size" in options and not (keys.is_on("val_set_size") or keys.is_on("test_datasets")):
+        edits |= {"val_set_size": 0.05, "eval_strategy": "epoch"}
+    if dtype := options.get("dtype", options.get("autocast")):
+        edits |= arguments.write_mixed_precision(dtype, keys)
+    if "checkpointing" in options:
+        edits["gradient_checkpointing"] = bool(options["checkpointing"])
+        if isinstance(options["checkpointing"], str):
+            edits["gradient_checkpointing_kwargs.use_reentrant"] = options["checkpointing"] == "reentrant"
+    if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
+        edits |= {"attn_implementation": options["attention"]} | {
+            key: False for key in OLDER_ATTENTION if keys.is_on(key)
+        }
+    plugins = keys.names("plugins")
+    if (options.get("loss") == "liger" or options.get("liger")) and not any("LigerPlugin" in each for each in plugins):
+        edits["plugins"] = [*plugins, LIGER_PLUGIN]
+    if options.get("liger"):
+        edits |= dict.fromkeys(("liger_rope", "liger_rms_norm", "liger_glu_activation"), True)
+    if options.get("loss") == "liger":
+        # Axolotl allows one replacement for the loss.
+        edits |= {LIGER_LOSS: True} | {
+            key: False for key in ("chunked_cross_entropy", "liger_cross_entropy") if keys.is_on(key)
+        }
+    if options.get("task") == "dpo" and not keys.has("rl"):
+        edits["rl"] = "dpo"
+    elif options.get("task") == "sft":
+        edits["rl"] = None
+    if options.get("dpo_reference") == "precomputed":
+        edits["precompute_ref_log_probs"] = True
+    elif options.get("dpo_reference") == "model" and edits.get("adapter", keys.get("adapter")):
+        edits["rl_adapter_ref_model"] = True
+    return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
+
+
+def boilerplate(run: Run) -> dict[str, Any]:
+    kind = "chat_template.default" if run.task == "dpo" else "chat_template"
+    return {
+        "learning_rate": 2e-5 if run.method == "full" else 2e-4,
+        "datasets": [{"path": "YOUR_DATASET", "type": kind}],
+    }

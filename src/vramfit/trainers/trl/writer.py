@@ -1,0 +1,66 @@
+"""Options in TRL's own keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramfit.run.behaviours import Behaviours
+from vramfit.run.options import Run
+from vramfit.run.resolve import SHARDS_WEIGHTS
+from vramfit.trainers import arguments
+from vramfit.trainers.adapters import renamed
+from vramfit.trainers.arguments import TORCH_DTYPES
+from vramfit.trainers.keys import Keys
+from vramfit.trainers.trl.reader import (
+    DTYPES,
+    LORA,
+    STORAGE,
+    attention_key,
+    checkpointing_key,
+    dpo_signs,
+    dtype_key,
+    length_key,
+)
+
+
+def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    task = options.get("task", "dpo" if dpo_signs(keys) else "sft")
+    if "dtype" in options:
+        edits[dtype_key(keys, behaviours)] = TORCH_DTYPES[options["dtype"]]
+    if options.get("attention") in ("eager", "sdpa", "flash_attention_2"):
+        edits[attention_key(keys, behaviours)] = options["attention"]
+    if "method" in options and keys.is_on("use_peft") != (options["method"] != "full"):
+        edits["use_peft"] = options["method"] != "full"
+    edits |= arguments.write_quantization(options, keys)
+    if options.get("quant") in ("nf4", "fp4"):
+        edits["bnb_4bit_quant_type"] = options["quant"]
+    if options.get("strategy") in SHARDS_WEIGHTS and edits.get("load_in_4bit", keys.is_on("load_in_4bit")):
+        dtype = edits.get(key := dtype_key(keys, behaviours), keys.get(key))
+        edits[STORAGE] = dtype if dtype in DTYPES else "float32" if dtype is None else "bfloat16"
+    edits |= renamed(options, {"double_quant": "use_bnb_nested_quant", **LORA})
+    edits |= renamed(options, {"sequence_len": length_key(keys, behaviours, task)})
+    edits |= arguments.write_arguments(options, keys)
+    if "checkpointing" in options:
+        mode = options["checkpointing"]
+        edits[checkpointing_key(keys, behaviours)] = bool(mode)
+        if isinstance(mode, str):
+            edits[checkpointing_key(keys, behaviours, "_kwargs") + ".use_reentrant"] = mode == "reentrant"
+    edits |= arguments.write_liger(options, keys, "use_liger_kernel")
+    has_choice = task == "sft" and behaviours.trl_chunks_loss and not behaviours.trl_fuses_head
+    if has_choice and options.get("loss") in ("full", "chunked"):
+        edits["loss_type"] = "chunked_nll" if options["loss"] == "chunked" else "nll"
+    if options.get("task") == "dpo" and not dpo_signs(keys):
+        edits["beta"] = 0.1
+    if options.get("dpo_reference") == "precomputed" or (
+        "dpo_reference" in options and keys.has("precompute_ref_log_probs")
+    ):
+        edits["precompute_ref_log_probs"] = options["dpo_reference"] == "precomputed"
+    if options.get("expandable_segments"):
+        variable = keys.first("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
+        others = [each for each in keys.text(variable).split(",") if each and "expandable_segments" not in each]
+        edits[variable] = ",".join([*others, "expandable_segments:True"])
+    return edits
+
+
+def boilerplate(run: Run) -> dict[str, Any]:
+    return {"dataset_name": "YOUR_DATASET", "output_dir": "outputs"}

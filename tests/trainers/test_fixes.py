@@ -1,0 +1,195 @@
+"""Every fix that is offered works, and the limits are exact."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from benchmarks.trainer_files import launch_words, training_files
+from tests.trainers.conftest import MODEL, OPENINGS
+from vramfit.estimator import assess
+from vramfit.run.options import parse_options
+from vramfit.search.fixes.finder import advise
+from vramfit.trainers.emit import as_flags
+from vramfit.trainers.training_file import open_training_file
+
+ZERO = "deepspeed: {train_micro_batch_size_per_gpu: auto, zero_optimization: {stage: 2, reduce_bucket_size: auto}}"
+_ARGUMENTS = [
+    [f"per_device_train_batch_size: {size}" for size in (1, 6, 8)],
+    ["", "gradient_accumulation_steps: 5"],
+    ["", "eval_strategy: steps"],
+    ["", "optim: adamw_torch", "neftune_noise_alpha: 5"],
+]
+# One line of each list makes a file.
+CHOICES = {
+    "trl": [
+        *_ARGUMENTS,
+        ["", "use_peft: true; lora_r: 64", "use_peft: true; load_in_8bit: true; lora_modules_to_save: [lm_head]"],
+        ["", "dtype: bfloat16; gradient_checkpointing: false; attn_implementation: eager"],
+        ["", "max_length: 4000  # long", "beta: 0.1"],
+        ["", "", ZERO, "fsdp: true"],
+    ],
+    "axolotl": [
+        ["", "micro_batch_size: 4", "micro_batch_size: 2; batch_size: 6"],
+        ["", "adapter: lora; lora_r: 128; lora_target_linear: true"],
+        ["sequence_len: 2048", "sequence_len: 8192  # long; gradient_checkpointing: true", "rl: dpo"],
+        ["", "val_set_size: 0.1; eval_steps: 9; eval_batch_size: 16"],
+        ["", "", ZERO, "fsdp_config: {offload_params: false}"],
+    ],
+    "llamafactory": [
+        *_ARGUMENTS,
+        ["bf16: true", "bf16: true; finetuning_type: full", "quantization_bit: 4; double_quantization: false"],
+        ["", "disable_gradient_checkpointing: true; flash_attn: disabled", "stage: dpo"],
+        ["", "", ZERO],
+    ],
+}
+
+
+def samples(run):
+    return run.batch_size * run.grad_accum * run.gpus
+
+
+def drawn(seed):
+    chance, trainer = random.Random(seed), list(CHOICES)[seed % 3]
+    body = "; ".join(filter(None, map(chance.choice, CHOICES[trainer])))
+    flags = {"test_set_gpu_mem_capacity": chance.choice(["5GiB", "8GiB", "14GiB"])}
+    flags |= {"gpus": 2} if "deepspeed" in body or "fsdp" in body else {}
+    return trainer, body, flags | chance.choice([{}, {}, {"batch_size": 4}, {"versions": "trl=0.22"}, {"gpu": "T4"}])
+
+
+def test_every_fix_written_and_checked_again_fits(saved):
+    kinds, verdicts = set(), set()
+    for seed in range(18):
+        trainer, body, raw = drawn(seed)
+        flags = parse_options(raw)
+        file = open_training_file(Path(saved(trainer, body)), flags)
+        before = assess(file.job)
+        for fix in advise(before, file.vary).fixes if before.verdict != "fits" else ():
+            file.save(Path("fixed.yaml"), fix.options)
+            fixed = open_training_file(Path("fixed.yaml"), flags | fix.flags)
+            after = assess(fixed.job)
+            assert (after.verdict, after.peak_bytes) == ("fits", fix.peak_bytes), (seed, fix)
+            assert fix.verdict == ("tight" if fixed.reading.too_low else "fits")
+            assert samples(after.run) == samples(before.run) or ("gpus" in fix.options and fix.alters_result)
+            learned = ("sequence_len", "lora_r", "method", "quant", "double_quant", "modules_to_save", "autocast")
+            assert fix.alters_result or all(getattr(after.run, each) == getattr(before.run, each) for each in learned)
+            kinds |= set(fix.options)
+            verdicts.add(fix.verdict)
+    assert verdicts == {"fits", "tight"}
+    assert kinds >= {
+        "batch_size",
+        "checkpointing",
+        "loss",
+        "eval_batch_size",
+        "method",
+        "sequence_len",
+        "strategy",
+        "gpus",
+    }
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{MODEL} --gpu T4 -b 6 -s 2048 --checkpointing false --attention eager",
+        f"{MODEL} --gpu 4080 --method full --trainer axolotl -s 8192",
+        "meta-llama/Llama-3.1-8B --gpu 4090 --method full --trainer trl",
+        "google/gemma_2b --gpu T4 --trainer manual -s 4096",
+    ],
+)
+def test_explains_fixes_hold_as_flags(vramfit, line):
+    fixes = vramfit(f"explain {line} --format json").json["fixes"]
+    assert fixes
+    for fix in fixes:
+        again = vramfit(f"explain {line} {as_flags(fix['flags'])} --format csv")
+        assert again.code == 0 and f",{fix['peak_bytes']}," in again.out
+        assert fix["settings"] or fix["launch"]
+
+
+def test_the_mildest_batch_comes_first_in_the_trainers_keys(vramfit, saved):
+    path = saved(
+        "axolotl", "adapter: lora; lora_r: 8; gradient_checkpointing: true; sequence_len: 1024; micro_batch_size: 12"
+    )
+    answer = vramfit(f"check {path} --gpu 4080 --format json").json
+    first, *others = answer["fixes"]
+    assert first["settings"] == {"micro_batch_size": 6, "gradient_accumulation_steps": 2}
+    marks = [fix["alters_result"] for fix in answer["fixes"]]
+    assert marks == sorted(marks) and marks[-1] and others[0]["options"] == {"loss": "liger"}
+    length = next(fix["settings"]["sequence_len"] for fix in others if "sequence_len" in fix["options"])
+    assert [vramfit(f"check {path} --gpu 4080 --format csv -s {each}").code for each in (length, length + 1)] == [0, 1]
+    assert vramfit(f"check {path} --format csv --gpu", answer["smallest_gpu"]).code == 0
+    assert any(each.startswith("A lower rank") for each in answer["will_not_help"])
+
+
+def test_expandable_segments_are_offered_only_for_fragmentation(vramfit):
+    line = "explain google/gemma_2b --format json --test-set-gpu-mem-capacity"
+    fragmented, full = vramfit(f"{line} 8GiB").json, vramfit(f"{line} 6GiB").json
+    assert fragmented["peak_bytes"] < 0.95 * fragmented["capacity_bytes"]
+    assert {"expandable_segments": True} in [fix["options"] for fix in fragmented["fixes"]]
+    assert {"expandable_segments": True} not in [fix["options"] for fix in full["fixes"]]
+    assert any(each.startswith("Allocator settings") for each in full["will_not_help"])
+
+
+def test_evaluation_alone_is_fixed_by_its_batch(vramfit, saved):
+    path = saved("llamafactory", "per_device_train_batch_size: 1; eval_strategy: steps; bf16: true")
+    answer = vramfit(f"check {path} --gpu 4080 --format json").json
+    assert answer["peak_name"] == "evaluation"
+    assert {"per_device_eval_batch_size": 4} in [fix["settings"] for fix in answer["fixes"]]
+
+
+def test_a_launchers_strategy_is_changed_in_its_own_keys(vramfit, saved):
+    launcher = saved(None, "distributed_type: MULTI_GPU; num_processes: 4", "ddp.yaml")
+    zero1 = saved(None, "distributed_type: DEEPSPEED; num_processes: 4; deepspeed_config: {zero_stage: 1}", "zero.yaml")
+    line = f"check {saved('trl')} --model Qwen/Qwen2.5-3B-Instruct --gpu L4 --format json --accelerate"
+    assert vramfit(line, launcher).json["fixes"][0]["settings"]["deepspeed"]["zero_optimization"]["stage"] == 3
+    [fix] = [fix for fix in vramfit(line, zero1).json["fixes"] if "strategy" in fix["options"]]
+    assert "deepspeed" not in fix["settings"] and "zero_stage: 3" in fix["launch"][0]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "body"), [("trl", "use_peft: true"), ("axolotl", "val_set_size: 0.1; eval_steps: 5")]
+)
+def test_the_limits_are_exact(vramfit, saved, trainer, body):
+    line = f"check {saved(trainer, body)} --gpu 4090"
+    answer = vramfit(f"{line} --format json").json
+    assert answer["fixes"] == []
+    for flag, most in (("-s", answer["longest_sequence_len"]), ("-b", answer["largest_batch_size"])):
+        assert [vramfit(f"{line} --format csv {flag} {each}").code for each in (most, most + 1)] == [0, 1]
+
+
+def test_nothing_helps(vramfit, saved):
+    outcome = vramfit(f"check {saved('trl')} --model meta-llama/Llama-3.1-405B --gpu T4 --write out.yaml")
+    assert outcome.code == 1 and "No change that vramfit knows" in outcome.prose and "No known card" in outcome.prose
+    assert "was not written" in outcome.err and not Path("out.yaml").exists()
+
+
+def test_write_changes_only_the_fixs_lines(vramfit, saved):
+    body = (
+        "\n# adapters\nuse_peft: yes   # not full\nper_device_train_batch_size: '64'  # too many\nlearning_rate: 1e-4"
+    )
+    outcome = vramfit(f"check {saved('trl', body)} --gpu 4080 --write out.yaml")
+    assert outcome.code == 1 and "Wrote out.yaml: Batch 32 with more accumulation." in outcome.err
+    assert (
+        Path("out.yaml").read_text()
+        == OPENINGS["trl"] + body.replace("'64'", "32") + "\ngradient_accumulation_steps: 2\n"
+    )
+    assert vramfit("check out.yaml --gpu 4080 --write same.yaml").code == 0
+    assert Path("same.yaml").read_text() == Path("out.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--write train.yaml", "--write link.yaml", "--html ./train.yaml", "--write ds.json", "--write gone/out.yaml"],
+)
+def test_an_input_is_never_overwritten(vramfit, saved, words):
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+    Path("link.yaml").symlink_to(saved("trl", "deepspeed: ds.json"))
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert vramfit(f"check train.yaml --gpu 4080 {words}").code == 2
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_the_trainers_own_examples_get_a_verdict(vramfit, shared):
+    paths = training_files(shared / "data" / "trainer-configs")
+    codes = {path.name: vramfit("check --gpu L4 --format csv", path, *launch_words(path)).code for path in paths}
+    assert len(codes) > 20 and set(codes.values()) == {0, 1}, codes
