@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shlex
 import subprocess
 import sys
@@ -232,8 +233,10 @@ def test_a_full_length_run_follows_the_models_length_and_quitting_asks(drive):
         assert "Your changes to old.json are not saved" in user.sees()
         await user.press("n")
         assert user.app.return_code is None
+        await user.press("ctrl+q")
+        await user.pilot.press("y")
 
-    drive(script, "old.json")
+    assert drive(script, "old.json").return_code == 0
 
 
 def test_the_printed_command_gives_the_same_estimate(drive, vramfit):
@@ -260,14 +263,20 @@ def test_in_a_terminal_the_command_is_printed_on_the_way_out():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "vramfit", "configure", "gpt2-small", "-b", "2", "--set", "num_layers=2"]
     environment = os.environ | {"TERM": "xterm", "LINES": "24"}
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
-        os.close(theirs)
-        with open(ours, "r+b", buffering=0) as terminal:
-            seen = b""
-            while b"Peaks" not in seen:
-                seen += terminal.read(4096)
-            terminal.write(b"\x10")
-            while b"--batch-size 2" not in seen:
-                seen += terminal.read(4096)
-            assert process.wait(60) == 0
-    assert b"vramfit explain gpt2-small --set num_layers=2 --method full --batch-size 2" in seen
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+    os.close(theirs)
+
+    def read_until(wanted):
+        seen = b""
+        while wanted not in seen:
+            assert select.select([ours], [], [], 60)[0], seen
+            seen += os.read(ours, 4096)
+
+    try:
+        read_until(b"Peaks")
+        os.write(ours, b"\x10")  # Ctrl+P
+        read_until(b"vramfit explain gpt2-small --set num_layers=2 --method full --batch-size 2\r\n")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)

@@ -80,6 +80,10 @@ def test_every_wrong_field_is_named_at_once():
     assert "763 or 770" in problems["num_query_heads"] and "Rank" in problems["more"]
 
 
+def test_a_wrong_rank_does_not_block_full_training():
+    assert edited("gpt2-small", lora_r="x").model.defaults == {"method": "full"}
+
+
 def test_a_contradiction_goes_to_the_field_that_it_names():
     message = "--method full cannot use --dtype fp16 under fp16 autocast."
     assert blamed(message, ["method", "dtype", "batch_size"]) == "dtype"

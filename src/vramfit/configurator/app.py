@@ -50,6 +50,7 @@ class Configurator(App[str]):
         super().__init__()
         self.form = FormScreen(source, texts)
         self._on_disk = (source, texts) if source.is_file else None  # the open file, as it was read or saved
+        self._asking_to_quit = False
 
     def get_default_screen(self) -> FormScreen:
         return self.form
@@ -141,12 +142,14 @@ class Configurator(App[str]):
                 self._refuse(str(error))
 
     async def action_quit(self) -> None:
-        if isinstance(self.screen, Confirm):  # asked twice
+        if self._asking_to_quit:  # pressing it again is a yes
             self.exit()
         else:
             self._quit_if_saved()
 
     @work
     async def _quit_if_saved(self) -> None:
+        self._asking_to_quit = True
         if await self._may_discard():
             self.exit()
+        self._asking_to_quit = False

@@ -16,7 +16,7 @@ from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
 from vramfit.models.spec_file import dump_spec, overridden
 from vramfit.run.options import RUN_OPTIONS, parse_options
-from vramfit.run.resolve import with_model_defaults
+from vramfit.run.resolve import applies, with_model_defaults
 from vramfit.units import GIB
 
 Texts = dict[str, str]  # by field
@@ -110,7 +110,8 @@ def _parsed(texts: Texts, before: Mapping[str, Any]) -> dict[str, Any]:
             if (text := texts[name].strip()) or field in SHAPE_FIELDS:
                 values[name] = _more_options(text) if name == MORE else field.parse(text)
         except (ValueError, VramfitError) as error:
-            problems[name] = str(error)
+            if name not in _SHOWN or applies(name, texts["method"]):  # else its row is disabled
+                problems[name] = str(error)
     changed = [name for name in ("model_dim", "num_query_heads") if values.get(name) != before[name]]
     width, heads = values.get("model_dim"), values.get("num_query_heads")
     if changed and width and heads and width % heads:

@@ -134,7 +134,7 @@ class FormScreen(Screen[None]):
             except FormError as error:
                 self.setup, problems = None, error.problems
             except VramfitError as error:
-                self.setup, problems = None, {blamed(str(error), self._edited): str(error)}
+                self.setup, problems = None, {blamed(str(error), self._edited): str(error).removeprefix("--set: ")}
             except Exception as error:  # ending the app would lose the form
                 self.setup, problems = None, {blamed("", self._edited): f"This is a bug in vramfit: {error!r}"}
             slow.stop()
