@@ -1,14 +1,13 @@
 """The rows of the form. Each holds text, and an empty run option takes its default."""
 
-import math
 import re
 from dataclasses import dataclass
 
 from vramfit.gpus.cards import all_cards
 from vramfit.models.spec import MAX_LAYERS, MAX_WIDTH
+from vramfit.models.spec_file import dataset_bytes_of
 from vramfit.run.options import RUN_OPTIONS
 from vramfit.run.values import Parser, fraction, integer
-from vramfit.units import GIB
 
 DROPOUT, DATASET, MORE = "dropout", "dataset_size_gb", "more"
 _GROUPED = re.compile(r"\d{1,3}([, ]\d{3})+")
@@ -28,14 +27,8 @@ def _count(parse: Parser[object]) -> Parser[object]:
     return lambda value: parse(re.sub("[, ]", "", str(value)) if _GROUPED.fullmatch(str(value)) else value)
 
 
-def _dataset_bytes(value: object) -> int:
-    try:
-        size = float(str(value))
-    except ValueError:
-        size = math.nan
-    if not 0 <= size <= 2**30:
-        raise ValueError("use a number of GiB, such as 1.5.")
-    return round(size * GIB)
+def _dataset_bytes(value: object) -> int | None:
+    return dataset_bytes_of({DATASET: value})
 
 
 def _option(name: str, label: str, *choices: str, help: str = "") -> Field:
