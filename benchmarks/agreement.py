@@ -7,14 +7,19 @@ python -m benchmarks.agreement FAMILY --seed N     # what each engine holds at e
 import argparse
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from math import prod
 
 from benchmarks.scenarios import FAMILIES, scenario
 from vramfit.errors import VramfitError
+from vramfit.estimator import prepare
 from vramfit.memory.moments import live_at_peak
 from vramfit.memory.peaks import Pricer
 from vramfit.memory.timeline import WINDOWS, live_counts
+from vramfit.models.families import FAMILIES as MODEL_TYPES
+from vramfit.models.presets import presets
 from vramfit.peak_model.engine import simulate
+from vramfit.run.options import parse_options
 from vramfit.trace.engine import trace
 
 
@@ -40,6 +45,15 @@ def errors(job, modelled=None, traced=None):
 
 def misses(found):
     return {name: error for name, error in found.items() if abs(error) > (0 if name in ("resident", "paged") else 0.01)}
+
+
+def preset_jobs():
+    """Each preset that transformers can build, whole and at its defaults, with each head that it takes."""
+    for model in presets():
+        if not MODEL_TYPES[model.spec.model_type].dropped:
+            for head in ("mlm", "classification") if model.spec.architecture == "encoder" else ("lm",):
+                options = {"gpu": "A100-80GB", "batch_size": 4, "padded": True, "head": head, "versions": "installed"}
+                yield prepare(model, parse_options(options))
 
 
 def _held(timeline, point, window):
@@ -70,23 +84,28 @@ def main():
     parser.add_argument("families", nargs="*", default=list(FAMILIES))
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--presets", action="store_true")
     parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE")
     arguments = parser.parse_args()
     fixed = {"versions": "installed"} | dict(each.split("=", 1) for each in arguments.option)
     if arguments.seed is not None:
         return show_differences(scenario(arguments.families[0], arguments.seed, **fixed))
+    if arguments.presets:
+        jobs = ((f"{job.model.name}, {job.run.head}", job) for job in preset_jobs())
+    else:
+        cases = product(arguments.families, range(arguments.seeds))
+        jobs = ((f"{family} {seed}", scenario(family, seed, **fixed)) for family, seed in cases)
     worst, agreeing = [], 0
-    for family in arguments.families:
-        for seed in range(arguments.seeds):
-            try:
-                found = errors(scenario(family, seed, **fixed))
-            except VramfitError as refusal:
-                print(f"{family} {seed}: not compared: {refusal}")
-                continue
-            worst.append(max(map(abs, found.values())))
-            agreeing += not misses(found)
-            if misses(found):
-                print(f"{family} {seed}:", *(f"{name} {error:+.2%}" for name, error in misses(found).items()))
+    for name, job in jobs:
+        try:
+            found = errors(job)
+        except VramfitError as refusal:
+            print(f"{name}: not compared: {refusal}")
+            continue
+        worst.append(max(map(abs, found.values())))
+        agreeing += not misses(found)
+        if misses(found):
+            print(f"{name}:", *(f"{level} {error:+.2%}" for level, error in misses(found).items()))
     print(f"{agreeing} of {len(worst)} agree. Worst level: {max(worst):.2%}")
 
 

@@ -7,22 +7,38 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import transformers
+from transformers import AutoConfig
 
 from vramfit.errors import VramfitError
 from vramfit.models.catalog import catalog
 from vramfit.models.families import FAMILIES, MULTIMODAL
 from vramfit.models.hf_config import config_of, spec_of
 from vramfit.models.lookup import load_model
-from vramfit.models.modules import count_parameters, modules_of
+from vramfit.models.modules import Build, count_parameters, modules_of
 
-MODEL_TYPES = [*FAMILIES, *MULTIMODAL]
+MODEL_TYPES = [*(name for name, family in FAMILIES.items() if not family.dropped), *MULTIMODAL]
 SMALL = {"num_hidden_layers": 7, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+# What a config must say for a spec to hold it.
+LEAST = {
+    "gemma3": {"vision_config": {"num_hidden_layers": 2, "vision_use_head": False}},
+    "deberta": {"relative_attention": True, "position_biased_input": False, "pos_att_type": "c2p|p2c"},
+}
 
 
-def build(config):
+def build(config, head=None):
+    """Without a head, an encoder is bare."""
+    spec = spec_of(config, "m")
+    if spec.architecture == "encoder":
+        masked = "AutoModelForCausalLM" if spec.model_type == "xlnet" else "AutoModelForMaskedLM"
+        builder = {None: "AutoModel", "mlm": masked, "classification": "AutoModelForSequenceClassification"}[head]
+    else:
+        builder = "AutoModelForSeq2SeqLM" if spec.decoder_layers else "AutoModelForCausalLM"
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
+        model = getattr(transformers, builder).from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
+    if spec.model_type == "t5" and not spec.tied_embeddings:  # as from_pretrained does, given the checkpoint's own head
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    return model
 
 
 def shapes(spec):
@@ -30,55 +46,65 @@ def shapes(spec):
 
 
 def test_catalog_counts_equal_transformers():
-    for spec, name in {shapes(spec): spec.name for spec in catalog()}.items():
-        assert count_parameters(spec) == build(config_of(spec)).num_parameters(), name
+    for spec in {shapes(spec): spec for spec in catalog() if spec.model_type in MODEL_TYPES}.values():
+        assert count_parameters(spec) == build(config_of(spec)).num_parameters(), spec.name
 
 
 def test_catalog_agrees_with_the_real_configs(shared):
     folder = shared / "data/model-configs"
-    checked = 0
-    for row in csv.DictReader((folder / "SOURCES.csv").read_text().splitlines()):
-        if json.loads((folder / row["model"] / "config.json").read_text())["model_type"] not in MODEL_TYPES:
-            continue
+    rows = list(csv.DictReader((folder / "SOURCES.csv").read_text().splitlines()))
+    assert len(rows) >= 45
+    for row in rows:
         spec = load_model(str(folder / row["model"])).spec
-        if spec is not None:
-            assert count_parameters(spec) == int(row["parameters"]), row["model"]
-            assert shapes(load_model(row["model"]).spec) == shapes(spec), row["model"]
-            checked += 1
-    assert checked >= 37
+        head = "classification" if spec.architecture == "encoder" else None
+        assert count_parameters(spec, Build(head)) == int(row["parameters"]), row["model"]
+        assert shapes(load_model(row["model"]).spec) == shapes(spec), row["model"]
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_sparse_config_takes_the_config_class_defaults(model_type):
-    sparse = {"model_type": model_type}
-    if model_type in MULTIMODAL:
-        sparse["vision_config"] = {"vision_use_head": False}
+    sparse = {"model_type": model_type, **LEAST.get(model_type, {})}
     full = AutoConfig.for_model(**json.loads(json.dumps(sparse))).to_dict()
     assert spec_of(sparse, "m") == spec_of(full, "m")
+
+
+def small_config(model_type, biased):
+    """The family's own defaults with few layers, and every switch for a bias set one way."""
+    keys = FAMILIES[MULTIMODAL.get(model_type, model_type)].keys
+    text = {keys["num_layers"]: 4, "attention_bias": biased, "mlp_bias": biased, "multi_query": biased}
+    text |= {"attention_types": [[["global", "local"], 2]], "decoder_layers": 3}
+    if (
+        model_type not in ("t5", "bart")
+        and "tie_word_embeddings" not in FAMILIES.get(model_type, FAMILIES["llama"]).only_default
+    ):
+        text["tie_word_embeddings"] = biased
+    config = {"model_type": model_type, **text, **LEAST.get(model_type, {})}
+    return config | {"text_config": text} if model_type in MULTIMODAL else config
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize("biased", [False, True])
 def test_modules_have_transformers_names_and_shapes(model_type, biased):
-    text = SMALL | {"attention_bias": biased, "mlp_bias": biased, "tie_word_embeddings": biased}
-    config = {"model_type": model_type, **text}
-    if model_type in MULTIMODAL:
-        config |= {"text_config": text, "vision_config": {"num_hidden_layers": 2, "vision_use_head": False}}
+    config = small_config(model_type, biased)
     spec = spec_of(config, "m")
-    modules = modules_of(spec).counted()
-    expected = Counter()
-    for module, count in modules:
-        expected[module.path, module.shape] += 0 if module.tied else count
-        expected[module.path, module.shape[:1]] += count if module.bias else 0
+    head = ("mlm" if biased else "classification") if spec.architecture == "encoder" else None
+    modules = modules_of(spec, Build(head))
+    named = [*modules.in_layers(), *((each.path, each) for each in (*modules.before, *modules.after))]
+    # Conv1D, XLNet and gpt-oss keep their weights' dimensions in other orders, so sizes are compared.
+    expected = Counter({path: each.parameters for path, each in named if each.parameters})
+    vision = sum(each.parameters * count for each, count in modules.unused)
 
-    for model in (build(config), build(config_of(spec))):
+    for model in (build(config, head), build(config_of(spec), head)):
         found = Counter()
+        # A masked-LM head shares its bias with the module around it.
+        owners = {id(each): name for name, each in model.named_parameters(remove_duplicate=False) if "bias" in name}
         for name, parameter in model.named_parameters():
-            owner = "." + name.removesuffix(".weight").removesuffix(".bias")
-            path = next((module.path for module, _ in modules if owner.endswith("." + module.path)), owner)
-            found[path, tuple(parameter.shape)] += 1
-        assert found == +expected
+            owner = owners.get(id(parameter), name).removesuffix(".weight").removesuffix(".bias")
+            found["vision" if "vision" in owner or "multi_modal" in owner else owner] += parameter.numel()
+        assert found.pop("vision", 0) == vision
+        assert found == expected
         assert spec.supports_sdpa == model._supports_sdpa
+        assert spec.supports_checkpointing == model.supports_gradient_checkpointing
 
 
 @pytest.mark.parametrize(

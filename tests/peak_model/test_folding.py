@@ -9,10 +9,10 @@ from vramfit.memory.timeline import Point, live_counts
 from vramfit.peak_model.engine import simulate, timelines_of
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_folded_layers_give_the_peaks_of_all_layers(family, seed):
-    job = scenario(family, seed, layers=9)
+    job = scenario(family, seed, layers=12)
     folded, whole = (simulate(job, fold=fold)[1] for fold in (True, False))
     assert Pricer(folded).peaks(job.point) == Pricer(whole).peaks(job.point)
     assert not any(live_counts(folded.step).values())

@@ -138,6 +138,7 @@ class ModelSpec:
     causal_buffer: Literal["none", "model", "layers", "older_layers"] = "none"  # who keeps a max_length² mask
     kept_from_fp16: Literal["none", "norms", "mlp_output"] = "none"  # _keep_in_fp32_modules
     positional_mask: bool = False  # layers take the mask by position, so a reentrant checkpoint frees it sooner
+    older_cache_is_a_view: bool = False  # earlier releases cache the whole fused projection, even under checkpointing
     older_loss_is_narrow: bool = False  # earlier releases take its loss in the logits' own dtype
 
     use_cache: bool = True  # the config asks the forward pass to fill a key-value cache

@@ -6,7 +6,7 @@ from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops, relative
 from vramfit.peak_model.attention import attend
 from vramfit.peak_model.heads import split_heads
-from vramfit.peak_model.network import Group
+from vramfit.peak_model.network import Group, Weights
 from vramfit.peak_model.norms import normalize
 from vramfit.peak_model.positions import Positions
 from vramfit.peak_model.projections import project
@@ -25,12 +25,19 @@ def attention(
     spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, dropout: float = 0, memory: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """LlamaAttention.forward: the projected output, and the attention weights where they exist."""
-    output, weights, _inputs, _ = attend_to(spec, layer, positions, x, memory)
+    return project_output(
+        spec, layer["cross_o" if memory else "o"], [attend_to(spec, layer, positions, x, memory)], dropout
+    )
+
+
+def project_output(
+    spec: ModelSpec, projection: Weights, attended: list[Attended], dropout: float
+) -> tuple[Tensor, Tensor | None]:
+    """`attended` holds one, and is emptied, so that the unprojected output can die here."""
+    output, weights, _inputs, _ = attended.pop()
     if spec.eager_attention == "banded":  # GPTNeoFlashAttention2 returns its output in place of the weights
         weights = weights or output
-    output = (relative.project_heads if spec.has_bare_projections else project)(
-        layer["cross_o" if memory else "o"], output
-    )
+    output = (relative.project_heads if spec.has_bare_projections else project)(projection, output)
     return ops.dropout(output, dropout), weights
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops
-from vramfit.peak_model.attention_layer import Attended, attend_to, attention
+from vramfit.peak_model.attention_layer import Attended, attend_to, attention, project_output
 from vramfit.peak_model.experts import sparse_mlp
 from vramfit.peak_model.mlp import mlp, mlp_inner, mlp_output
 from vramfit.peak_model.network import Group
@@ -23,7 +23,7 @@ class Ports:
     bias: Tensor | None = None  # T5's first layer makes these two, and hands them up
     cross_bias: Tensor | None = None
     attention_weights: Tensor | None = None
-    router_logits: Tensor | None = None
+    kept: Tensor | None = None  # for the model's output, if that was asked for: the router's logits, or a cached key
 
 
 Block = Callable[[ModelSpec, Group, Positions, Tensor, Ports | None], Tensor]
@@ -41,7 +41,7 @@ def _feed_forward(spec: ModelSpec, layer: Group, x: Tensor, ports: Ports | None,
         return mlp(spec, layer, x, dropout)
     output, router_logits = sparse_mlp(spec, layer, x)
     if ports:
-        ports.router_logits = router_logits
+        ports.kept = router_logits
     return ops.dropout(output, dropout)
 
 
@@ -71,7 +71,10 @@ def _llama(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports
 def _gpt2(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports: Ports | None) -> Tensor:
     attention_dropout, mlp_dropout = _dropouts(spec)
     hidden = normalize(spec, layer["attention_norm"], x)
-    attended, weights = attention(spec, layer, positions, hidden, attention_dropout)
+    heads = [attend_to(spec, layer, positions, hidden)]
+    if ports and spec.older_cache_is_a_view and heads[0].inputs:
+        ports.kept = heads[0].inputs[2]  # the key, and with it the whole projection
+    attended, weights = project_output(spec, layer["o"], heads, attention_dropout)
     if ports and spec.eager_attention == "banded":  # GPTNeoBlock returns them
         ports.attention_weights = weights
     residual = hidden = _add_residual(spec, x, attended, _AFTER_ATTENTION)

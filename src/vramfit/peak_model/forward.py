@@ -9,6 +9,7 @@ from vramfit.peak_model.losses import LOGITLESS_LOSSES, contiguous_rows, full_lo
 from vramfit.peak_model.network import Network
 from vramfit.peak_model.tape import Storage, Tensor
 from vramfit.peak_model.task_heads import class_logits, cross_entropy, token_logits
+from vramfit.run.job import leaves_cache_on
 
 
 @dataclass
@@ -37,15 +38,25 @@ def forward(network: Network, ids: Tensor) -> Output:
 def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> Output:
     spec, tape, run = network.spec, network.tape, network.tape.run
     # With its fused head, TRL adds the load-balancing loss whenever the config gives that a weight.
-    router_logits: list[Tensor] | None = [] if spec.router_loss and run.loss == "fused" else None
-    hidden = decode(network, ids, cache, router_logits)
+    balances = spec.router_loss and run.loss == "fused"
+    kept: list[Tensor] | None = [] if balances else None
+    if spec.older_cache_is_a_view and not tape.behaviours.masks_are_boolean:  # both changed in one release
+        wanted = (
+            leaves_cache_on(tape.job.model, run.trainer, run.task, tape.behaviours)
+            if run.checkpointing
+            else run.use_cache
+        )
+        cache, kept = None, [] if wanted else kept
+    hidden = decode(network, ids, cache, kept)
+    if kept and not balances:
+        cache = [each.storage for each in kept]
     if spec.vocab_cutoffs:
         return Output(adaptive_loss(network, hidden), None, cache)
     if run.loss != "full":
         loss = LOGITLESS_LOSSES[run.loss](network, hidden)
-        return Output(
-            balancing_loss(network, router_logits, loss) if router_logits else loss, None, cache, router_logits or []
-        )
+        if kept and balances:
+            return Output(balancing_loss(network, kept, loss), None, cache, kept)
+        return Output(loss, None, cache)
     if spec.older_loss_is_narrow and tape.behaviours.gpt_losses_keep_logit_dtype:
         logits = token_logits(network, hidden)
         return Output(cross_entropy(contiguous_rows(shifted(logits))), logits, cache)

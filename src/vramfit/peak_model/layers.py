@@ -17,12 +17,13 @@ from vramfit.peak_model.positions import NO_MASK, Positions, positions_for
 from vramfit.peak_model.tape import Storage, Tensor
 
 
-def decode(
-    network: Network, ids: Tensor, cache: list[Storage] | None, router_logits: list[Tensor] | None = None
-) -> Tensor:
-    """LlamaModel.forward or BertModel.forward: token ids to the last hidden states."""
+def decode(network: Network, ids: Tensor, cache: list[Storage] | None, kept: list[Tensor] | None = None) -> Tensor:
+    """LlamaModel.forward or BertModel.forward: token ids to the last hidden states.
+
+    `kept` receives what each layer gives the model's output.
+    """
     network.tape.begin("forward", backward="end_of_batch_autograd")
-    hidden = _stack(network, network.layers, ids, cache, None, router_logits)
+    hidden = _stack(network, network.layers, ids, cache, None, kept)
     network.tape.begin("central_activation")
     return hidden
 
@@ -44,12 +45,12 @@ def _stack(
     ids: Tensor,
     cache: list[Storage] | None,
     memory: Tensor | None,
-    router_logits: list[Tensor] | None,
+    kept: list[Tensor] | None,
 ) -> Tensor:
     tape, spec = network.tape, network.spec
     hidden, held = embed_inputs(network, ids, "decoder" if memory else "encoder" if spec.decoder_layers else None)
     positions = positions_for(network, held[0], cache, memory)
-    ports = Ports(memory=memory) if _has_ports(network) or router_logits is not None else None
+    ports = Ports(memory=memory) if _has_ports(network) or kept is not None else None
     for layer in layers:
         tape.begin("forward", layer.layers)
         arguments = positions[spec.slides(layer.layers[0])]
@@ -59,8 +60,8 @@ def _stack(
             arguments = replace(arguments)
             call, release = partial(_layer, network, layer, arguments), partial(_release_masks, spec, arguments)
             hidden, ports = run_with_ports(network, layer, call, hidden, ports, release)
-            if router_logits is not None and ports.router_logits:
-                router_logits.append(ports.router_logits)
+            if kept is not None and ports.kept:
+                kept.append(ports.kept)
         if spec.positions == "disentangled":  # DebertaModel always asks its encoder for every layer's output
             held.append(hidden)
     dropout, positions_first = spec.embedding_dropout * spec.output_dropout, spec.positions == "shifted"

@@ -96,7 +96,7 @@ FAMILIES = {
     "gpt_bigcode": Family(
         _KEYS,
         _GPT2 | {"activation_function": "gelu_pytorch_tanh", "multi_query": True},
-        fixed=_GPT2_FEATURES | _FUSED | {"causal_buffer": "model"},
+        fixed=_GPT2_FEATURES | _FUSED | {"causal_buffer": "model", "older_cache_is_a_view": True},
         names=_GPT2_NAMES,
         read=lambda config, spec: {"num_kv_heads": 1} if config["multi_query"] else {"qkv_split": "by_head"},
         write=lambda spec: {"multi_query": spec.num_kv_heads == 1 and spec.qkv_split == "blocks"},

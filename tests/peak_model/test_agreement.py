@@ -1,0 +1,44 @@
+"""The peak model against the tracer: resident bytes are equal, and every peak's rise is within 1%."""
+
+import pytest
+
+from benchmarks.agreement import errors, misses, preset_jobs
+from benchmarks.scenarios import FAMILIES, scenario
+from vramfit.models.families import FAMILIES as BUILT_IN
+from vramfit.models.families import MULTIMODAL
+from vramfit.peak_model.engine import simulate
+
+SEEDS = range(6)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_seeded_options(family, seed):
+    assert misses(errors(scenario(family, seed, versions="installed"))) == {}
+
+
+@pytest.mark.parametrize("job", preset_jobs(), ids=lambda job: f"{job.model.name}, {job.run.head}")
+def test_presets(job):
+    assert misses(errors(job)) == {}
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_with_enough_tokens_to_be_summed_in_chunks(family):
+    options = {"sequence_len": 2048, "batch_size": 40, "attention": "eager" if family == "gpt_oss" else "sdpa"}
+    options |= {"gpu": "A100-80GB", "padded": False, "checkpointing": "nonreentrant", "versions": "installed"}
+    assert misses(errors(scenario(family, 0, **options))) == {}
+
+
+def test_the_cases_cover_every_family_and_the_rarer_options():
+    assert set(FAMILIES) == {*MULTIMODAL, *(name for name, family in BUILT_IN.items() if not family.dropped)}
+    jobs = [scenario(family, seed) for family in FAMILIES for seed in SEEDS]
+    assert {job.run.quant for job in jobs if job.run.dora} == {None, "nf4", "fp4", "int8"}
+    assert {job.run.quant for job in jobs if job.model.spec.prequantized} == {"nf4", "fp4", "int8"}
+    assert any(job.model.spec.vision_tower and job.run.method == "qlora" for job in jobs)
+    assert {job.run.head for job in jobs} == {"lm", "mlm", "classification"}
+
+
+def test_a_missing_tensor_is_a_miss():
+    job = scenario("llama", 0, method="full", checkpointing=False, versions="installed")
+    fewer_layers = simulate(scenario("llama", 0, layers=3, method="full", checkpointing=False))[1]
+    assert {"resident", "forward"} <= set(misses(errors(job, modelled=fewer_layers)))
