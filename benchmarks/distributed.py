@@ -38,10 +38,10 @@ PHASES = {
 }
 
 
-def job_for(strategy, *, tied=False, **options):
+def job_for(strategy, *, tied=False, layers=4, **options):
     config = {
         "model_type": "llama",
-        **{"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 4096},
+        **{"num_hidden_layers": layers, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 4096},
         **{"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": tied},
     }
     run = {"gpus": 4, "method": "full", "dtype": "fp32", "sequence_len": 64, "batch_size": 2, "padded": False}
@@ -51,15 +51,15 @@ def job_for(strategy, *, tied=False, **options):
 
 
 @contextmanager
-def process_group(size):
-    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+def process_group(size, rank=0):
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     try:
         yield
     finally:
         dist.destroy_process_group()
 
 
-def _model(job):
+def model_for(job):
     run = job.run
     config = {name: value for name, value in job.model.config.items() if name != "model_type"}
     model = LlamaForCausalLM(LlamaConfig(**config, use_cache=False, attn_implementation="eager")).train()
@@ -118,7 +118,8 @@ def _step(model, no_sync, optimizer, run, phase):
         optimizer.zero_grad()
 
 
-def _peaks(events):
+def peaks_in(recording):
+    events = recording.profiler.kineto_results.events()
     changes = sorted((each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]")
     spans = [(each.name(), each.start_ns(), each.end_ns()) for each in events if each.name() in PHASES]
     peaks, live = dict.fromkeys(PHASES, 0), 0
@@ -136,14 +137,14 @@ def measured(job):
     gc.collect()
     recording = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     with process_group(run.gpus), recording:
-        model, no_sync = _sharded(_model(job), run)
+        model, no_sync = _sharded(model_for(job), run)
         # CUDA's default, where the CPU's is a loop.
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
         gc.collect()
         step = partial(_step, model, no_sync, optimizer, run)
         step(nullcontext)
         step(record_function)
-    return _peaks(recording.profiler.kineto_results.events())
+    return peaks_in(recording)
 
 
 def predicted(job):

@@ -53,7 +53,6 @@ def _run(tape: Tape, node: Node) -> list[Tensor | None]:
     if node.recompute:
         node.recompute()
     results = list(node.backward(node.edges, *node.gradients))
-    node.gradients = [None] * len(node.gradients)
     if node.recompute:  # recomputed tensors are owned by the call, not by the node
         node.saved.clear()
     for index, edge in enumerate(node.edges):
@@ -66,6 +65,7 @@ def _run(tape: Tape, node: Node) -> list[Tensor | None]:
         if result.dtype != edge.dtype:
             results[index] = tape.gradient(edge, layout=result.layout)
     result = None
+    node.gradients = [None] * len(node.gradients)
     node.saved.clear()
     node.recompute = None
     return results

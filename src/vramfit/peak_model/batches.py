@@ -1,6 +1,6 @@
 """What the collator puts on the card."""
 
-from vramfit.memory.timeline import LENGTH, Dim
+from vramfit.memory.timeline import LENGTH, Dim, Shape
 from vramfit.peak_model.dims import product
 from vramfit.peak_model.tape import Tape, Tensor
 
@@ -9,8 +9,13 @@ def batch_of(tape: Tape, examples: int | Dim) -> list[Tensor]:
     """Token ids first. A hand-written loop reuses them as labels, and has a mask only if it pads."""
     run = tape.run
     manual = run.trainer == "manual"
-    labels = ["input ids", *([] if manual else ["labels"]), *(["padding mask"] if run.padded or not manual else [])]
     rows = examples
     if run.task == "dpo":  # a chosen and a rejected row for each example
         rows = 2 * examples if isinstance(examples, int) else product(2, examples)
-    return [tape.new(label, (rows, LENGTH), "int64") for label in labels]
+    shapes: dict[str, Shape] = {"input ids": (rows, LENGTH)}
+    spec = tape.job.model.spec
+    if not manual or (spec and spec.architecture == "encoder_decoder") or run.head == "classification":
+        shapes["labels"] = (rows,) if run.head == "classification" else (rows, run.target_len or LENGTH)
+    if run.padded or not manual:
+        shapes["padding mask"] = (rows, LENGTH)
+    return [tape.new(label, shape, "int64") for label, shape in shapes.items()]

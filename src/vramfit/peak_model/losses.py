@@ -10,7 +10,7 @@ from vramfit.peak_model.autograd import checkpoint
 from vramfit.peak_model.dims import at_most, over_tokens, plus, product
 from vramfit.peak_model.heads import has_several_sequences
 from vramfit.peak_model.liger import fused_linear_cross_entropy
-from vramfit.peak_model.network import Network
+from vramfit.peak_model.network import Network, Weights
 from vramfit.peak_model.projections import project
 from vramfit.peak_model.tape import Condition, Edge, Storage, Tensor
 
@@ -102,8 +102,7 @@ def _more_than_one_chunk(rows: Dim) -> Condition:
 
 def chunked_loss(network: Network, hidden: Tensor) -> Tensor:
     """_chunked_cross_entropy_loss. Two chunks show all that any number does: the second one accumulates."""
-    tape, head = hidden.tape, network.after["head"].weight
-    assert head
+    tape, head = hidden.tape, network.after["head"]
     scored = contiguous_rows(shifted(hidden))
     rows = product(*scored.shape[:-1])
     scored = _gathered_rows(scored, rows)
@@ -116,9 +115,12 @@ def chunked_loss(network: Network, hidden: Tensor) -> Tensor:
     return ops.add("loss", loss, one_chunk()) if tape.when(_more_than_one_chunk(rows)) else loss
 
 
-def _chunk_loss(spec: ModelSpec, head: Tensor, rows: Tensor) -> Tensor:
+def _chunk_loss(spec: ModelSpec, head: Weights, rows: Tensor) -> Tensor:
     tape, label = rows.tape, "logits of one chunk"
-    logits = ops.cast(ops.linear(label, rows, ops.view(ops.cast(head, rows.dtype), head.shape)), "fp32")
+    assert head.weight
+    weight = ops.view(ops.cast(head.weight, rows.dtype), head.weight.shape)
+    logits = ops.cast(ops.linear(label, rows, weight, head.bias), "fp32")
+    del weight
     if spec.logit_scale:
         logits = ops.scale(label, logits)
     if spec.logit_softcap:
@@ -171,7 +173,8 @@ def fused_loss(network: Network, hidden: Tensor) -> Tensor:
     targets = tape.hold("labels", (rows,), "int64", "activations")
     _running = statistics(11)
     _held = over_tiles(keeps_weights=False)
-    return tape.apply("loss", (1,), "fp32", [scored, head], backward, [scored, head, targets, *statistics(3)])
+    inputs = [scored, head, network.after["head"].bias]
+    return tape.apply("loss", (1,), "fp32", inputs, backward, [scored, head, targets, *statistics(3)])
 
 
 LOGITLESS_LOSSES = {"chunked": chunked_loss, "fused": fused_loss, "liger": fused_linear_cross_entropy}

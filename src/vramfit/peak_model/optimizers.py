@@ -27,7 +27,9 @@ def optimizer_step(network: Network) -> list[Storage]:
             for weights in network.each(WINDOW)
             for each in _with_gradients(weights)
         ]
-        del norms
+        tape.enter(WINDOW)
+        _total = [tape.hold(label, (1,), "fp32") for label in ("stacked gradient norms", "total gradient norm")]
+        del norms, _total
     if tape.run.optimizer == "sgd":  # without momentum, as Trainer builds it
         state = []
     elif tape.run.optimizer == "adafactor":

@@ -11,7 +11,7 @@ def supervised(model: Replica, ids: Tensor) -> Output:
     with model.forward():
         output = forward(model.network, ids)
     if output.logits:
-        output.logits = model.widened(output.logits)
+        output.logits, *output.others = [model.widened(each) for each in (output.logits, *output.others)]
         if run.trainer == "trl" and not run.liger:
             measure_accuracy(output.logits)
     return output

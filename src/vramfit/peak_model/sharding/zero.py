@@ -1,4 +1,4 @@
-"""What DeepSpeed's stages share, as of 0.17: a 16-bit model without autocast, and fp32 master weights in shards."""
+"""What DeepSpeed's stages share, as of 0.20: a 16-bit model without autocast, and fp32 master weights in shards."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

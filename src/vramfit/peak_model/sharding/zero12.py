@@ -45,13 +45,16 @@ class Zero12(Zero):
         if self.offloads:
             self.lasting.append(tape.hold("gradient transfer buffer", (trained.largest,), self.dtype))
 
-    def before_backward(self) -> None:
+    def _hold_buckets(self) -> None:
+        """They are made for the first gradient, and released by the reduction."""
         count = 2 if self.tape.run.zero_overlap else 1
-        self._buckets = [
+        self._buckets = self._buckets or [
             self.tape.hold("gradient bucket", (self.bucket,), self.dtype, "gradients") for _ in range(count)
         ]
 
     def _on_gradient(self, shape: Shape, leaf: Leaf) -> None:
+        if not self.tape.recorder.layers:
+            self._hold_buckets()
         if not self._reduces_in_backward:
             return
         if self.offloads and self.last_micro_step:  # set_norm_for_param_grad_in_gpu
@@ -62,6 +65,7 @@ class Zero12(Zero):
         self.tape.hold("gradient in fp64, for its norm", (smallest(shape, (self.trained.share,)),), "fp64")
 
     def before_layer_backward(self, layer: Group) -> None:
+        self._hold_buckets()
         if self._reduces_in_backward and layer is self.network.layers[-1]:
             self._hold_share()
 
@@ -80,10 +84,10 @@ class Zero12(Zero):
                 self._hold_share()
                 if self.offloads:
                     self._widen_for_norm((self.trained.largest,))
-            self.copy_bucket()
             self.trained.drop_gradients()
+            self.copy_bucket()
             del self._reduced[1:]
-        self._buckets = []
+            self._buckets = []
 
     def optimizer_step(self) -> list[Storage]:
         self.tape.enter(WINDOW)

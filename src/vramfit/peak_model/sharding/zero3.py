@@ -1,7 +1,7 @@
 """ZeRO stage 3, after deepspeed/runtime/zero/stage3.py and partitioned_param_coordinator.py.
 
-DeepSpeed gathers module by module, but keeps what it will need again soon. A checkpointed layer is needed again
-at once, so a whole layer is counted as gathered while it runs.
+Every module that runs prefetches some more, and what will be needed again soon is kept. So the gathered weights
+rise to their limit early in the forward pass, and stay there until late in the backward one.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,9 +15,9 @@ from vramfit.peak_model.optimizers import WINDOW
 from vramfit.peak_model.sharding.flats import LOADING, Flat, compute_in, flats_of, hold_unsharded_parts
 from vramfit.peak_model.sharding.zero import Zero
 from vramfit.peak_model.tape import Leaf, Storage
+from vramfit.units import ITEM_BYTES
 
-_PREFETCH_ELEMENTS = 50_000_000  # stage3_prefetch_bucket_size
-_REUSE_ELEMENTS = 1_000_000_000  # stage3_max_reuse_distance
+LIVE_ELEMENTS = 1_000_000_000  # stage3_max_live_parameters
 
 
 @cache
@@ -34,9 +34,7 @@ class Zero3(Zero):
     def __init__(self, network: Network) -> None:
         super().__init__(network)
         self.units: dict[Group, list[Flat]] = {}
-        self._outer: list[Storage] = []
-        self._layer: list[Storage] = []
-        self._kept_for_backward: list[Storage] = []
+        self._gathered: Storage | None = None
 
     def load(self, from_pretrained: Callable[[], None]) -> None:
         """zero.Init makes each weight whole on the card, and keeps a shard of it."""
@@ -67,60 +65,35 @@ class Zero3(Zero):
             self.lasting += [trained.shard("gradient shard", "gradients")]
             self.lasting += [trained.shard("gradient shard", "gradients", "fp32")] if self.offloads else []
 
-    def _gather(self, group: Group) -> list[Storage]:
-        return [flat.whole("gathered", "weights") for flat in self.units[group]]
-
-    def _gather_head(self) -> list[Storage]:
-        tied = any(weights.module.tied for weights in self.network.after.modules.values())
-        return self._gather(self.network.after) + (self._gather(self.network.before) if tied else [])
-
-    def _gather_layer(self, layer: Group) -> list[Storage]:
-        """With the modules that are prefetched behind it: at least one, however large."""
-        flats = self.units[layer]
-        ahead = [self.tape.hold("prefetched weights", (_prefetched(flat),), flat.dtype, "weights") for flat in flats]
-        return self._gather(layer) + ahead
+    def _gather(self) -> Storage:
+        """The prefetcher stops once the limit is passed, so it can be over by one weight."""
+        everything = Flat(self.tape, "weights", self.dtype)
+        for group, unit in self.units.items():
+            for flat in unit if group not in self.network.unused else ():
+                # Packed 4-bit weights are stored in the model's dtype.
+                per_element = ITEM_BYTES[self.dtype] // ITEM_BYTES[flat.dtype]
+                everything.shapes += [(blocks_of(shape, per_element),) for shape in flat.shapes] * (
+                    len(group.layers) or 1
+                )
+        elements = smallest((everything.elements,), (total((LIVE_ELEMENTS,), (everything.largest,)),))
+        return self.tape.hold("gathered and prefetched weights", (elements,), self.dtype, "weights")
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        awaits_backward = self.tape.grad_enabled or bool(self._kept_for_backward)
-        self._outer = self._gather(self.network.before)
+        awaits_backward = self.tape.grad_enabled or self._gathered
+        self._gathered = self._gathered or self._gather()
         with super().forward():
             yield
         if not awaits_backward:
-            self._kept_for_backward = []
-
-    def before_layer(self, layer: Group) -> object:
-        self._outer = []
-        return self._gather_layer(layer)
-
-    def after_layers(self) -> None:
-        """The way through the head and back counts twice towards the reuse distance, as do the layers on it."""
-        if self._kept_for_backward:
-            return
-        network, head = self.network, self._gather_head()
-        self._kept_for_backward = head
-        if self.tape.grad_enabled:
-            room = max(_REUSE_ELEMENTS // 2 - network.spec.vocab_size * network.spec.model_dim, 0)
-            layers = [(len(layer.layers), flat.elements) for layer in network.layers for flat in self.units[layer]]
-            elements = smallest((room,), (total(*layers),))
-            head.append(self.tape.hold("top layers' weights, kept for backward", (elements,), self.dtype, "weights"))
-
-    def before_layer_backward(self, layer: Group) -> None:
-        if layer is self.network.layers[-1]:
-            del self._kept_for_backward[:-1]
-        self._layer = self._gather_layer(layer)
+            self._gathered = None
 
     def after_layer_backward(self, layer: Group) -> None:
         self.copy_bucket(only_if_filled=True)
-        self._layer = []
-        self._kept_for_backward = []
-        if layer is self.network.layers[0]:
-            self._outer = self._gather(self.network.before)
 
     def after_backward(self) -> None:
         super().after_backward()
+        self._gathered = None
         self.copy_bucket()
-        self._outer = []
 
     def optimizer_step(self) -> list[Storage]:
         """One sub-group after another, so the temporaries are a sub-group's."""
@@ -133,10 +106,6 @@ class Zero3(Zero):
         whole_ones = tape.when(_count_of(trained.share, size)) - 1
         sizes = [*[size] * whole_ones, _rest_of(trained.share, size, whole_ones)]
         return [state for elements in sizes for state in self.update(elements, [])]
-
-
-def _prefetched(flat: Flat) -> int | Dim:
-    return smallest((flat.elements,), (largest((flat.largest,), (_PREFETCH_ELEMENTS,)),))
 
 
 def _into_bucket(leaf: Leaf) -> None:
