@@ -3,7 +3,8 @@
     python -m benchmarks.oom_reports
 
 Each case is a report's settings as a command line, and its figures as the message that PyTorch would print. Where a
-report leaves a setting out, its own script's value or the default stands. Releases before 2024 are replayed as the oldest that vramfit knows.
+report leaves a setting out, its own script's value or the default stands. Releases before 2024 are replayed as the
+oldest that vramfit knows.
 Exits 1 if a verdict or a tensor is not the reported one.
 """
 

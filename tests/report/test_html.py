@@ -117,9 +117,14 @@ def test_checks_page_has_the_settings_and_the_fixes(page, opened, tmp_path, caps
     assert find("img, b") == [] and "<b>train.yaml" in find("main")[0].text
 
 
+def test_a_plan_with_nothing_has_the_nearest_misss_fixes(page):
+    assert run([*"google/gemma_2b --gpu T4 -r 16 -s 8192 -b 1 --html".split(), str(page)]) == 1  # noqa: SIM905
+    assert "use_liger_kernel=True" in page.read_text(encoding="utf-8")
+
+
 def test_the_heat_map_agrees_with_the_plan(page, opened):
     found, cells = planned({}, gpu="T4", lora_r=16, sequence_len="512,2048,8192", batch_size="1,4")
-    write_plan_page(page, found, cells)
+    write_plan_page(page, found, cells, Findings())
     find = opened()
     fitting = {each.get_attribute("title") for each in find("#heat .yes")}
     assert 0 < len(fitting) == 6 - len(find("#heat .no")) < 6
@@ -137,7 +142,7 @@ def test_the_largest_pages_are_small_and_name_no_address(estimate, page):
     many = type(found)(**vars(found) | {"configs": found.configs * 10_000})
     long = ["<" * 10**5] * 100
     for write in (
-        lambda: write_plan_page(page, many, cells, notes=long),
+        lambda: write_plan_page(page, many, cells, Findings(notes=long)),
         lambda: write_estimate_page(page, estimate("meta-llama/Llama-3.1-70B", named=long[0]), Findings(notes=long)),
     ):
         write()

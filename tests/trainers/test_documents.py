@@ -71,6 +71,7 @@ _LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     ("text", "words"),
     [
         ("a: 1\nb:\n\tc: 2\n", "line 3: YAML does not allow a tab"),
+        ("a:\xa01\nb: 2\n", "line 1: YAML does not take this no-break space"),
         ("a: 1\nb: [1, 2\nc: 3\n", "line 3: not valid YAML"),
         ("a: 1\nb: !!python/name:math.pi ''\n", "line 2: the tag"),
         ("a: &a [*a]\n", "line 1: the alias 'a' has no finished anchor"),
@@ -81,10 +82,10 @@ _LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("", "holds no settings"),
         ("a: 1\n" + "#" * MAX_FILE_BYTES, "over the limit of 256.0 KiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_refused_with_the_line(text, words):
-    Path("f.yaml").write_text(text)
+    Path("f.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(VramfitError, match=r"^f\.yaml") as refusal:
         read_document(Path("f.yaml"))
     assert words in str(refusal.value)

@@ -157,6 +157,16 @@ def test_the_limits_are_exact(vramfit, saved, trainer, body):
         assert [vramfit(f"{line} --format csv {flag} {each}").code for each in (most, most + 1)] == [0, 1]
 
 
+def test_a_traced_run_gets_a_smaller_batch_that_holds(vramfit):
+    pytest.importorskip("peft")
+    line = (
+        "explain HuggingFaceTB/SmolLM2-135M --set num_layers=2 --method lora --engine trace --padded --gpu 4060 -s 8192"
+    )
+    [fix] = vramfit(f"{line} -b 2 --format json").json["fixes"]
+    assert fix["options"] == {"batch_size": 1, "grad_accum": 2}
+    assert vramfit(f"{line} {as_flags(fix['flags'])} --format json").json["peak_bytes"] == fix["peak_bytes"]
+
+
 def test_nothing_helps(vramfit, saved):
     outcome = vramfit(f"check {saved('trl')} --model meta-llama/Llama-3.1-405B --gpu T4 --write out.yaml")
     assert outcome.code == 1 and "No change that vramfit knows" in outcome.prose and "No known card" in outcome.prose

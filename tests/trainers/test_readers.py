@@ -181,6 +181,7 @@ def test_an_adapters_file(vramfit):
         ("trl", "per_device_train_batch_size: 0", "line 3: per_device_train_batch_size is 0"),
         ("trl", "eval_strategy: no", "line 3: eval_strategy is False: expected a name"),
         ("trl", "accelerate_config: gone.yaml", "Give its path with --accelerate FILE"),
+        ("trl", "accelerate_config: train.yaml", "has no distributed_type"),
         ("trl", "fp16: true; dtype: float16", "--dtype is dtype (train.yaml, line 4)"),
         ("axolotl", "adapter: qlora; lora_r: 8", "line 2: adapter is 'qlora': Axolotl then needs load_in_4bit"),
         ("axolotl", "deepspeed: gone.json", "line 2: deepspeed is 'gone.json': there is no such file"),

@@ -36,7 +36,7 @@ def options_to_emit(call: Call, given: dict[str, Any]) -> dict[str, Any]:
     return under(target, given)
 
 
-def print_emitted(call: Call, estimate: "Estimate", given: Mapping[str, Any]) -> None:
+def print_emitted(call: Call, estimate: "Estimate", given: Mapping[str, Any], findings: "Findings") -> None:
     """The file goes to stdout, and what it is to stderr."""
     from vramfit.report import wording
     from vramfit.report.streams import note
@@ -46,6 +46,8 @@ def print_emitted(call: Call, estimate: "Estimate", given: Mapping[str, Any]) ->
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode())
     note(f"{wording.configuration(estimate.run)}. {' '.join(wording.verdict(estimate))}", *estimate.warnings)
+    note(*findings.notes)
+    _note_diagnosis(findings)
 
 
 def write_page(call: Call, estimate: "Estimate", findings: "Findings") -> None:
@@ -53,6 +55,14 @@ def write_page(call: Call, estimate: "Estimate", findings: "Findings") -> None:
         from vramfit.report.html import write_estimate_page
 
         write_estimate_page(page, estimate, findings)
+
+
+def _note_diagnosis(findings: "Findings") -> None:
+    from vramfit.report.advice import diagnosis_lines
+    from vramfit.report.streams import note
+
+    if findings.diagnosis:
+        note(*(f"{name}: {words}" for name, words in diagnosis_lines(findings.diagnosis)))
 
 
 def print_data(call: Call, estimate: "Estimate", findings: "Findings", more: Mapping[str, Any]) -> None:
@@ -63,4 +73,5 @@ def print_data(call: Call, estimate: "Estimate", findings: "Findings", more: Map
         print_json(as_json(estimate) | as_json(findings.advice) | as_json(more))
     else:
         print_csv([estimate_row(estimate)])
+        _note_diagnosis(findings)
     note(*findings.notes)

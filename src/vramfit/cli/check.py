@@ -119,6 +119,6 @@ COMMAND = Command(
     ),
     examples=(
         "vramfit check train.yaml --gpu L4 && axolotl train train.yaml",
-        "vramfit check sft.yaml --gpu A100-40GB --accelerate zero3.yaml --write fixed.yaml",
+        "vramfit check sft.yaml --gpu H100 --accelerate zero3.yaml --write new.yaml",
     ),
 )

@@ -67,7 +67,7 @@ def explain(call: Call) -> int:
     findings = Findings(advice, [*notes, *installed_notes(estimate, given)], diagnosis)
     write_page(call, estimate, findings)
     if emits:
-        print_emitted(call, estimate, given)
+        print_emitted(call, estimate, given, findings)
     elif output == "table":
         from vramfit.report.explain import print_estimate
 

@@ -22,6 +22,7 @@ def _as_list(option: Option) -> Option:
 def plan(call: Call) -> int:
     from vramfit.cli.installed import installed_notes
     from vramfit.report import wording
+    from vramfit.report.advice import Findings
     from vramfit.report.data import ESTIMATE_COLUMNS, as_json, estimate_row, print_csv, print_json
     from vramfit.report.streams import note
     from vramfit.search import sweep
@@ -37,17 +38,19 @@ def plan(call: Call) -> int:
         fixed = given | swept
         if "lora_targets" in given:
             fixed |= dict.fromkeys(("lora_embed", "lora_attn", "lora_mlp"))
-        notes = installed_notes(
-            first,
-            {name: value for name, value in fixed.items() if value is not None},
-            "the first row's peak" if found.configs else "that peak",
-        )
+        fixed = {name: value for name, value in fixed.items() if value is not None}
+        notes = installed_notes(first, fixed, "the first row's peak" if found.configs else "that peak")
     if page:
         from vramfit.report.html import write_plan_page
+        from vramfit.search.fixes.finder import advise
+        from vramfit.trainers.described import varying
 
-        write_plan_page(page, found, sweep.heat_map(found), notes=notes)
+        findings = Findings(notes=notes)
+        if miss := found.nearest_miss:
+            findings = replace(findings, advice=advise(miss, varying(miss.workings.job, fixed, worded=True)))
+        write_plan_page(page, found, sweep.heat_map(found), findings)
     if call.value(EMIT) and found.configs:
-        print_emitted(call, found.configs[0], given)
+        print_emitted(call, found.configs[0], given, Findings(notes=notes))
     elif call.value(EMIT) and found.nearest_miss:
         note(f"Nothing fits. {wording.nothing_fits(found.nearest_miss)}")
     elif output == "table":

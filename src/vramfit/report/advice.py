@@ -51,7 +51,7 @@ def fix_lines(fix: Fix, trainer: str, in_file: bool) -> list[str]:
     """What to type: YAML where the trainer has a file, and else Python's keywords."""
     as_file = in_file or trainer not in ("transformers", "manual")
     lines = [_nested(key, value) if as_file else f"{key}={value!r}" for key, value in fix.settings.items()]
-    return [*lines, *fix.launch]
+    return [*lines, *(f"and {each}" if lines else each for each in fix.launch)]
 
 
 def outlook(estimate: Estimate, advice: Advice) -> list[tuple[str, str]]:

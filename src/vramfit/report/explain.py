@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.text import Text
 
 from vramfit.memory.moments import course, live_at_peak
@@ -99,10 +100,8 @@ def _fixes(estimate: Estimate, findings: Findings) -> list[RenderableType]:
         mark = Text(" Alters the result." if fix.alters_result else "", "yellow")
         outcome = Text.assemble((f"Peak {advice.fix_outcome(fix)}.", "green"), mark)
         lines = advice.fix_lines(fix, estimate.run.trainer, bool(findings.settings))
-        table.add_row(
-            str(number),
-            Text("\n").join([text(fix.summary, "bold"), outcome, *(text(f"  {line}", "cyan") for line in lines)]),
-        )
+        typed = Padding(text("\n".join(lines), "cyan"), (0, 0, 0, 2), expand=False)
+        table.add_row(str(number), Group(text(fix.summary, "bold"), outcome, typed))
     parts: list[RenderableType] = [table if findings.advice.fixes else f"  {advice.NO_FIX}"]
     if rest := advice.outlook(estimate, findings.advice):
         parts += ["", footing(rest)]

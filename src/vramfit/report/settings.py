@@ -14,6 +14,11 @@ _TRAINERS = {
 }
 _KERNELS = {"sdpa_efficient": "sdpa (memory-efficient kernel)", "sdpa_math": "sdpa (math kernel)"}
 _KBIT_PREP = {"all": "prepare_model_for_kbit_training", "norms": "fp32 norms", "none": "no fp32 upcast"}
+_REFERENCES = {
+    "model": "a frozen copy as reference",
+    "adapters": "disabled adapters as reference",
+    "precomputed": "precomputed reference scores",
+}
 
 # A trainer's key and its value; a key of "" marks words that are ours, and a value of None a key that is left out.
 Setting = tuple[str, object]
@@ -83,6 +88,10 @@ def trainer_settings(run: Run) -> str:
         ("", _KBIT_PREP.get(run.kbit_prep or "")),
         ("", run.adapter_dtype and f"{run.adapter_dtype} adapters"),
         ("", f"{' and '.join(run.modules_to_save)} trained in full" if run.modules_to_save else None),
+        ("", "Liger's kernels" if run.liger and run.loss != "liger" else None),
+        ("", _REFERENCES.get(run.dpo_reference or "")),
+        ("", run.eval_samples and f"the logits of {run.eval_samples:,} samples gathered for metrics"),
+        ("sync_each_batch", run.sync_each_batch if run.grad_accum > 1 else None),
         ("", "logits kept through backward" if run.keep_logits else None),
         ("", None if run.cpu_offload == "none" else f"CPU offload of {run.cpu_offload}"),
         ("", "expandable_segments:True" if run.expandable_segments else None),

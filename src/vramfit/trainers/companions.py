@@ -79,6 +79,8 @@ class Companions:
             return Keys(blank_document(f"TRL's {name}.yaml"), _TRL_LAUNCHERS[name], "pydantic")
         else:
             launcher = self.named(keys, key, "Give its path with --accelerate FILE.")
-        if not is_accelerate(launcher.document):
-            raise VramfitError(f"{launcher.document.path} has no distributed_type, so it is not accelerate's file.")
+        if not launcher.has("distributed_type"):
+            raise VramfitError(
+                f"{launcher.document.path} has no distributed_type, which accelerate needs. Is it the right file?"
+            )
         return launcher

@@ -156,6 +156,8 @@ def _syntax_error(path: Path, text: str, error: Any) -> VramfitError:
     index = mark.index if mark else getattr(error, "position", 0)
     if text[index : index + 1] == "\t":
         reason = "YAML does not allow a tab here. Use spaces."
+    elif 0 <= (space := text.rfind("\xa0", 0, index)) >= text.rfind("\n", 0, text.rfind("\n", 0, index) - 1):
+        index, reason = space, "YAML does not take this no-break space for a space. Type it again."
     else:
         problem = getattr(error, "problem", None) or getattr(error, "reason", "bad syntax")
         opened = getattr(error, "context_mark", None)

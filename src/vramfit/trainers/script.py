@@ -164,7 +164,7 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
     )
     allocator = ["import os", "", 'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"', ""]
     parts = [
-        [f"# Trains for {_STEPS} steps with the settings that vramfit estimated. Run it with {launch}."],
+        [f"# Trains for {_STEPS} steps with the settings that vramfit estimated.", f"# Run it with {launch}."],
         [
             *allocator * run.expandable_segments,
             "import torch",

@@ -200,8 +200,8 @@ def _ranked(configs: Sequence[Estimate]) -> Markup:
     return _section("Configurations that fit", table(headers, rows, numeric=(0, 2, 3, 4, 5), id="configs"), aside=aside)
 
 
-def write_plan_page(path: Path, plan: Plan, cells: Sequence["Cell"], *, notes: Sequence[str] = ()) -> None:
-    """`cells` come from `search.sweep.heat_map`. The chart is of the first row, or of the nearest miss."""
+def write_plan_page(path: Path, plan: Plan, cells: Sequence["Cell"], findings: Findings) -> None:
+    """`cells` come from `search.sweep.heat_map`. The chart and any fixes are of the first row or nearest miss."""
     first = plan.configs[0] if plan.configs else plan.nearest_miss
     assert first is not None
     title = wording.subject(plan, first.workings.job)
@@ -212,7 +212,8 @@ def write_plan_page(path: Path, plan: Plan, cells: Sequence["Cell"], *, notes: S
         banner = "Nothing fits.", wording.nothing_fits(first)
     body = (
         _header(title, subtitle, first.verdict, *banner),
-        _sentences("Notes", [*plan.warnings, *notes]),
+        _fixes(first, findings),
+        _sentences("Notes", [*plan.warnings, *findings.notes]),
         _ranked(plan.configs) if plan.configs else "",
         _heat_map(plan, cells),
         _details(first, wording.configuration(first.run)),

@@ -88,7 +88,8 @@ def _all_fixes(trials: Trials) -> list[Pulled]:
     every = list(neutral_levers(trials.job))
     neutral, altering = _relevant(trials, every), _relevant(trials, altering_levers(trials.job))
     harmless = _neutral(trials, neutral)
-    if harmless and trials.within({}):  # nobody should train worse for the allocator's sake
+    # Nobody should train worse for the allocator's sake, or wait for more traces.
+    if harmless and (trials.job.run.engine == "trace" or trials.within({})):
         return harmless
     most = _MOST_ALTERING - bool(harmless)
     found = [*harmless, *islice(_altering(trials, altering, neutral, alone=bool(harmless)), most)]

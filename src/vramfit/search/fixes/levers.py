@@ -141,7 +141,9 @@ def altering_levers(job: Job) -> Iterator[Lever]:
             words = f"freezing {' and '.join(run.modules_to_save)}"
             yield _switch("modules_to_save", words, {"modules_to_save": ()}, _state, True)
     if run.sequence_len > SHORTEST_LENGTH:
-        lengths = range(SHORTEST_LENGTH, run.sequence_len)
+        lengths: Sequence[int] = range(SHORTEST_LENGTH, run.sequence_len)
+        if run.engine == "trace":  # each one tried takes seconds
+            lengths = _doublings(SHORTEST_LENGTH, run.sequence_len)
         yield _dial("sequence_len", "truncation at {sequence_len:,} tokens", lengths, _passing, True)
 
 

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from vramfit.errors import VramfitError
-from vramfit.estimator import Trial, sweep_timelines_of, usable_bytes, worst_trial
+from vramfit.estimator import Trial, timeline_of, usable_bytes, worst_trial
 from vramfit.memory.moments import LiveTensors, live_at_peak
 from vramfit.result import Estimate
 from vramfit.run.job import Job
@@ -81,7 +81,7 @@ class Trials:
         if job.run.padded is None:
             job = replace(job, run=replace(job.run, padded=self.estimate.run.padded))
         try:
-            return needed_bytes(Trial(job, sweep_timelines_of(job)(job.point), job.point))
+            return needed_bytes(Trial(job, timeline_of(job), job.point))
         except VramfitError:  # the engine does not model this combination
             return None
 
