@@ -25,6 +25,7 @@ from tests.trace.small import (
     job_of,
 )
 from vramfit.errors import VramfitError
+from vramfit.memory.moments import live_at_peak
 from vramfit.memory.timeline import WINDOWS, live_counts
 from vramfit.trace.device import Device
 from vramfit.trace.engine import trace
@@ -124,6 +125,12 @@ def test_a_buffer_takes_its_own_runs_dtype():
     for dtype, item_bytes in {"fp32": 4, "bf16": 2}.items():
         traced = Traced(_BART | {"vocab_size": WORDS}, method="lora", dtype=dtype)
         assert traced.loaded_bytes(words="final_logits_bias") == WORDS * item_bytes
+
+
+def test_autocast_holds_its_copies_of_an_einsums_weights_through_the_forward_pass():
+    traced = Traced(XLNET, dtype="fp32", autocast="bf16", trainer="manual", **_PLAIN)
+    live = live_at_peak(traced.timeline, traced.point, "central_activation")
+    assert sum(each.count for each in live if each.label == "copy of rel_attn o") >= LAYERS
 
 
 def test_a_classifier_is_trained_beside_the_adapters():

@@ -70,12 +70,13 @@ class Supervised:
         return outputs["loss"], outputs
 
     def predictions(self, batch: Batch) -> list[torch.Tensor]:
-        """What compute_metrics gets of one batch."""
+        """What compute_metrics gets of one batch. From the chunked loss that is a few sums, and no logits."""
         _, outputs = self.loss(batch)
-        if self.job.run.loss != "full":  # there were no logits, so SFTTrainer runs the model again
+        if self.job.run.loss == "fused":  # there were no logits, so SFTTrainer runs the model again
             return [self.forward(**{name: each for name, each in batch.items() if name != "labels"}).logits]
         ignored = ("loss", *getattr(self.base.config, "keys_to_ignore_at_inference", ()))
-        return [each for name, each in outputs.items() if name not in ignored and isinstance(each, torch.Tensor)]
+        kept = (each for name, each in outputs.items() if name not in ignored)
+        return [torch.atleast_1d(each) for each in kept if isinstance(each, torch.Tensor)]
 
     def _log_metrics(self, logits: torch.Tensor) -> None:
         """What SFTTrainer.compute_loss reads off whole logits, while the graph is alive."""

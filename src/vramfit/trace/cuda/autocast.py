@@ -1,4 +1,4 @@
-"""Gives CPU autocast the op lists of CUDA's, from autocast_mode.h. The cast cache is torch's own."""
+"""Gives CPU autocast the op lists of CUDA's, from autocast_mode.h. The CPU's own ops keep torch's cast cache."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -42,8 +42,10 @@ def _wrapped(key: str) -> frozenset[str]:
 def install(patches: Patches) -> None:
     for op in _wrapped("AutocastCPU") - _wrapped("AutocastCUDA"):
         patches.kernel(op, "AutocastCPU", torch.library.fallthrough_kernel)
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+    patches.set(torch, "clear_autocast_cache", partial(_clear, torch.clear_autocast_cache, copies))
     policies: dict[tuple[str, ...], Callable[..., Any]] = {
-        _TO_16_BITS: partial(_casting, lambda _: torch.get_autocast_dtype("cpu")),
+        _TO_16_BITS: partial(_narrowing, copies),
         _TO_FP32: partial(_casting, lambda _: torch.float32),
         _TO_WIDEST: partial(_casting, _widest),
         _RETURN_FP32: _returning_fp32,
@@ -79,6 +81,29 @@ def _widest(args: Any) -> torch.dtype:
 def _casting(dtype_for: Callable[[Any], torch.dtype], op: Any, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
         return op(*_cast(args, dtype_for(args)), **kwargs)
+
+
+def _cached_cast(copies: dict[torch.Tensor, torch.Tensor], value: Any) -> Any:
+    """The copy of a trainable fp32 weight lasts until the outermost autocast block ends."""
+    if isinstance(value, (list, tuple)):
+        return [_cached_cast(copies, each) for each in value]
+    dtype = torch.get_autocast_dtype("cpu")
+    is_weight = _is_eligible(value) and value.requires_grad and value.is_leaf and not value._is_view()
+    if not (is_weight and value.dtype == torch.float32 and torch.is_autocast_cache_enabled()):
+        return _cast(value, dtype)
+    if value not in copies:
+        copies[value] = value.to(dtype)
+    return copies[value]
+
+
+def _clear(clear_own: Callable[[], None], copies: dict[torch.Tensor, torch.Tensor]) -> None:
+    clear_own()
+    copies.clear()
+
+
+def _narrowing(copies: dict[torch.Tensor, torch.Tensor], op: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        return op(*_cached_cast(copies, args), **kwargs)
 
 
 def _returning_fp32(op: Any, *args: Any, **kwargs: Any) -> Any:
