@@ -24,6 +24,12 @@ def contradictions(spec: "ModelSpec") -> Iterator[str]:
             "a decoder with another block",
             spec.architecture == "decoder" and spec.block != "post_norm_bert",
         ),
+        (
+            "vocab_cutoffs",
+            spec.vocab_cutoffs,
+            "no embedding_norm or token_types",
+            not (spec.embedding_norm or spec.token_types),
+        ),
         ("router_loss", spec.router_loss, "num_experts", spec.num_experts),
         ("fused_gate_up", spec.fused_gate_up, "another block", spec.block != "post_norm_bert"),
         (
@@ -35,7 +41,12 @@ def contradictions(spec: "ModelSpec") -> Iterator[str]:
         ("activation=clamped_swiglu", spec.activation == "clamped_swiglu", "num_experts", spec.num_experts),
         ("architecture=encoder_decoder", two_stacks, "decoder_layers", spec.decoder_layers),
         ("decoder_layers", spec.decoder_layers, "architecture=encoder_decoder", two_stacks),
-        ("decoder_layers", two_stacks, "block=post_norm or pre_norm_t5", spec.block in ("post_norm", "pre_norm_t5")),
+        (
+            "decoder_layers",
+            two_stacks,
+            "block=post_norm_bart or pre_norm_t5",
+            spec.block in ("post_norm_bart", "pre_norm_t5"),
+        ),
         ("decoder_layers", two_stacks, "no fused_qkv or shared_layers", not (spec.fused_qkv or spec.shared_layers)),
         ("positions=buckets", buckets, "position_buckets", spec.position_buckets),
         ("positions=buckets", buckets, "block=pre_norm_t5", spec.block == "pre_norm_t5"),

@@ -7,7 +7,7 @@ _INPUT_NORMS, _OUTPUT_NORMS = ("attention_norm", "mlp_norm"), ("attention_output
 _NORMS = {
     "sandwich": _INPUT_NORMS + _OUTPUT_NORMS,
     "parallel": _INPUT_NORMS[:1],
-    **dict.fromkeys(("output_norm", "post_norm", "post_norm_bert"), _OUTPUT_NORMS),
+    **dict.fromkeys(("output_norm", "post_norm", "post_norm_bart", "post_norm_bert"), _OUTPUT_NORMS),
 }
 
 

@@ -73,6 +73,7 @@ class ModelSpec:
         "parallel",
         "parallel_norms",
         "post_norm",
+        "post_norm_bart",
         "post_norm_bert",
     ] = "pre_norm"
     qk_norm: Literal["none", "head", "whole"] = "none"
@@ -81,6 +82,7 @@ class ModelSpec:
     fused_qkv: bool = False
     qkv_split: Literal["slices", "blocks", "by_head"] = "slices"
     fused_gate_up: bool = False
+    conv1d: bool = False  # the layers' projections keep their weights as inputs × outputs
     eager_attention: Literal["fp32_softmax", "plain", "narrowed", "fp32_scores", "banded", "sinks"] = "fp32_softmax"
 
     num_experts: int | None = _count(MAX_EXPERTS, default=None)

@@ -46,7 +46,8 @@ def _masked_bias(bias: Tensor, mask: Mask) -> Tensor:
     allowed = mask.tensor or (bias.tape.new("causal mask", (1, 1, *bias.shape[2:]), "bool") if mask.causal else None)
     if allowed is None:
         return ops.contiguous(bias)
-    masked = selection.where("position bias, masked", allowed, bias, (allowed.shape[0], *bias.shape[1:]))
+    batch = allowed.shape[0] if ops.has_several_sequences(allowed) else 1
+    masked = selection.where("position bias, masked", allowed, bias, (batch, *bias.shape[1:]))
     masked.layout = bias.layout
     return ops.contiguous(masked)
 
@@ -126,6 +127,8 @@ def _fused(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) ->
     assert isinstance(size, int)
     query_shape, key_shape, dtype = q.shape, k.shape, q.dtype
     efficient = kernel == "efficient"
+    # The kernel writes one for every sequence, which the engine sums if they share the bias.
+    bias_gradient_shape = (*q.shape[:3], k.shape[2]) if bias and bias.node and ops.has_several_sequences(q) else None
     layouts = [TOKEN_MAJOR if efficient or not x.dense else x.layout for x in (q, k, v)]
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
@@ -136,7 +139,7 @@ def _fused(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) ->
                 ("query", "key", "value"), (query_shape, key_shape, key_shape), layouts, strict=True
             )
         ]
-        gradients.append(edges[3] and tape.gradient(edges[3], shape=(*query_shape[:3], key_shape[2])))
+        gradients.append(edges[3] and tape.gradient(edges[3], shape=bias_gradient_shape))
         _scratch = _backward_scratch(tape, kernel, query_shape, key_shape, dtype)
         return gradients
 

@@ -64,9 +64,10 @@ def attend_to(
     kept: tuple[Tensor, ...] = ()
     if positions.rotary and not memory and spec.rotates(layer.layers[0]):
         q, k, kept = rotate(spec, q, k, positions.rotary)
-    if positions.cache is not None:  # DynamicCache concatenates each onto an empty tensor of the key's dtype
+    if positions.cache is not None:  # DynamicCache concatenates each onto an empty tensor
         k = ops.clone(k, "cached key")
-        v = ops.clone(v, "cached value") if v.dtype == k.dtype else ops.cast(v, k.dtype)
+        widens = v.dtype != k.dtype and getattr(x.tape.behaviours, "cache_gives_values_key_dtype", False)
+        v = ops.cast(v, k.dtype) if widens else ops.clone(v, "cached value")
         positions.cache += k.storage, v.storage
     if spec.position_buckets and bias is None:
         bias = relative.bucket_bias(layer, q, k, crossing=bool(memory))

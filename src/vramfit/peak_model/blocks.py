@@ -99,6 +99,15 @@ def _gpt_neox(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, po
     return _add_residual(spec, x, ops.add("sum of both branches", fed, attended), _OUTPUT)
 
 
+def _distilbert(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports: Ports | None) -> Tensor:
+    """Also ALBERT and XLNet. Each branch's output stays bound while its sum is normalized."""
+    attention_dropout, mlp_dropout = _dropouts(spec)
+    hidden, _attention_weights = attention(spec, layer, positions, x, attention_dropout)
+    hidden = normalize(spec, layer["attention_output_norm"], _add_residual(spec, x, hidden, _AFTER_ATTENTION))
+    fed = _feed_forward(spec, layer, hidden, ports, mlp_dropout)
+    return normalize(spec, layer["mlp_output_norm"], _add_residual(spec, hidden, fed, "MLP residual"))
+
+
 def _bart(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports: Ports | None) -> Tensor:
     attention_dropout, mlp_dropout = _dropouts(spec)
     residual = x
@@ -157,6 +166,7 @@ BLOCKS: dict[str, Block] = {
     "pre_norm_t5": _t5,
     "parallel": _gptj,
     "parallel_norms": _gpt_neox,
-    "post_norm": _bart,
+    "post_norm": _distilbert,
+    "post_norm_bart": _bart,
     "post_norm_bert": _bert,
 }

@@ -25,13 +25,16 @@ def forward(network: Network, ids: Tensor) -> Output:
     cache: list[Storage] | None = [] if run.use_cache and spec.architecture != "encoder" else None
     if spec.architecture == "decoder":
         return _next_tokens(network, ids, cache)
+    if run.head == "classification":
+        logits, _hidden = class_logits(network, ids)
+        return Output(cross_entropy(logits), logits, cache)
     others = []
     if spec.decoder_layers:
         targets = network.tape.new("decoder input ids", (ids.shape[0], run.target_len or ids.shape[1]), "int64")
         *others, hidden = encode_and_decode(network, ids, targets, cache)
     else:
         hidden = decode(network, ids, None)
-    logits = (class_logits if run.head == "classification" else token_logits)(network, hidden)
+    logits = token_logits(network, hidden)
     return Output(cross_entropy(logits), logits, cache, others)
 
 

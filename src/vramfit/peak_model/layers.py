@@ -3,6 +3,7 @@
 A module's arguments stay referenced until it returns, so no function here or in the blocks rebinds a parameter.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -17,13 +18,19 @@ from vramfit.peak_model.positions import NO_MASK, Positions, positions_for
 from vramfit.peak_model.tape import Storage, Tensor
 
 
-def decode(network: Network, ids: Tensor, cache: list[Storage] | None, kept: list[Tensor] | None = None) -> Tensor:
+def decode(
+    network: Network,
+    ids: Tensor,
+    cache: list[Storage] | None,
+    kept: list[Tensor] | None = None,
+    pool: Callable[[Tensor], None] | None = None,
+) -> Tensor:
     """LlamaModel.forward or BertModel.forward: token ids to the last hidden states.
 
-    `kept` receives what each layer gives the model's output.
+    `kept` receives what each layer gives the model's output. `pool` is called before the model returns.
     """
     network.tape.begin("forward", backward="end_of_batch_autograd")
-    hidden = _stack(network, network.layers, ids, cache, None, kept)
+    hidden = _stack(network, network.layers, ids, cache, None, kept, pool)
     network.tape.begin("central_activation")
     return hidden
 
@@ -33,8 +40,8 @@ def encode_and_decode(network: Network, ids: Tensor, targets: Tensor, cache: lis
     spec = network.spec
     encoder, decoder = ([each for each in network.layers if spec.crosses(each.layers[0]) == top] for top in (0, 1))
     network.tape.begin("forward", backward="end_of_batch_autograd")
-    memory = _stack(network, encoder, ids, None, None, None)
-    hidden = _stack(network, decoder, targets, cache, memory, None)
+    memory = _stack(network, encoder, ids, None, None)
+    hidden = _stack(network, decoder, targets, cache, memory)
     network.tape.begin("central_activation")
     return [memory, hidden]
 
@@ -45,7 +52,8 @@ def _stack(
     ids: Tensor,
     cache: list[Storage] | None,
     memory: Tensor | None,
-    kept: list[Tensor] | None,
+    kept: list[Tensor] | None = None,
+    pool: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
     tape, spec = network.tape, network.spec
     hidden, held = embed_inputs(network, ids, "decoder" if memory else "encoder" if spec.decoder_layers else None)
@@ -69,11 +77,13 @@ def _stack(
         tape.begin("forward", backward=_window(spec.encoder_layers, spec.num_layers))
         norm = network.before.modules.get("encoder_norm")
     else:  # with no op left, the model's own variables die before the head's window begins
-        has_ops = spec.has_final_norm or dropout or (positions_first and ops.has_several_sequences(hidden))
+        has_ops = spec.has_final_norm or pool or dropout or (positions_first and ops.has_several_sequences(hidden))
         tape.begin("central_activation" if has_ops else "forward", backward="central_autograd")
         norm = network.after.modules.get("final_norm")
     if norm:
         hidden = normalize(spec, norm, hidden)
+    if pool:
+        pool(hidden)
     output = ops.dropout(hidden, dropout)
     return ops.batch_first(output) if positions_first else output
 

@@ -6,11 +6,12 @@ from math import prod
 from vramfit.memory.timeline import LENGTH, RANK, WINDOWS, Shape
 from vramfit.models.modules import Module
 from vramfit.models.spec import ModelSpec
+from vramfit.peak_model import ops
 from vramfit.peak_model.buffers import load_buffers
 from vramfit.peak_model.dims import product
 from vramfit.peak_model.forward import forward
 from vramfit.peak_model.network import Group, Network, Weights, parameter
-from vramfit.peak_model.projections import dora_weight_norm
+from vramfit.peak_model.projections import dora_weight_norm, whole_weight
 from vramfit.peak_model.quantization import quantize
 from vramfit.peak_model.tape import Tape, Tensor
 from vramfit.units import ITEM_BYTES
@@ -165,8 +166,16 @@ def _add_lora(tape: Tape, weights: Weights) -> None:
     weights.lora_a, weights.lora_b = adapter("lora_A", (rank, inputs)), adapter("lora_B", (outputs, rank))
     if tape.run.dora:
         with tape.grad_mode(False):
-            dora_weight_norm(weights, tape.new("DoRA's B × A", module.shape, dtype, "temporaries"))
+            _measure_magnitude(tape, weights, dtype)
         weights.magnitude = adapter("DoRA magnitude", (outputs,))
+
+
+def _measure_magnitude(tape: Tape, weights: Weights, dtype: str) -> None:
+    """DoraLinearLayer.update_layer, which multiplies fp16 factors in fp32."""
+    wide = "fp32" if dtype == "fp16" else dtype
+    _factors = [ops.cast(each, wide) for each in weights.adapters()]
+    weight = whole_weight(tape, weights)
+    dora_weight_norm(weight, ops.cast(tape.new("DoRA's B × A", weights.module.shape, wide, "temporaries"), dtype))
 
 
 def _train_a_copy(tape: Tape, weights: Weights) -> None:

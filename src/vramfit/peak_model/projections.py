@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import cache
 
 from vramfit.peak_model import ops
+from vramfit.peak_model.autograd import require_gradient
 from vramfit.peak_model.network import Weights
 from vramfit.peak_model.quantization import dequantize, quantized_linear
-from vramfit.peak_model.tape import Tensor
+from vramfit.peak_model.tape import Tape, Tensor
 
 
 def project(weights: Weights, x: Tensor, label: str | None = None) -> Tensor:
@@ -95,14 +96,16 @@ def _low_rank(weights: Weights, x: Tensor, dropout: float | None = None) -> Tens
     return ops.linear("adapter output", down, weights.lora_b)
 
 
-def dora_weight_norm(weights: Weights, update: Tensor, dtype: str | None = None) -> Tensor:
-    """get_weight_norm: the norm of each row of W + scaling * update. Returns W, which the caller still holds."""
-    tape = update.tape
+def whole_weight(tape: Tape, weights: Weights) -> Tensor:
+    """dequantize_module_weight."""
     weight = dequantize(tape, weights.quantized) if weights.quantized else weights.weight
     assert weight
-    weight = ops.cast(weight, dtype or weight.dtype)
-    ops.add("DoRA's merged weight", weight, ops.scale(update.label, update.alias()))
     return weight
+
+
+def dora_weight_norm(weight: Tensor, update: Tensor) -> None:
+    """get_weight_norm: the norm of each row of weight + scaling * update."""
+    ops.add("DoRA's merged weight", weight, ops.scale(update.label, update.alias()))
 
 
 def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
@@ -112,10 +115,14 @@ def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
     dropped = ops.dropout(x, tape.run.lora_dropout)
     update = _low_rank(weights, tape.new("DoRA's identity matrix", (width, width), weights.lora_a.dtype))
     update = ops.cast(update, x.dtype)
-    weight = dora_weight_norm(weights, update, x.dtype)
+    weight = ops.cast(whole_weight(tape, weights), x.dtype)
+    dora_weight_norm(weight, update)
     ratio = ops.multiply("DoRA scale", weights.magnitude, tape.new("DoRA weight norm", weight.shape[:1], x.dtype))
     low_rank = _low_rank(weights, dropped)
     if dropped is not x:
+        spec = tape.job.model.spec
+        if spec and spec.conv1d and weight is weights.weight and weights.module.group != "head":
+            weight = require_gradient(weight.alias())  # peft's transpose wraps a Parameter in a new, trainable one
         base = ops.linear("DoRA base output", dropped, weight)
     else:
         base = ops.add("DoRA base output", result, weights.bias) if weights.bias else result
@@ -139,16 +146,18 @@ def embed(weights: Weights, ids: Tensor, *, scaled: bool = False, label: str = "
             "DoRA's B × A", ops.transposed(weights.lora_a), ops.view(weights.lora_b, weights.lora_b.shape)
         )
         with tape.grad_mode(False):
-            dora_weight_norm(weights, merged)
+            dora_weight_norm(table, merged)
+        norm = tape.new("DoRA weight norm", table.shape[1:], ops.promote(table.dtype, merged.dtype))
+        ratio = ops.multiply("DoRA scale", weights.magnitude, norm)
     up = ops.view(weights.lora_b, weights.lora_b.shape)  # transposed, so autocast does not cache it
     update = ops.linear("adapter output", ops.embedding("lora_A output", ids, weights.lora_a, transposed=True), up)
     if weights.magnitude:
-        update = ops.weigh("DoRA output", weights.magnitude, update)
+        update = ops.weigh("DoRA output", ratio, update)
     update = ops.scale("adapter output", update)
     if scaled:
         update = ops.scale("adapter output", update)
     if weights.magnitude:
-        result = ops.add(label, ops.weigh(label, weights.magnitude, result), update)
+        result = ops.add(label, ops.weigh(label, ratio, result), update)
     else:
         result = ops.add(label, result, update)
     return ops.cast(result, dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from vramfit.peak_model import ops
+from vramfit.peak_model.layers import decode
 from vramfit.peak_model.mlp import activate
 from vramfit.peak_model.network import Network
 from vramfit.peak_model.norms import normalize
@@ -23,11 +24,23 @@ def token_logits(network: Network, hidden: Tensor) -> Tensor:
     return ops.add("logits", logits, network.logit_offset) if network.logit_offset else logits
 
 
-def class_logits(network: Network, hidden: Tensor) -> Tensor:
-    """One token of each sequence, through a projection, an activation and a dropout."""
-    first = ops.narrow(hidden, (hidden.shape[0], hidden.shape[2]))
-    pooled = ops.saving_output("pooled output", project(network.after["pooler"], first))
-    return project(network.after["classifier"], ops.dropout(pooled, network.spec.residual_dropout), "logits")
+def class_logits(network: Network, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """With the last hidden states, which the task's forward holds. BertModel pools before it returns."""
+    spec, pooler = network.spec, network.after["pooler"]
+    in_classifier = pooler.module.path.startswith(
+        "classifier"
+    )  # RobertaClassificationHead, which begins with a dropout
+    pooled: list[Tensor] = []
+
+    def pool(hidden: Tensor) -> None:
+        first = ops.narrow(hidden, (hidden.shape[0], hidden.shape[2]))
+        first = ops.dropout(first, spec.residual_dropout * in_classifier)
+        pooled.append(ops.saving_output("pooled output", project(pooler, first)))
+
+    hidden = decode(network, ids, None, pool=pool if spec.pooler and not in_classifier else None)
+    if not pooled:
+        pool(hidden)
+    return project(network.after["classifier"], ops.dropout(pooled.pop(), spec.residual_dropout), "logits"), hidden
 
 
 def cross_entropy(logits: Tensor) -> Tensor:

@@ -30,4 +30,6 @@ def fit_to_architecture(run: dict[str, Any], spec: ModelSpec) -> None:
     if spec.vocab_cutoffs:
         if run["task"] == "dpo" or run["loss"] not in (None, "full"):
             raise VramfitError(f"{spec.name} has an adaptive softmax, so only --task sft with --loss full is modelled.")
+        if run["eval_samples"]:
+            raise VramfitError(f"{spec.name} returns no logits for compute_metrics to gather. Drop --eval-samples.")
         run["loss"] = "full"

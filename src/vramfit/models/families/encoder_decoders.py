@@ -124,7 +124,7 @@ FAMILIES = {
         },
         # Given labels, it turns its cache off.
         fixed=BERT_LIKE
-        | {"positions": "learned_rows", "position_offset": 2}
+        | {"block": "post_norm_bart", "positions": "learned_rows", "position_offset": 2}
         | {"embedding_scale": True, "logit_offset": True, "use_cache": False},
         names={
             "embed": "model.shared",

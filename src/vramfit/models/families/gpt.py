@@ -87,7 +87,7 @@ FAMILIES = {
         _GPT2,
         fixed=_GPT2_FEATURES
         | _FUSED
-        | {"eager_attention": "narrowed", "positional_mask": True, "causal_buffer": "older_layers"},
+        | {"conv1d": True, "eager_attention": "narrowed", "positional_mask": True, "causal_buffer": "older_layers"},
         names=_GPT2_NAMES,
         heads_divide_width=True,
         unmodelled=("add_cross_attention", "reorder_and_upcast_attn"),
