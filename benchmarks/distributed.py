@@ -5,7 +5,6 @@ python -m benchmarks.distributed
 
 import gc
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from itertools import product
 from types import SimpleNamespace
 
@@ -104,7 +103,7 @@ def _sharded(model, run):
     return model, no_sync
 
 
-def _step(model, no_sync, optimizer, run, phase):
+def step(model, no_sync, optimizer, run, phase):
     for left in reversed(range(run.grad_accum)):
         with no_sync() if left and not run.sync_each_batch else nullcontext():
             with phase("forward"):
@@ -141,9 +140,8 @@ def measured(job):
         # CUDA's default, where the CPU's is a loop.
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
         gc.collect()
-        step = partial(_step, model, no_sync, optimizer, run)
-        step(nullcontext)
-        step(record_function)
+        for phase in (nullcontext, record_function):
+            step(model, no_sync, optimizer, run, phase)
     return peaks_in(recording)
 
 

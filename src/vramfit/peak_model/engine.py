@@ -69,8 +69,14 @@ def _load_reference(network: Network) -> Replica:
     tape = network.tape
     plain = tape.run.strategy in ("single", "ddp")
     reference = Replica(network) if plain else _replica_of(network)
-    with tape.changed(prefix="reference "):
-        reference.load(partial(load_weights, network, trainable=plain))
+
+    def from_pretrained() -> None:
+        load_weights(network, trainable=plain)
+        if tape.run.method == "qlora":
+            prepare_quantized(network)
+
+    with tape.changed(prefix="reference ", run=replace(tape.run, kbit_prep="none")):
+        reference.load(from_pretrained)
     return reference
 
 

@@ -19,6 +19,8 @@ def evaluate(policy: Replica, reference: Replica | None) -> None:
     tape, run = policy.tape, policy.tape.run
     assert run.eval_batch_size
     run = replace(run, use_cache=tape.job.evaluation_uses_cache, loss=_loss(tape))
+    if run.loss == "chunked":  # it has no logits to hand to compute_metrics
+        run = replace(run, eval_samples=None)
     tape.enter(WINDOW)
     with tape.changed(run=run, training=False, forward_window=WINDOW), tape.grad_mode(False):
         if run.eval_samples:
