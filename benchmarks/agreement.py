@@ -106,7 +106,7 @@ def main():
         agreeing += not misses(found)
         if misses(found):
             print(f"{name}:", *(f"{level} {error:+.2%}" for level, error in misses(found).items()))
-    print(f"{agreeing} of {len(worst)} agree. Worst level: {max(worst):.2%}")
+    print(f"{agreeing} of {len(worst)} agree. Worst level: {max(worst, default=0):.2%}")
 
 
 if __name__ == "__main__":

@@ -66,6 +66,7 @@ FAMILIES = {
     "gpt2": _gpt,
     "gpt_bigcode": lambda pick, layers: _gpt(pick, layers) | {"multi_query": pick([True, True, False])},
     "gpt_neo": lambda pick, layers: {
+        "num_layers": layers,
         "attention_types": [[[("global", "local")[layer % 2] for layer in range(layers)], 1]],
         **dict.fromkeys(("resid_dropout", "embed_dropout"), pick([0.0, 0.1])),
     },

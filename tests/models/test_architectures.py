@@ -49,6 +49,7 @@ def test_experts_are_quantized_only_where_they_are_linear_layers():
         (QWEN, {}, "Routing is taken to be even: 8 of 128"),
         (OSS, {"method": "lora"}, "dequantized to bf16"),
         ("Transformer-XL Base", {}, "approximate"),
+        ("T5 Small", {"versions": "transformers=4.57"}, "earlier releases differ"),
         ("XLNet Base", {"method": "lora"}, "neither adapted nor quantized"),
         ("BERT Base", {"lora_attn": False}, "attention.output.dense too"),
     ],

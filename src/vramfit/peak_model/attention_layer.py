@@ -58,7 +58,7 @@ def attend_to(
         heads = [q, k, v]
         del q, k, v
         return Attended(relative.disentangled_attention(spec, layer, positions, heads), None, ())
-    if spec.qk_norm == "head" and not memory:
+    if spec.qk_norm == "head" and not memory and not _norms_in_line(spec):
         q = normalize(spec, layer["q_norm"], q)
         k = normalize(spec, layer["k_norm"], k)
     kept: tuple[Tensor, ...] = ()
@@ -76,6 +76,11 @@ def attend_to(
     return Attended(output, weights, (fused, q, k, v, *kept), bias)
 
 
+def _norms_in_line(spec: ModelSpec) -> bool:
+    """Qwen3 normalizes each projection as it makes it. Gemma 3 makes all three first."""
+    return spec.qk_norm == "head" and spec.norm != "rms_gemma" and not spec.fused_qkv
+
+
 def _separate_heads(
     spec: ModelSpec, layer: Group, x: Tensor, memory: Tensor | None
 ) -> tuple[None, Tensor, Tensor, Tensor]:
@@ -83,7 +88,10 @@ def _separate_heads(
         flat = project(layer[f"cross_{role}" if memory else role], source)
         if spec.qk_norm == "whole" and role != "v" and not memory:
             flat = normalize(spec, layer[f"{role}_norm"], flat)
-        return split_heads(flat, count, spec.head_size)
+        split = split_heads(flat, count, spec.head_size)
+        if _norms_in_line(spec) and role != "v" and not memory:
+            return normalize(spec, layer[f"{role}_norm"], split)
+        return split
 
     q = heads("q", x, spec.num_query_heads)
     return None, q, heads("k", memory or x, spec.num_kv_heads), heads("v", memory or x, spec.num_kv_heads)

@@ -35,4 +35,5 @@ def load_buffers(network: Network, window: str) -> None:
         for layer in network.layers:
             tape.enter(window, layer.layers)
             keep(_CAUSAL, square, "bool")
+            keep("masked_bias", (1,), "fp32", spec.causal_buffer == "older_layers")
         tape.enter(window)

@@ -4,7 +4,7 @@ transformers 5 sorts the tokens by expert and multiplies them all at once, so th
 transformers 4 loops over the experts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from vramfit.memory.timeline import Dim, Point, Shape
@@ -46,15 +46,18 @@ def _route(spec: ModelSpec, logits: Tensor) -> tuple[Tensor, Tensor]:
     return weights if stays_wide else ops.cast(weights, logits.dtype), chosen
 
 
-def _gate(spec: ModelSpec, gate_up: Tensor) -> Tensor:
+def _gate(spec: ModelSpec, gate_up: Tensor, bound: dict[str, Tensor]) -> Tensor:
+    """`bound` holds the variables of the function that this is written in."""
     if spec.activation != "clamped_swiglu":
         gate, up = ops.split(gate_up, [spec.mlp_dim] * 2)
         return ops.multiply(PRODUCT, activate(spec, gate), up)
     label = "MLP activation"
-    gate, up = (ops.narrow(gate_up, (*gate_up.shape[:-1], spec.mlp_dim)) for _ in range(2))
-    gate, up = ops.clamp("clamped gate", gate), ops.clamp("clamped up projection", up)
-    gated = ops.multiply(label, gate, ops.saving_output(label, ops.scale(label, gate)))
-    return ops.multiply(PRODUCT, ops.add_constant(label, up), gated)
+    for name in ("gate", "up"):
+        bound[name] = ops.narrow(gate_up, (*gate_up.shape[:-1], spec.mlp_dim))
+    for name in ("gate", "up"):
+        bound[name] = ops.clamp(f"clamped {name}", bound[name])
+    bound["glu"] = ops.multiply(label, bound["gate"], ops.saving_output(label, ops.scale(label, bound["gate"])))
+    return ops.multiply(PRODUCT, ops.add_constant(label, bound["up"]), bound["glu"])
 
 
 def _grouped(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tensor:
@@ -72,7 +75,7 @@ def _grouped(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tenso
     weight = gate_up()
     bias = bias_of("experts_gate_up_bias")
     hidden = _grouped_linear("gate_up_proj output", chosen, weight, bias)
-    hidden = _gate(spec, hidden)
+    hidden = _gate(spec, hidden, {})
     weight = down()
     bias = bias_of("experts_down_bias")
     hidden = _grouped_linear(_OUTPUT, hidden, weight, bias)
@@ -158,36 +161,51 @@ def _one_by_one(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Te
     """MixtralSparseMoeBlock and GptOssExperts in transformers 4."""
     tape, count = x.tape, spec.num_experts
     assert count
-    share = (blocks_of(weights.shape, count),)
+    run_expert = (_separate_experts if spec.has_separate_experts else _stacked_experts)(spec, layer, x)
+    share, column = (blocks_of(weights.shape, count),), (*weights.shape, 1)
     total = tape.new("MLP output", x.shape, x.dtype)
     _mask = tape.hold("choices of experts, one-hot", (*weights.shape, count), "int64", "activations")
     for expert in range(count):
-        if expert == (count - 1 if spec.has_separate_experts else 0):
-            begin_last_projection(layer, x)
         index = tape.new("an expert's tokens", (*share, 2), "int64").alias(share)
         rows = selection.rows_of(_INPUT, x, index)
-        output = _one_expert(spec, layer, rows, expert)
         output = ops.multiply(
-            _OUTPUT, output, selection.rows_of(_WEIGHTS, ops.view(weights, (*weights.shape, 1)), index)
+            _OUTPUT, run_expert(expert, rows), selection.rows_of(_WEIGHTS, ops.view(weights, column), index)
         )
         total = selection.add_rows(total, ops.cast(output, x.dtype), index)
     return total
 
 
-def _one_expert(spec: ModelSpec, layer: Group, x: Tensor, expert: int) -> Tensor:
-    if spec.has_separate_experts:
-        return project(layer[f"{expert}.down"], mlp_inner(spec, layer, x, f"{expert}."))
+def _separate_experts(spec: ModelSpec, layer: Group, x: Tensor) -> Callable[[int, Tensor], Tensor]:
+    def run(expert: int, rows: Tensor) -> Tensor:
+        inner = mlp_inner(spec, layer, rows, f"{expert}.")
+        if expert + 1 == spec.num_experts:
+            begin_last_projection(layer, x)
+        return project(layer[f"{expert}.down"], inner)
+
+    return run
+
+
+def _stacked_experts(spec: ModelSpec, layer: Group, x: Tensor) -> Callable[[int, Tensor], Tensor]:
+    """The loop's body is written in line, so each variable lasts until the next expert's replaces it."""
+    stacked = {role: parametrized(layer[role]) for role in ("experts_down", "experts_gate_up")}
+    begin_last_projection(layer, x)
+    bound: dict[str, Tensor] = {}
+
+    def one_of(weight: Tensor) -> Tensor:
+        return ops.narrow(weight, weight.shape[1:])
 
     def product(role: str, rows: Tensor) -> Tensor:
-        weight, label = parameter_of(layer[role]), f"{layer[role].module.name} output"
-        output = ops.linear(label, rows, ops.narrow(weight, weight.shape[1:]))
-        if not spec.mlp_bias:
-            return output
-        bias = parameter_of(layer[f"{role}_bias"])
-        return ops.add(label, output, ops.narrow(bias, bias.shape[1:]))
+        label = f"{layer[role].module.name} output"
+        output = ops.linear(label, rows, one_of(stacked[role]()))
+        return ops.add(label, output, one_of(parameter_of(layer[f"{role}_bias"]))) if spec.mlp_bias else output
 
-    gate_up = product("experts_gate_up", x)
-    return product("experts_down", _gate(spec, gate_up))
+    def run(expert: int, rows: Tensor) -> Tensor:
+        bound["gate_up"] = product("experts_gate_up", rows)
+        bound["gated"] = _gate(spec, bound["gate_up"], bound)
+        bound["output"] = product("experts_down", bound["gated"])
+        return bound["output"]
+
+    return run
 
 
 def balancing_loss(network: Network, router_logits: Sequence[Tensor], loss: Tensor) -> Tensor:

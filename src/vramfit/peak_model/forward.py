@@ -43,7 +43,7 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
     # With its fused head, TRL adds the load-balancing loss whenever the config gives that a weight.
     balances = spec.router_loss and run.loss == "fused"
     kept: list[Tensor] | None = [] if balances else None
-    if spec.older_cache_is_a_view and not tape.behaviours.masks_are_boolean:  # both changed in one release
+    if spec.older_cache_is_a_view and tape.behaviours.bigcode_always_keeps_projections:
         wanted = (
             leaves_cache_on(tape.job.model, run.trainer, run.task, tape.behaviours)
             if run.checkpointing

@@ -1,7 +1,7 @@
 """Linear layers and embeddings with peft's adapters, after peft/tuners/lora."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from vramfit.peak_model import ops
 from vramfit.peak_model.autograd import require_gradient
@@ -56,6 +56,8 @@ def parametrized(weights: Weights) -> Callable[[], Tensor]:
     weight = (weights if tape.adapters_enabled else weights.frozen or weights).weight or weights.weight
     if not (tape.adapters_enabled and weights.lora_a and weights.lora_b and weights.module.kind == "tensor"):
         return lambda: weight
+    if getattr(tape.behaviours, "expert_adapters_make_a_delta", False) or len(weight.shape) == 2:
+        return _with_delta(label, weight, weights.lora_a, weights.lora_b)
     # B's experts vary fastest in memory, so cuBLAS needs a copy of it, and so does its gradient. gpt-oss keeps
     # its weights as inputs × outputs, so there both factors are transposed, and A comes first.
     transposed = not weights.module.former_names
@@ -84,6 +86,19 @@ def parametrized(weights: Weights) -> Callable[[], Tensor]:
 
     merged()  # register_parametrization tries it once
     return cache(merged)
+
+
+def _with_delta(label: str, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> Callable[[], Tensor]:
+    """get_delta_weight makes all of B × A, in the adapter's dtype. Every read of the weight adds it again."""
+    tape, name = weight.tape, f"{lora_a.label} × lora_B"
+    factors = [ops.autocast(ops.view(each, each.shape)) for each in (lora_a, lora_b)]
+    delta = tape.apply(name, weight.shape, factors[0].dtype, factors, _matrix_gradients, factors)
+    del factors
+    delta = ops.scale(name, delta)
+    delta = ops.cast(delta, weight.dtype)
+    merged = partial(ops.add, label, weight, delta)
+    merged()  # register_parametrization tries it once
+    return merged
 
 
 def _matrix_gradients(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:

@@ -4,6 +4,11 @@ from typing import Any
 
 from vramfit.errors import VramfitError
 from vramfit.models.spec import ModelSpec
+from vramfit.run.behaviours import Behaviours, behaviours_of
+
+
+def ignores_checkpointing(spec: ModelSpec, behaviours: Behaviours) -> bool:
+    return spec.model_type == "gpt_bigcode" and getattr(behaviours, "bigcode_ignores_checkpointing", False)
 
 
 def fit_to_architecture(run: dict[str, Any], spec: ModelSpec) -> None:
@@ -13,6 +18,8 @@ def fit_to_architecture(run: dict[str, Any], spec: ModelSpec) -> None:
             raise VramfitError(
                 f"transformers has no gradient checkpointing for {spec.name}. Use --checkpointing false."
             )
+        run["checkpointing"] = False
+    if ignores_checkpointing(spec, behaviours_of(run["versions"])):
         run["checkpointing"] = False
     attention = run["attention"] or ""
     # Gemma 2 has SDPA in some releases, and elsewhere it can be forced.

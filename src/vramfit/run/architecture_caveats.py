@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from vramfit.models.families import FAMILIES
 from vramfit.models.spec import ModelSpec
+from vramfit.run.architecture import ignores_checkpointing
 from vramfit.run.job import Job
 from vramfit.run.targets import modules_built
+from vramfit.run.versions import NEWEST
 from vramfit.units import ITEM_BYTES, format_bytes
 
 
@@ -14,11 +16,19 @@ def architecture_caveats(job: Job) -> list[str]:
     if spec is None:
         return []
     found = list(_of_experts(job, spec)) if spec.num_experts else []
-    if (family := FAMILIES.get(spec.model_type)) and family.dropped:
+    family = FAMILIES.get(spec.model_type, FAMILIES["llama"])
+    if family.dropped:
         found.append(
             f"This is approximate: transformers has dropped {spec.model_type}, so nothing checks it. "
             f"It assumes Zipf's law for word frequencies, and {spec.memory_length:,} tokens of memory."
         )
+    elif family.rewritten and run.engine == "model" and run.versions.transformers != NEWEST.transformers:
+        found.append(
+            f"This follows {spec.model_type} as transformers {NEWEST.transformers} writes it, and earlier releases "
+            "differ. With yours installed, use --engine trace --versions installed."
+        )
+    if ignores_checkpointing(spec, job.behaviours):
+        found.append(f"transformers {run.versions.transformers} accepts checkpointing for {spec.name} and does none.")
     if spec.has_bare_projections and run.method != "full":
         found.append(f"{spec.name}'s attention has no linear layers, so it is neither adapted nor quantized.")
     if spec.block == "post_norm_bert" and "output.dense" in (run.lora_targets or ()) and not run.lora_attn:
