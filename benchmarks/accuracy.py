@@ -47,6 +47,16 @@ def _verdicts():
     return _table(("The real run", "`fits`", "`tight`", "`oom`"), rows)
 
 
+def _reserved(finished):
+    errors = [
+        each.estimate.reserved_bytes / int(each.row["measured_reserved_bytes"]) - 1
+        for each in finished
+        if each.row["measured_reserved_bytes"] and each.row["gpu"]
+    ]
+    mean = sum(map(abs, errors)) / len(errors)
+    return f"{mean:.1%} on average over {len(errors)} runs, and by {min(errors):+.0%} to {max(errors):+.0%} at worst"
+
+
 def _misses(finished):
     rows = [
         (each.row["id"], each.row["model"], f"{each.error:+.2%}", CAUSES.get(each.row["id"], "Unexplained."))
@@ -73,6 +83,9 @@ def generated_part():
 For the runs whose card is on record, with the default 5% of headroom.
 
 {_verdicts()}
+
+A verdict near the limit also depends on what the allocator reserves, which is far less repeatable than what it
+allocates. `reserved_bytes` is off by {_reserved(finished)}.
 
 ### Every miss over {MISS:.0%}
 
@@ -105,7 +118,7 @@ def plot():
         y = middle - error * percent
         parts += [
             line(right, y, right + side, y, "#e3e3e3" if error else "#888"),
-            text(right - 6, y + 4, f"{error:+}%", "end"),
+            text(right - 6, y + 4, f"{error:+}%" if error else 0, "end"),
         ]
     parts += [line(left, bottom, left + side, top, "#888")]
     parts += [text(x + side / 2, bottom + 34, "Measured (GiB)") for x in (left, right)]
