@@ -116,7 +116,10 @@ def test_the_mildest_batch_comes_first_in_the_trainers_keys(vramfit, saved):
     marks = [fix["alters_result"] for fix in answer["fixes"]]
     assert marks == sorted(marks) and marks[-1] and others[0]["options"] == {"loss": "liger"}
     length = next(fix["settings"]["sequence_len"] for fix in others if "sequence_len" in fix["options"])
-    assert [vramfit(f"check {path} --gpu 4080 --format csv -s {each}").code for each in (length, length + 1)] == [0, 1]
+    assert [vramfit(f"check {path} --gpu 4080 --format csv -s {each}").code for each in (length, length + 128)] == [
+        0,
+        1,
+    ]
     assert vramfit(f"check {path} --format csv --gpu", answer["smallest_gpu"]).code == 0
     assert any(each.startswith("A lower rank") for each in answer["will_not_help"])
 

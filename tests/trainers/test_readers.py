@@ -8,6 +8,7 @@ import pytest
 from tests.trainers.conftest import MODEL
 from vramfit import trainers
 from vramfit.errors import VramfitError
+from vramfit.trainers.adapters import DEFAULT_TARGETS
 from vramfit.trainers.reading import known_keys
 
 ALL = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -109,6 +110,19 @@ def test_trl_defaults_and_keys_are_those_of_its_parser(read):
     )
     ours = known_keys("training_arguments") | known_keys("trl") | known_keys("trl_sft")
     assert {action.dest for action in parser._actions} - ours == {"help"}
+
+
+def test_default_targets_are_pefts():
+    constants = pytest.importorskip("peft.utils.constants")
+    theirs = constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    assert {family: list(names) for family, names in DEFAULT_TARGETS.items()}.items() <= theirs.items()
+
+
+@pytest.mark.parametrize(("layers", "partly"), [("[0-9]+", False), ("[0-3]", True)])
+def test_a_pattern_meets_the_familys_own_paths(read, layers, partly):
+    file = read(None, f"base_model: gpt2-small; {LORA}; lora_target_modules: 'transformer.h.{layers}.mlp.c_proj'")
+    assert file.job.run.lora_targets == ("mlp.c_proj",)
+    assert any("only some layers" in each for each in file.warnings) == partly
 
 
 def test_an_older_trl_reads_the_older_keys(read):

@@ -61,8 +61,12 @@ def adapters(run: Run) -> str:
 
 def configuration(run: Run) -> str:
     shape = f"batch {run.batch_size:,} × {run.sequence_len:,} tokens"
+    shape += f", targets of {run.target_len:,}" if run.target_len else ""
+    head = {"mlm": "masked-LM head", "classification": f"classification head, {run.num_labels} labels"}.get(run.head)
     sharding = f"{run.strategy} on {run.gpus:,} GPUs" if run.strategy != "single" else ""
-    return ", ".join(filter(None, (method(run), "DPO" if run.task == "dpo" else "", adapters(run), shape, sharding)))
+    return ", ".join(
+        filter(None, (method(run), "DPO" if run.task == "dpo" else "", head, adapters(run), shape, sharding))
+    )
 
 
 def subject(estimate: Estimate | Plan, job: Job) -> str:

@@ -20,6 +20,10 @@ DEFAULT_TARGETS = {
     ),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), ("c_attn",)),
     **dict.fromkeys(("bloom", "gpt_neox", "falcon"), ("query_key_value",)),
+    **dict.fromkeys(("gpt_neo", "bart"), ("q_proj", "v_proj")),
+    **dict.fromkeys(("bert", "roberta", "electra"), ("query", "value")),
+    "t5": ("q", "v"),
+    "deberta": ("in_proj",),
     "phi": ("q_proj", "v_proj", "fc1", "fc2"),
 }
 
@@ -33,13 +37,9 @@ def _matched(pattern: str, spec: ModelSpec) -> tuple[tuple[str, ...], bool]:
     """The modules that a pattern matches in any layer, and whether it leaves some layer out."""
     matches, modules = re.compile(pattern).fullmatch, modules_of(spec)
     names = [each.path for each in (*modules.before, *modules.after) if each.kind != "norm" and matches(each.path)]
-    partly = False
-    for module in modules.layer:
-        hits = [bool(matches(f"model.layers.{layer}.{module.path}")) for layer in range(spec.num_layers)]
-        if module.kind == "linear" and any(hits):
-            names.append(module.path)
-            partly |= not all(hits)
-    return tuple(names), partly
+    adaptable = [(name, module.path) for name, module in modules.in_layers() if module.takes_adapter]
+    hit = dict.fromkeys(path for name, path in adaptable if matches(name))
+    return (*names, *hit), any(path in hit and not matches(name) for name, path in adaptable)
 
 
 def _from_pattern(reading: Reading, keys: Keys, key: str, pattern: str) -> list[str]:
@@ -60,7 +60,7 @@ def _present(reading: Reading, key: str, names: Iterable[str], modules: list[Mod
     """peft passes over a name that matches nothing. A name with a layer's number counts for every layer."""
     found, numbered = [], False
     for name in names:
-        within = re.sub(r"^(.*\.)?layers\.\d+\.", "", name)
+        within = re.sub(r"^(.*\.)?(layers?|h|block)\.\d+\.", "", name)
         if name == ALL_LINEAR or any(module.matches(within) for module in modules):
             found.append(within)
             numbered |= within != name

@@ -10,6 +10,7 @@ from vramfit.run.job import Job
 from vramfit.search.fixes.advice import Change
 
 SHORTEST_LENGTH = 16
+_LENGTH_STRIDE = 128  # the last token would take seven more replays to find
 _LOWEST_RANK = 4
 _NODE_GPUS = 8
 _LOADING, _UPDATE, _EVALUATION = WINDOWS[0], "optimizer_step", "evaluation"
@@ -141,7 +142,8 @@ def altering_levers(job: Job) -> Iterator[Lever]:
             words = f"freezing {' and '.join(run.modules_to_save)}"
             yield _switch("modules_to_save", words, {"modules_to_save": ()}, _state, True)
     if run.sequence_len > SHORTEST_LENGTH:
-        lengths: Sequence[int] = range(SHORTEST_LENGTH, run.sequence_len)
+        stride = _LENGTH_STRIDE if run.sequence_len > 4 * _LENGTH_STRIDE else SHORTEST_LENGTH
+        lengths: Sequence[int] = range(stride, run.sequence_len, stride)
         if run.engine == "trace":  # each one tried takes seconds
             lengths = _doublings(SHORTEST_LENGTH, run.sequence_len)
         yield _dial("sequence_len", "truncation at {sequence_len:,} tokens", lengths, _passing, True)
