@@ -15,13 +15,17 @@ def norm(spec: ModelSpec, role: str, width: int | None = None) -> Module:
     return Module(role, "", "norm", "other", (width or spec.model_dim,), bias=spec.norm.startswith("layer"))
 
 
+def _by_head(spec: ModelSpec, role: str) -> Module:
+    return tensor(role, spec.model_dim, spec.num_query_heads, spec.head_size)
+
+
 def _attention(spec: ModelSpec, prefix: str = "") -> list[Module]:
     q_dim, kv_dim = spec.num_query_heads * spec.head_size, spec.num_kv_heads * spec.head_size
     widths = {"qkv": q_dim + 2 * kv_dim} if spec.fused_qkv else {"q": q_dim, "k": kv_dim, "v": kv_dim}
     shapes = [(role, width, spec.model_dim, spec.qkv_bias) for role, width in widths.items()]
     shapes.append(("o", spec.model_dim, q_dim, spec.attention_output_bias))
     if spec.has_bare_projections:
-        return [tensor(role, outputs, inputs) for role, outputs, inputs, _ in shapes]
+        return [_by_head(spec, role) for role in "qkvo"]
     modules = [linear(prefix + role, "attention", *rest) for role, *rest in shapes]  # type: ignore[arg-type]
     if spec.qk_norm != "none" and not prefix:
         q_width, k_width = (spec.head_size,) * 2 if spec.qk_norm == "head" else (q_dim, kv_dim)
@@ -47,7 +51,7 @@ def _positions(spec: ModelSpec, first: bool) -> list[Module]:
     if not spec.has_bare_projections:
         return [*biases, linear("position_k", "attention", width, spec.model_dim)]
     segments = [tensor("segment_bias", heads, spec.head_size), tensor("segment_embed", 2, heads, spec.head_size)]
-    return [*biases, tensor("position_k", width, spec.model_dim), *segments]
+    return [*biases, _by_head(spec, "position_k"), *segments]
 
 
 def _mlp(spec: ModelSpec, prefix: str = "") -> list[Module]:

@@ -82,7 +82,7 @@ def _as_bias(mask: Tensor, dtype: str, *, aligned: bool) -> Tensor:
     tape, label = mask.tape, "attention mask, additive"
     padded = (*mask.shape[:-1], rounded_up(mask.shape[-1], 8))
     if mask.dtype != "bool":
-        bias = ops.cast(mask, dtype)
+        bias = ops.cast(ops.autocast(mask), dtype)
         if not (aligned and tape.when(_unaligned(mask.shape[-1]))):
             return bias
         return ops.narrow(tape.apply(label, padded, dtype, [bias], selection.zeros_for), mask.shape)

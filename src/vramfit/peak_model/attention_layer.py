@@ -66,7 +66,7 @@ def attend_to(
         q, k, kept = rotate(spec, q, k, positions.rotary)
     if positions.cache is not None:  # DynamicCache concatenates each onto an empty tensor
         k = ops.clone(k, "cached key")
-        widens = v.dtype != k.dtype and getattr(x.tape.behaviours, "cache_gives_values_key_dtype", False)
+        widens = v.dtype != k.dtype and x.tape.behaviours.cache_gives_values_key_dtype
         v = ops.cast(v, k.dtype) if widens else ops.clone(v, "cached value")
         positions.cache += k.storage, v.storage
     if spec.position_buckets and bias is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from vramfit.peak_model import ops
 from vramfit.peak_model.adaptive import adaptive_loss
 from vramfit.peak_model.experts import balancing_loss
 from vramfit.peak_model.layers import decode, encode_and_decode
@@ -34,7 +35,8 @@ def forward(network: Network, ids: Tensor) -> Output:
         *others, hidden = encode_and_decode(network, ids, targets, cache)
     else:
         hidden = decode(network, ids, None)
-    logits = token_logits(network, hidden)
+    scaled = ops.scale("scaled hidden states", hidden) if spec.output_scale else hidden
+    logits = token_logits(network, scaled)
     return Output(cross_entropy(logits), logits, cache, others)
 
 

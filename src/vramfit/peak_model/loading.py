@@ -73,7 +73,8 @@ def _in_checkpoint_order(network: Network) -> list[Group]:
 
 def load_weights(network: Network, *, trainable: bool) -> None:
     tape, run, spec = network.tape, network.tape.run, network.spec
-    if run.double_quant and not spec.prequantized:  # bitsandbytes keeps the original that each weight copies
+    # bitsandbytes keeps the original that each weight copies, once for the process.
+    if run.double_quant and not spec.prequantized and not tape.prefix:
         network.buffers.append(tape.hold("8-bit code", (256,), "fp32", "weights"))
     list_path = None
     for group in _in_checkpoint_order(network):
@@ -125,12 +126,17 @@ def prepare_quantized(network: Network) -> None:
 
 def add_adapters(network: Network) -> None:
     tape, run = network.tape, network.tape.run
+
+    def is_saved(module: Module) -> bool:
+        return any(map(module.matches, run.modules_to_save or ())) or "classifier" in module.path
+
     for weights in network.each(_WINDOW):
         module = weights.module
-        if any(map(module.matches, run.modules_to_save or ())) or "classifier" in module.path:
-            _train_a_copy(tape, weights)
-        elif module.takes_adapter and any(map(module.matches, run.lora_targets or ())):
+        if module.takes_adapter and any(map(module.matches, run.lora_targets or ())) and not is_saved(module):
             _add_lora(tape, weights)
+    for weights in network.each(_WINDOW) if run.modules_to_save or run.head == "classification" else ():
+        if is_saved(weights.module):
+            _train_a_copy(tape, weights)
     # Adapters start in their base layer's dtype. peft then widens them all, and a trainer may narrow them again.
     for weights in network.each(_WINDOW) if tape.behaviours.adapters_are_upcast else ():
         for adapter in weights.adapters():

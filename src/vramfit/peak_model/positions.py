@@ -83,13 +83,13 @@ def _mask(embeddings: Tensor, keys: int | Dim, causal: bool, padded: bool, windo
     run, behaviours = tape.run, tape.behaviours
     # With neither a padding mask nor a cache, these releases cannot rule out packed sequences.
     maybe_packed = causal and behaviours.bare_calls_get_a_mask and run.trainer == "manual" and not run.use_cache
-    each_row = padded or maybe_packed
-    needed = each_row or (causal and run.attention == "eager") or (window and tape.when(_reaches(window)))
+    needed = padded or maybe_packed or (causal and run.attention == "eager") or (window and tape.when(_reaches(window)))
     if run.attention == "flash_attention_2" or not needed:
         return Mask(None, causal, padded)
     shape = (batch, 1, length, keys)
     if not behaviours.masks_are_boolean:
         return Mask(tape.new("attention mask", shape, embeddings.dtype), causal, padded)
+    each_row = padded or maybe_packed or _has_padding_mask(embeddings)  # even a padding mask of ones is and-ed in
     allowed = tape.new("attention mask", shape if each_row else (1, *shape[1:]), "bool").alias(shape)
     mask = tape.new("attention mask", shape, embeddings.dtype) if run.attention == "eager" else allowed
     return Mask(mask, causal, padded)

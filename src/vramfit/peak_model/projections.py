@@ -56,7 +56,7 @@ def parametrized(weights: Weights) -> Callable[[], Tensor]:
     weight = (weights if tape.adapters_enabled else weights.frozen or weights).weight or weights.weight
     if not (tape.adapters_enabled and weights.lora_a and weights.lora_b and weights.module.kind == "tensor"):
         return lambda: weight
-    if getattr(tape.behaviours, "expert_adapters_make_a_delta", False) or len(weight.shape) == 2:
+    if tape.behaviours.expert_adapters_make_a_delta or len(weight.shape) == 2:
         return _with_delta(label, weight, weights.lora_a, weights.lora_b)
     # B's experts vary fastest in memory, so cuBLAS needs a copy of it, and so does its gradient. gpt-oss keeps
     # its weights as inputs × outputs, so there both factors are transposed, and A comes first.

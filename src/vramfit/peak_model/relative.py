@@ -97,18 +97,27 @@ def shifted_attention(
         q = ops.narrow(q, (batch, length, q.shape[2]))
         q.dense = k.dense = v.dense = True
     else:
-        q, k, v = (project(layer[role], x) for role in "qkv")
+        q, k, v = (_project(spec, layer[role], x) for role in "qkv")
     q, k, v = heads(q), heads(k), heads(v)
     dtype = layer["position_k"].weight.dtype if layer["position_k"].weight else x.dtype
-    distances = heads(project(layer["position_k"], ops.cast(positions.offsets, dtype)))
+    distances = heads(_project(spec, layer["position_k"], ops.cast(positions.offsets, dtype)))
     output = _shifted_core(spec, layer, positions, (q, k, v, distances))
     return merge_heads(output), (q, k, v, distances, output)
+
+
+def _project(spec: ModelSpec, weights: Weights, x: Tensor) -> Tensor:
+    """XLNet's weights are model_dim × heads × size, and einsum reads them as they lie."""
+    if not spec.has_bare_projections:
+        return project(weights, x)
+    matrix = ops.view(ops.autocast(parameter_of(weights)), (spec.num_query_heads * spec.head_size, spec.model_dim))
+    return ops.linear(f"{weights.module.name} output", x, matrix)
 
 
 def project_heads(weights: Weights, x: Tensor) -> Tensor:
     """XLNet's einsum with `o` sums over size and heads in that order, so it copies the weight, and its gradient."""
     weight = ops.autocast(parameter_of(weights))
-    copy = x.tape.apply(f"{weight.label}, reordered", weight.shape, weight.dtype, [weight], selection.zeros_for)
+    shape = (weight.shape[0], x.shape[-1])
+    copy = x.tape.apply(f"{weight.label}, reordered", shape, weight.dtype, [weight], selection.zeros_for)
     return ops.linear(f"{weights.module.name} output", x, copy)
 
 
@@ -126,7 +135,7 @@ def _shifted_core(spec: ModelSpec, layer: Group, positions: Positions, heads: tu
     if mask and mask.dtype == "bool":
         scores = selection.where(SCORES, mask, scores)
     elif mask:
-        scores = ops.add(SCORES, scores, ops.scale("attention mask, additive", mask))
+        scores = ops.add(SCORES, scores, ops.scale("attention mask, additive", ops.autocast(mask)))
     probabilities = default_softmax(scores)
     probabilities = ops.dropout(probabilities, spec.attention_dropout)
     return matmul("attention output", probabilities, v)

@@ -14,12 +14,11 @@ from vramfit.peak_model.tape import Edge, Tensor
 def token_logits(network: Network, hidden: Tensor) -> Tensor:
     """BertLMPredictionHead, or the lm_head of T5 and BART."""
     spec, after = network.spec, network.after
+    states = hidden
     if spec.head_transform:
         states = project(after["head_dense"], hidden)
         states = activate(spec, states, "head activation")
         states = normalize(spec, after["head_norm"], states, "layer")
-    else:
-        states = ops.scale("scaled hidden states", hidden) if spec.output_scale else hidden
     logits = project(after["head"], states, "logits")
     return ops.add("logits", logits, network.logit_offset) if network.logit_offset else logits
 

@@ -8,7 +8,7 @@ from vramfit.run.behaviours import Behaviours, behaviours_of
 
 
 def ignores_checkpointing(spec: ModelSpec, behaviours: Behaviours) -> bool:
-    return spec.model_type == "gpt_bigcode" and getattr(behaviours, "bigcode_ignores_checkpointing", False)
+    return spec.model_type == "gpt_bigcode" and behaviours.bigcode_ignores_checkpointing
 
 
 def fit_to_architecture(run: dict[str, Any], spec: ModelSpec) -> None:

@@ -43,6 +43,8 @@ class Behaviours:
     multimodal_loss_gathers_logits: bool = _holds("transformers", before="5.17")
     gpt_losses_keep_logit_dtype: bool = _holds("transformers", before="4.48.3")
     bigcode_always_keeps_projections: bool = _holds("transformers", before="4.53")
+    bigcode_ignores_checkpointing: bool = _holds("transformers", since="4.54", before="5.0")
+    cache_gives_values_key_dtype: bool = _holds("transformers", since="4.56", before="5.24")
     gpt_layers_keep_causal_buffers: bool = _holds("transformers", before="5.0")
     experts_are_fused: bool = _holds("transformers", since="5.0")
     soft_capped_attention_takes_sdpa: bool = _holds("transformers", since="4.48", before="5.21")
@@ -61,6 +63,7 @@ class Behaviours:
 
     # peft
     adapters_are_upcast: bool = _holds("peft", since="0.12")
+    expert_adapters_make_a_delta: bool = _holds("peft", before="0.21")
     kbit_prep_empties_cache: bool = _holds("peft", since="0.20")
 
     # bitsandbytes

@@ -129,6 +129,8 @@ class Device(TorchDispatchMode):  # type: ignore[misc]
             return prod(layouts.shape) <= (MOST_REAL_INTEGERS if len(layouts.shape) < 4 else _MOST_REAL_FLOATS)
         if name in _UNINITIALIZED:
             return False
+        if name == "ones" and len(layouts.shape) == 2:  # a padding mask that the model makes, and then tests
+            return prod(layouts.shape) <= MOST_REAL_INTEGERS
         # Routers count tokens by way of floats.
         return prod(layouts.shape) <= max([_MOST_REAL_FLOATS, *(tensor.numel() for tensor in inputs)])
 
