@@ -137,11 +137,9 @@ class ModelSpec:
     supports_sdpa: bool = True  # in the newest release
     supports_flash_attention: bool = True
     supports_checkpointing: bool = True
-    causal_buffer: Literal["none", "model", "layers", "older_layers"] = "none"  # who keeps a max_length² mask
+    causal_buffer: Literal["none", "model", "layers"] = "none"  # who keeps a max_length² mask
     kept_from_fp16: Literal["none", "norms", "mlp_output"] = "none"  # _keep_in_fp32_modules
     positional_mask: bool = False  # layers take the mask by position, so a reentrant checkpoint frees it sooner
-    older_cache_is_a_view: bool = False  # earlier releases cache the whole fused projection, even under checkpointing
-    older_loss_is_narrow: bool = False  # earlier releases take its loss in the logits' own dtype
 
     use_cache: bool = True  # the config asks the forward pass to fill a key-value cache
     checkpoint_dtype: Literal["bf16", "fp16", "fp32", "mxfp4"] | None = None  # of the saved weights, if known

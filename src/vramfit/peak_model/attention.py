@@ -8,7 +8,7 @@ from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops, selection
 from vramfit.peak_model.dims import not_multiple, plus, rounded_up
 from vramfit.peak_model.eager import PROBABILITIES, SCORES, eager_attention
-from vramfit.peak_model.heads import matmul, merge_heads, repeat_heads
+from vramfit.peak_model.heads import contiguous_heads, matmul, merge_heads, repeat_heads
 from vramfit.peak_model.network import Weights
 from vramfit.peak_model.positions import Mask
 from vramfit.peak_model.tape import TOKEN_MAJOR, Condition, Storage, Tape, Tensor
@@ -37,8 +37,13 @@ def _sdpa(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Mask, bias: Te
         and tape.behaviours.sdpa_takes_grouped_heads
     )
     keys, values = (k, v) if passes_groups else (repeat_heads(k, heads), repeat_heads(v, heads))
+    query = q
+    if tape.behaviours.sdpa_copies_inputs:
+        query = contiguous_heads(q)
+        keys = contiguous_heads(keys)
+        values = contiguous_heads(values)
     addend = _masked_bias(bias, mask) if bias else mask.tensor
-    return merge_heads(_scaled_dot_product(q, keys, values, addend, mask.causal, spec.attention_dropout))
+    return merge_heads(_scaled_dot_product(query, keys, values, addend, mask.causal, spec.attention_dropout))
 
 
 def _masked_bias(bias: Tensor, mask: Mask) -> Tensor:
@@ -176,11 +181,13 @@ def _backward_scratch(tape: Tape, kernel: str, query: Shape, key: Shape, dtype: 
     return scratch
 
 
+def flash_input(x: Tensor) -> Tensor:
+    return ops.cast(x, x.tape.autocast or x.tape.run.dtype) if x.dtype == "fp32" else x
+
+
 def _flash_attention_2(q: Tensor, k: Tensor, v: Tensor, padded: bool) -> Tensor:
     """_flash_attention_forward. A padded batch is gathered into one row of tokens, at worst all but one."""
-    tape = q.tape
-    dtype = tape.autocast or tape.run.dtype
-    inputs = [ops.cast(x, dtype) if q.dtype == "fp32" else x for x in (q, k, v)]
+    inputs = [flash_input(x) if q.dtype == "fp32" else x for x in (q, k, v)]
     if not padded:
         return merge_heads(_fused("flash", inputs[0], inputs[1], inputs[2], None))
     query, key, value = (_gathered(x) for x in inputs)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops, relative
-from vramfit.peak_model.attention import attend
-from vramfit.peak_model.heads import split_heads
+from vramfit.peak_model.attention import attend, flash_input
+from vramfit.peak_model.heads import repeat_heads, split_heads
 from vramfit.peak_model.network import Group, Weights
 from vramfit.peak_model.norms import normalize
 from vramfit.peak_model.positions import Positions
 from vramfit.peak_model.projections import project
-from vramfit.peak_model.rotary import rotate
+from vramfit.peak_model.rotary import rotary_tables, rotate
 from vramfit.peak_model.tape import Tensor
 
 
@@ -38,7 +38,7 @@ def project_output(
     if spec.eager_attention == "banded":  # GPTNeoFlashAttention2 returns its output in place of the weights
         weights = weights or output
     output = (relative.project_heads if spec.has_bare_projections else project)(projection, output)
-    return ops.dropout(output, dropout), weights
+    return ops.dropout(output, dropout), None if output.tape.history.attention_is_in_line else weights
 
 
 def attend_to(
@@ -50,6 +50,7 @@ def attend_to(
     bias: Tensor | None = None,
 ) -> Attended:
     """From x to itself, or to `memory`."""
+    tape = x.tape
     if spec.positions == "shifted":
         output, inputs = relative.shifted_attention(spec, layer, positions, x)
         return Attended(output, None, inputs)
@@ -62,18 +63,35 @@ def attend_to(
         q = normalize(spec, layer["q_norm"], q)
         k = normalize(spec, layer["k_norm"], k)
     kept: tuple[Tensor, ...] = ()
-    if positions.rotary and not memory and spec.rotates(layer.layers[0]):
-        q, k, kept = rotate(spec, q, k, positions.rotary)
-    if positions.cache is not None:  # DynamicCache concatenates each onto an empty tensor
-        k = ops.clone(k, "cached key")
-        widens = v.dtype != k.dtype and x.tape.behaviours.cache_gives_values_key_dtype
-        v = ops.cast(v, k.dtype) if widens else ops.clone(v, "cached value")
+    if not memory and spec.rotates(layer.layers[0]):
+        tables = positions.rotary or rotary_tables(spec, v, v.shape[2])
+        q, k, kept = rotate(spec, q, k, tables)
+        kept += tables
+    if positions.cache is not None:
+        k, v = _cached(k, v)
         positions.cache += k.storage, v.storage
+    if tape.history.attention_is_in_line:  # so what the attention function would copy replaces its original
+        if tape.run.attention == "flash_attention_2":
+            q = flash_input(q)
+            k = flash_input(k)
+            v = flash_input(v)
+        else:
+            k = repeat_heads(k, spec.num_query_heads)
+            v = repeat_heads(v, spec.num_query_heads)
     if spec.position_buckets and bias is None:
         bias = relative.bucket_bias(layer, q, k, crossing=bool(memory))
     sinks = layer["sinks"] if spec.eager_attention == "sinks" else None
     output, weights = attend(spec, q, k, v, positions.memory_mask if memory else positions.mask, bias, sinks)
     return Attended(output, weights, (fused, q, k, v, *kept), bias)
+
+
+def _cached(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """DynamicCache concatenates each onto an empty tensor."""
+    behaviours = k.tape.behaviours
+    if not behaviours.cache_copies_first_states:
+        return k, v
+    widens = v.dtype != k.dtype and behaviours.cache_gives_values_key_dtype
+    return ops.clone(k, "cached key"), ops.cast(v, k.dtype) if widens else ops.clone(v, "cached value")
 
 
 def _norms_in_line(spec: ModelSpec) -> bool:

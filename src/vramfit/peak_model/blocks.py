@@ -56,6 +56,7 @@ def _llama(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports
     attention_dropout, mlp_dropout = _dropouts(spec)
     hidden = normalize(spec, layer["attention_norm"], x) if before else x
     hidden, _attention_weights = attention(spec, layer, positions, hidden)
+    _attended = hidden if x.tape.history.attention_output_stays_bound else None
     if after:
         hidden = normalize(spec, layer["attention_output_norm"], hidden)
     residual = hidden = _add_residual(spec, x, hidden, _AFTER_ATTENTION, attention_dropout)
@@ -72,7 +73,7 @@ def _gpt2(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports:
     attention_dropout, mlp_dropout = _dropouts(spec)
     hidden = normalize(spec, layer["attention_norm"], x)
     heads = [attend_to(spec, layer, positions, hidden)]
-    if ports and spec.older_cache_is_a_view and heads[0].inputs:
+    if ports and x.tape.history.caches_whole_projection and heads[0].inputs:
         ports.kept = heads[0].inputs[2]  # the key, and with it the whole projection
     attended, weights = project_output(spec, layer["o"], heads, attention_dropout)
     if ports and spec.eager_attention == "banded":  # GPTNeoBlock returns them

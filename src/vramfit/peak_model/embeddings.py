@@ -18,6 +18,8 @@ def embed_inputs(network: Network, ids: Tensor, stack: str | None) -> tuple[Tens
     prefix = "decoder_" if stack == "decoder" else ""
     held = [_words(network, ids, f"{stack}_embed" if stack else "embed")]
     hidden = held[0]
+    if spec.embedding_scale and network.tape.history.scales_outside_embedding:
+        hidden = ops.scale("scaled embedding", hidden)
     if spec.token_types:
         held.append(
             embed(
@@ -49,7 +51,9 @@ def _words(network: Network, ids: Tensor, role: str) -> Tensor:
     spec, run, behaviours = network.spec, network.tape.run, network.tape.behaviours
     if spec.vocab_cutoffs:
         return embed_by_cluster(network, ids)
-    words = embed(network.before[role], ids, scaled=spec.embedding_scale)
+    words = embed(
+        network.before[role], ids, scaled=spec.embedding_scale and not network.tape.history.scales_outside_embedding
+    )
     if run.checkpointing == "reentrant" or (run.checkpointing and behaviours.checkpointing_makes_inputs_require_grad):
         require_gradient(words)
     return ops.scale("scaled embedding", words) if spec.input_scale else words

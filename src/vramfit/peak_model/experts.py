@@ -167,7 +167,9 @@ def _one_by_one(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Te
     _mask = tape.hold("choices of experts, one-hot", (*weights.shape, count), "int64", "activations")
     for expert in range(count):
         index = tape.new("an expert's tokens", (*share, 2), "int64").alias(share)
-        rows = selection.rows_of(_INPUT, x, index)
+        rows = selection.rows_of(
+            _INPUT, ops.view(x, x.shape) if spec.has_separate_experts else x, index
+        )  # x[None, index]
         output = ops.multiply(
             _OUTPUT, run_expert(expert, rows), selection.rows_of(_WEIGHTS, ops.view(weights, column), index)
         )

@@ -25,7 +25,15 @@ def forward(network: Network, ids: Tensor) -> Output:
     spec, run = network.spec, network.tape.run
     cache: list[Storage] | None = [] if run.use_cache and spec.architecture != "encoder" else None
     if spec.architecture == "decoder":
-        return _next_tokens(network, ids, cache)
+        output = _next_tokens(network, ids, cache)
+        if (
+            cache
+            and network.tape.history.returns_cache_as_tuples
+            and run.autocast != "none"
+            and run.trainer != "manual"
+        ):
+            _widen_cache(network, cache)
+        return output
     if run.head == "classification":
         logits, _hidden = class_logits(network, ids)
         return Output(cross_entropy(logits), logits, cache)
@@ -45,7 +53,7 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
     # With its fused head, TRL adds the load-balancing loss whenever the config gives that a weight.
     balances = spec.router_loss and run.loss == "fused"
     kept: list[Tensor] | None = [] if balances else None
-    if spec.older_cache_is_a_view and tape.behaviours.bigcode_always_keeps_projections:
+    if tape.history.caches_whole_projection:
         wanted = (
             leaves_cache_on(tape.job.model, run.trainer, run.task, tape.behaviours)
             if run.checkpointing
@@ -62,8 +70,21 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
         if kept and balances:
             return Output(balancing_loss(network, kept, loss), None, cache, kept)
         return Output(loss, None, cache)
-    if spec.older_loss_is_narrow and tape.behaviours.gpt_losses_keep_logit_dtype:
+    if tape.history.loss_keeps_logit_dtype:
         logits = token_logits(network, hidden)
         return Output(cross_entropy(contiguous_rows(shifted(logits))), logits, cache)
     logits = logits_of(network, hidden)
-    return Output(full_loss(logits), logits, cache)
+    if tape.history.widens_logits_for_loss:
+        logits = ops.cast(logits, "fp32")
+    loss = full_loss(logits)
+    return Output(loss, ops.cast(logits, hidden.dtype) if tape.history.narrows_logits_after_loss else logits, cache)
+
+
+def _widen_cache(network: Network, cache: list[Storage]) -> None:
+    """convert_outputs_to_fp32 looks inside tuples, so it copies every layer's keys and values."""
+    tape = network.tape
+    for layer, *pair in zip(network.layers, cache[::2], cache[1::2], strict=True):
+        tape.begin("central_activation", layer.layers)
+        narrow = [each.kind for each in pair if each.kind.dtype != "fp32"]
+        cache += [tape.hold(f"{kind.label}, cached", kind.shape, "fp32", "activations") for kind in narrow]
+    tape.begin("central_activation")

@@ -39,6 +39,10 @@ def _split_gradient(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
     return [gradient.alias(edges[0].shape, TOKEN_MAJOR)]
 
 
+def contiguous_heads(x: Tensor) -> Tensor:
+    return x if x.dense and x.shape[1] == 1 else ops.contiguous(x)
+
+
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
     """repeat_kv. A single key-value head is expanded without a copy."""
     batch, own, length, size = x.shape

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops
 from vramfit.peak_model.blocks import BLOCKS, Ports
 from vramfit.peak_model.boundary import run_with_ports
 from vramfit.peak_model.embeddings import embed_inputs
 from vramfit.peak_model.network import Group, Network
 from vramfit.peak_model.norms import normalize
-from vramfit.peak_model.positions import NO_MASK, Positions, positions_for
+from vramfit.peak_model.positions import NO_MASK, Positions, positions_for, with_own_window
 from vramfit.peak_model.tape import Storage, Tensor
 
 
@@ -57,7 +56,9 @@ def _stack(
 ) -> Tensor:
     tape, spec = network.tape, network.spec
     hidden, held = embed_inputs(network, ids, "decoder" if memory else "encoder" if spec.decoder_layers else None)
-    positions = positions_for(network, held[0], cache, memory)
+    positions = positions_for(
+        network, held[0], None if tape.history.trains_without_cache and tape.training else cache, memory
+    )
     ports = Ports(memory=memory) if _has_ports(network) or kept is not None else None
     for layer in layers:
         tape.begin("forward", layer.layers)
@@ -66,7 +67,7 @@ def _stack(
             hidden = network.run_layer(layer, partial(_layer, network, layer, arguments), hidden)
         else:
             arguments = replace(arguments)
-            call, release = partial(_layer, network, layer, arguments), partial(_release_masks, spec, arguments)
+            call, release = partial(_layer, network, layer, arguments), partial(_release_masks, network, arguments)
             hidden, ports = run_with_ports(network, layer, call, hidden, ports, release)
             if kept is not None and ports.kept:
                 kept.append(ports.kept)
@@ -91,15 +92,19 @@ def _stack(
 def _has_ports(network: Network) -> bool:
     """Whether more than hidden states crosses from layer to layer, or is released by each."""
     spec = network.spec
-    releases = spec.positional_mask and network.tape.run.checkpointing == "reentrant"
+    releases = _mask_is_positional(network) and network.tape.run.checkpointing == "reentrant"
     return bool(spec.decoder_layers or spec.position_buckets or spec.eager_attention == "banded" or releases)
 
 
-def _release_masks(spec: ModelSpec, arguments: Positions) -> None:
+def _mask_is_positional(network: Network) -> bool:
+    return network.spec.positional_mask or not network.tape.behaviours.layers_checkpoint_themselves
+
+
+def _release_masks(network: Network, arguments: Positions) -> None:
     """A reentrant checkpoint frees its positional arguments after its backward. Keywords last as long as the graph."""
-    if spec.positional_mask:
+    if _mask_is_positional(network):
         arguments.mask = NO_MASK
-    if spec.block == "pre_norm_t5":
+    if network.spec.block == "pre_norm_t5":
         arguments.memory_mask = NO_MASK
 
 
@@ -113,4 +118,6 @@ def _layer(network: Network, layer: Group, positions: Positions, x: Tensor, port
     spec = network.spec
     x.tape.region = (_window(layer.layers[0], spec.num_layers), layer.layers)
     weights = Group(layer.layers, network.before.modules) if spec.shared_layers else layer
-    return BLOCKS[spec.block](spec, weights, positions, x, ports)
+    own = x.tape.history.layers_make_sliding_mask and spec.slides(layer.layers[0])
+    arguments, _window_mask = with_own_window(positions) if own else (positions, None)
+    return BLOCKS[spec.block](spec, weights, arguments, x, ports)

@@ -161,7 +161,8 @@ def _convert_int8_biases(network: Network) -> None:
 
 
 def _add_lora(tape: Tape, weights: Weights) -> None:
-    module, dtype = weights.module, weights.weight.dtype if weights.weight else tape.run.compute_dtype or "fp32"
+    compute_dtype = tape.run.compute_dtype if tape.behaviours.adapters_start_in_compute_dtype else None
+    module, dtype = weights.module, weights.weight.dtype if weights.weight else compute_dtype or "fp32"
     *experts, outputs, inputs = reversed(module.shape) if module.kind == "embedding" else module.shape
     # Each expert has an adapter. Where two projections were fused, peft doubles the rank.
     rank = product(RANK, experts[0] * max(1, len(module.former_names))) if experts else RANK

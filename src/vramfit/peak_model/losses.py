@@ -45,8 +45,11 @@ def full_loss(logits: Tensor) -> Tensor:
     wide = ops.cast(logits, "fp32")
     behaviours, spec = logits.tape.behaviours, logits.tape.job.model.spec
     if spec and spec.vision_tower and behaviours.multimodal_loss_gathers_logits:
-        scored = shifted(wide)  # Gemma3ForConditionalGeneration picks out the unpadded positions
-        scored = _gathered_rows(scored, product(*scored.shape[:-1]), "shifted logits")
+        scored, run = shifted(wide), logits.tape.run
+        if run.padded or run.trainer != "manual":  # Gemma3ForConditionalGeneration picks out the unpadded positions
+            scored = _gathered_rows(scored, product(*scored.shape[:-1]), "shifted logits")
+        else:
+            scored = contiguous_rows(scored)
     else:
         scored = contiguous_rows(shifted(wide)) if behaviours.loss_copies_shifted_logits else wide
     labels = logits.tape.new("shifted labels", scored.shape[:-1], "int64")

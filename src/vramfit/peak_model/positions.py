@@ -1,16 +1,16 @@
 """What the model builds once and hands to every layer: attention masks, and rotary or relative tables."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from vramfit.memory.timeline import Dim, Point
+from vramfit.memory.timeline import Dim, Point, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops
 from vramfit.peak_model.dims import plus, product
 from vramfit.peak_model.network import Network, Weights
-from vramfit.peak_model.rotary import Rotary
+from vramfit.peak_model.rotary import Rotary, rotary_tables
 from vramfit.peak_model.tape import Storage, Tensor
 
 
@@ -32,6 +32,7 @@ class Positions:
     ids: Tensor | None = None
     rotary: Rotary | None = None
     memory_mask: Mask = NO_MASK
+    spare: Sequence[Rotary] = ()  # tables that the layer is given and does not read
     offsets: Tensor | None = None  # DeBERTa's distance between each two tokens; XLNet's sinusoid of each distance
     table: Weights | None = None  # DeBERTa's embedding of each distance
 
@@ -49,27 +50,35 @@ def positions_for(
         return dict.fromkeys(kinds, relative)
     causal, padded = spec.architecture == "decoder" or bool(memory), bool(tape.run.padded)
     ids = tape.new("position ids", (1, length), "int64") if causal else None
-    # GPT-Neo's layers apply their windows themselves.
-    window = None if spec.eager_attention == "banded" else spec.sliding_window
-    by_window = {
-        each: _mask(embeddings, length, causal, padded and not memory, each)
-        for each in dict.fromkeys(window if slides else None for slides in kinds)
+    # GPT-Neo's layers apply their windows themselves, as Gemma's once did.
+    own_windows = spec.eager_attention == "banded" or tape.history.layers_make_sliding_mask
+    windows = {slides: spec.sliding_window if slides and not own_windows else None for slides in kinds}
+    masks = {
+        each: _mask(embeddings, length, causal, padded and not memory, each) for each in dict.fromkeys(windows.values())
     }
     memory_mask = _mask(embeddings, memory.shape[1], False, padded, None) if memory else NO_MASK
-    rotary = [_rotary(spec, embeddings) for _ in range(min(spec.rotary_tables, len(kinds)))]
+    tables = (
+        []
+        if spec.positions != "rotary" or tape.history.layers_make_rotary_tables
+        else [rotary_tables(spec, embeddings, length) for _ in range(min(spec.rotary_tables, len(kinds)))]
+    )
+    spare = tables if tape.history.layers_take_both_rotary_tables else []
     return {
-        slides: Positions(by_window[window if slides else None], cache, ids, rotary[-1 if slides else 0], memory_mask)
+        slides: Positions(masks[windows[slides]], cache, ids, tables[-slides] if tables else None, memory_mask, spare)
         for slides in kinds
     }
 
 
-def _rotary(spec: ModelSpec, embeddings: Tensor) -> Rotary | None:
-    if spec.positions != "rotary":
-        return None
-    width = spec.rotary_dim or spec.head_size
-    shape = (1, 1, embeddings.shape[1], width if spec.rotary_style in ("halves", "fp32") else width // 2)
-    dtype = "fp32" if spec.rotary_style == "fp32" else embeddings.dtype
-    return embeddings.tape.new("rotary cos", shape, dtype), embeddings.tape.new("rotary sin", shape, dtype)
+def with_own_window(positions: Positions) -> tuple[Positions, Storage | None]:
+    """Gemma2DecoderLayer, while it narrowed the causal mask itself. With the boolean window, which stays bound."""
+    if (mask := positions.mask.tensor) is None:
+        return positions, None
+    tape = mask.tape
+    ones = tape.hold("sliding window, all ones", mask.shape, "bool")
+    window = tape.hold("sliding window", mask.shape, "bool")
+    del ones
+    narrowed = tape.new("attention mask of one layer", mask.shape, mask.dtype)
+    return replace(positions, mask=positions.mask._replace(tensor=narrowed)), window
 
 
 @cache
@@ -84,15 +93,30 @@ def _mask(embeddings: Tensor, keys: int | Dim, causal: bool, padded: bool, windo
     # With neither a padding mask nor a cache, these releases cannot rule out packed sequences.
     maybe_packed = causal and behaviours.bare_calls_get_a_mask and run.trainer == "manual" and not run.use_cache
     needed = padded or maybe_packed or (causal and run.attention == "eager") or (window and tape.when(_reaches(window)))
-    if run.attention == "flash_attention_2" or not needed:
+    if run.attention == "flash_attention_2" or not (needed or tape.history.layers_make_sliding_mask):
         return Mask(None, causal, padded)
     shape = (batch, 1, length, keys)
     if not behaviours.masks_are_boolean:
-        return Mask(tape.new("attention mask", shape, embeddings.dtype), causal, padded)
+        return Mask(_additive_mask(embeddings, shape), causal, padded)
     each_row = padded or maybe_packed or _has_padding_mask(embeddings)  # even a padding mask of ones is and-ed in
     allowed = tape.new("attention mask", shape if each_row else (1, *shape[1:]), "bool").alias(shape)
     mask = tape.new("attention mask", shape, embeddings.dtype) if run.attention == "eager" else allowed
     return Mask(mask, causal, padded)
+
+
+def _additive_mask(embeddings: Tensor, shape: Shape) -> Tensor:
+    """_prepare_4d_causal_attention_mask_with_cache_position. Only a padding mask gives each row its own."""
+    tape, dtype, label = embeddings.tape, embeddings.dtype, "attention mask"
+    triangle = tape.new(label, shape[2:], dtype)
+    if not _has_padding_mask(embeddings):
+        return triangle.alias(shape)
+    mask = tape.new(label, shape, dtype)
+    del triangle
+    sums = tape.hold(f"{label} plus padding", shape, dtype)
+    _padding = tape.hold(f"{label}'s padding", shape, "bool")
+    del sums
+    tape.hold(f"{label}, filled", shape, dtype)
+    return mask
 
 
 def _has_padding_mask(x: Tensor) -> bool:

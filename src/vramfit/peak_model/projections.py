@@ -128,13 +128,18 @@ def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
     tape, width = x.tape, x.shape[-1]
     assert weights.lora_a and weights.magnitude
     dropped = ops.dropout(x, tape.run.lora_dropout)
-    update = _low_rank(weights, tape.new("DoRA's identity matrix", (width, width), weights.lora_a.dtype))
-    update = ops.cast(update, x.dtype)
+    newer, reuses_base = tape.behaviours.dora_drops_identity, tape.behaviours.dora_reuses_base_output
+    low_rank = None if reuses_base else _low_rank(weights, dropped)
+    identity = tape.new("DoRA's identity matrix", (width, width), weights.lora_a.dtype if newer else x.dtype)
+    update = _low_rank(weights, identity)
+    if newer:
+        del identity
+        update = ops.cast(update, x.dtype)
     weight = ops.cast(whole_weight(tape, weights), x.dtype)
     dora_weight_norm(weight, update)
     ratio = ops.multiply("DoRA scale", weights.magnitude, tape.new("DoRA weight norm", weight.shape[:1], x.dtype))
-    low_rank = _low_rank(weights, dropped)
-    if dropped is not x:
+    low_rank = low_rank or _low_rank(weights, dropped)
+    if dropped is not x or not reuses_base:
         spec = tape.job.model.spec
         if spec and spec.conv1d and weight is weights.weight and weights.module.group != "head":
             weight = require_gradient(weight.alias())  # peft's transpose wraps a Parameter in a new, trainable one

@@ -1,6 +1,6 @@
 """apply_rotary_pos_emb, in the ways that families write it."""
 
-from vramfit.memory.timeline import Shape
+from vramfit.memory.timeline import Dim, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import liger, ops
 from vramfit.peak_model.heads import merge_heads, split_heads
@@ -10,6 +10,13 @@ Rotary = tuple[Tensor, Tensor]  # cos and sin
 _TERM, _HALVES = "rotary term", "rotary halves"
 
 
+def rotary_tables(spec: ModelSpec, like: Tensor, length: int | Dim) -> Rotary:
+    width = spec.head_size if like.tape.history.rotates_whole_heads else spec.rotary_dim or spec.head_size
+    shape = (1, 1, length, width if spec.rotary_style in ("halves", "fp32") else width // 2)
+    dtype = "fp32" if spec.rotary_style == "fp32" else like.dtype
+    return like.tape.new("rotary cos", shape, dtype), like.tape.new("rotary sin", shape, dtype)
+
+
 def rotate(spec: ModelSpec, q: Tensor, k: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """The query, the key, and what else the caller's variables then hold."""
     if liger.applies(q.tape, spec):
@@ -17,7 +24,7 @@ def rotate(spec: ModelSpec, q: Tensor, k: Tensor, rotary: Rotary) -> tuple[Tenso
     if spec.rotary_style == "pairs":
         return _in_pairs(spec, q, k, rotary)
     turn = _by_chunks if spec.rotary_style == "chunks" else _by_halves
-    if spec.rotary_dim is None:
+    if spec.rotary_dim is None or q.tape.history.rotates_whole_heads:
         query, key = turn(q, rotary, "query"), turn(k, rotary, "key")
     else:
         query, key = _sliced(spec, q, rotary, "query"), _sliced(spec, k, rotary, "key")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from vramfit.memory.recorder import Layers, Recorder
+from vramfit.memory.recorder import KindFields, Layers, Recorder
 from vramfit.memory.timeline import Dim, Kind, Point, Shape
 from vramfit.run.job import Job
 
@@ -20,10 +20,14 @@ Condition = Callable[[Point], int]  # true or false, or a count
 
 
 class Storage:
-    __slots__ = ("allocation", "kind", "recorder")
+    __slots__ = ("allocation", "recorder")
 
-    def __init__(self, recorder: Recorder, kind: Kind) -> None:
-        self.recorder, self.kind, self.allocation = recorder, kind, recorder.allocate(kind)
+    def __init__(self, recorder: Recorder, kind: KindFields) -> None:
+        self.recorder, self.allocation = recorder, recorder.allocate(kind)
+
+    @property
+    def kind(self) -> Kind:
+        return self.recorder.kinds[self.allocation[0]]
 
     def __del__(self) -> None:
         self.recorder.free(self.allocation)
@@ -93,6 +97,7 @@ class Leaf(Node):
 class Tape:
     def __init__(self, job: Job) -> None:
         self.job, self.run, self.behaviours = job, job.run, job.behaviours
+        self.history = job.history
         self.recorder = Recorder()
         self.enter = self.recorder.enter
         self.grad_enabled = True
@@ -123,7 +128,7 @@ class Tape:
             self.region = (backward, layers)
 
     def new(self, label: str, shape: Shape, dtype: str, category: str = "activations", layout: int = 0) -> Tensor:
-        storage = Storage(self.recorder, Kind(self.prefix + label, shape, dtype, category, self.place))
+        storage = Storage(self.recorder, (self.prefix + label, shape, dtype, category, self.place, None))
         return Tensor(self, label, shape, dtype, storage, layout)
 
     def hold(
@@ -137,7 +142,7 @@ class Tape:
         present: Dim | None = None,
     ) -> Storage:
         """Memory that no op reads as a tensor: a kernel's scratch space, or an optimizer's state."""
-        return Storage(self.recorder, Kind(self.prefix + label, shape, dtype, category, place or self.place, present))
+        return Storage(self.recorder, (self.prefix + label, shape, dtype, category, place or self.place, present))
 
     def gradient(self, edge: Edge, dtype: str | None = None, shape: Shape | None = None, layout: int = 0) -> Tensor:
         """A gradient for an edge. The engine sums and casts one of another shape or dtype to fit."""

@@ -4,11 +4,7 @@ from typing import Any
 
 from vramfit.errors import VramfitError
 from vramfit.models.spec import ModelSpec
-from vramfit.run.behaviours import Behaviours, behaviours_of
-
-
-def ignores_checkpointing(spec: ModelSpec, behaviours: Behaviours) -> bool:
-    return spec.model_type == "gpt_bigcode" and behaviours.bigcode_ignores_checkpointing
+from vramfit.run.history import history_of
 
 
 def fit_to_architecture(run: dict[str, Any], spec: ModelSpec) -> None:
@@ -19,7 +15,7 @@ def fit_to_architecture(run: dict[str, Any], spec: ModelSpec) -> None:
                 f"transformers has no gradient checkpointing for {spec.name}. Use --checkpointing false."
             )
         run["checkpointing"] = False
-    if ignores_checkpointing(spec, behaviours_of(run["versions"])):
+    if history_of(spec.model_type, run["versions"].transformers).ignores_checkpointing:
         run["checkpointing"] = False
     attention = run["attention"] or ""
     # Gemma 2 has SDPA in some releases, and elsewhere it can be forced.

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from vramfit.models.families import FAMILIES
 from vramfit.models.spec import ModelSpec
-from vramfit.run.architecture import ignores_checkpointing
 from vramfit.run.job import Job
 from vramfit.run.targets import modules_built
 from vramfit.run.versions import NEWEST
@@ -22,12 +21,12 @@ def architecture_caveats(job: Job) -> list[str]:
             f"This is approximate: transformers has dropped {spec.model_type}, so nothing checks it. "
             f"It assumes Zipf's law for word frequencies, and {spec.memory_length:,} tokens of memory."
         )
-    elif family.rewritten and run.engine == "model" and run.versions.transformers != NEWEST.transformers:
+    elif job.history.is_written_otherwise and run.engine == "model":
         found.append(
             f"This follows {spec.model_type} as transformers {NEWEST.transformers} writes it, and earlier releases "
             "differ. With yours installed, use --engine trace --versions installed."
         )
-    if ignores_checkpointing(spec, job.behaviours):
+    if job.history.ignores_checkpointing:
         found.append(f"transformers {run.versions.transformers} accepts checkpointing for {spec.name} and does none.")
     if spec.has_bare_projections and run.method != "full":
         found.append(f"{spec.name}'s attention has no linear layers, so it is neither adapted nor quantized.")

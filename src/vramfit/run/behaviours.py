@@ -1,4 +1,4 @@
-"""What each release does to memory, by name. Nothing else compares version numbers."""
+"""What each release does to memory, by name. `history.py` has what holds of one family alone."""
 
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
@@ -13,8 +13,12 @@ def _numbers(version: str, patch: int) -> tuple[int, ...]:
     return (*map(int, version.split(".")), patch)[:3]
 
 
+def is_within(version: str, since: str, before: str) -> bool:
+    return _numbers(since, 0) <= _numbers(version, _LAST_PATCH) < _numbers(before, 0)
+
+
 def _holds(library: str, since: str = "0.0", before: str = "9999.0") -> Any:
-    return field(metadata={"library": library, "since": _numbers(since, 0), "before": _numbers(before, 0)})
+    return field(metadata={"library": library, "since": since, "before": before})
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,6 @@ class Behaviours:
     warm_up_counts_quantized_bytes: bool = _holds("transformers", since="5.0")
     loading_outruns_quantization: bool = _holds("transformers", since="5.0", before="5.4")
     # transformers: the model
-    rotary_in_every_layer: bool = _holds("transformers", before="4.43")
     rotary_keeps_original_frequencies: bool = _holds("transformers", since="5.0")
     attention_passes_grouped_heads: bool = _holds("transformers", since="4.54")
     masks_are_boolean: bool = _holds("transformers", since="4.53")
@@ -41,11 +44,9 @@ class Behaviours:
     model_returns_fp32_logits: bool = _holds("transformers", before="4.46")
     loss_copies_shifted_logits: bool = _holds("transformers", before="4.49")
     multimodal_loss_gathers_logits: bool = _holds("transformers", before="5.17")
-    gpt_losses_keep_logit_dtype: bool = _holds("transformers", before="4.48.3")
-    bigcode_always_keeps_projections: bool = _holds("transformers", before="4.53")
-    bigcode_ignores_checkpointing: bool = _holds("transformers", since="4.54", before="5.0")
+    sdpa_copies_inputs: bool = _holds("transformers", since="4.48", before="4.56")
+    cache_copies_first_states: bool = _holds("transformers", since="4.56")
     cache_gives_values_key_dtype: bool = _holds("transformers", since="4.56", before="5.24")
-    gpt_layers_keep_causal_buffers: bool = _holds("transformers", before="5.0")
     experts_are_fused: bool = _holds("transformers", since="5.0")
     soft_capped_attention_takes_sdpa: bool = _holds("transformers", since="4.48", before="5.21")
     layers_checkpoint_themselves: bool = _holds("transformers", since="4.52")
@@ -63,6 +64,9 @@ class Behaviours:
 
     # peft
     adapters_are_upcast: bool = _holds("peft", since="0.12")
+    adapters_start_in_compute_dtype: bool = _holds("peft", since="0.19")
+    dora_reuses_base_output: bool = _holds("peft", since="0.14")
+    dora_drops_identity: bool = _holds("peft", since="0.19")
     expert_adapters_make_a_delta: bool = _holds("peft", before="0.21")
     kbit_prep_empties_cache: bool = _holds("peft", since="0.20")
 
@@ -104,7 +108,7 @@ class Behaviours:
 
 @lru_cache(maxsize=64)
 def behaviours_of(versions: Versions) -> Behaviours:
-    def holds(library: str, since: tuple[int, ...], before: tuple[int, ...]) -> bool:
-        return since <= _numbers(getattr(versions, library), _LAST_PATCH) < before
+    def holds(library: str, since: str, before: str) -> bool:
+        return is_within(getattr(versions, library), since, before)
 
     return Behaviours(**{each.name: holds(**each.metadata) for each in fields(Behaviours)})

@@ -6,6 +6,7 @@ from vramfit.gpus.capacity import Capacity
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.run.behaviours import Behaviours, behaviours_of
+from vramfit.run.history import History, history_of
 from vramfit.run.options import Run
 from vramfit.units import round_up
 
@@ -19,6 +20,10 @@ class Job:
     @property
     def behaviours(self) -> Behaviours:
         return behaviours_of(self.run.versions)
+
+    @property
+    def history(self) -> History:
+        return history_of(self.model.spec.model_type if self.model.spec else "", self.run.versions.transformers)
 
     @property
     def point(self) -> Point:

@@ -108,7 +108,6 @@ FAMILIES = {
         },
         read=_read_t5,
         write=_write_t5,
-        rewritten=True,
     ),
     "bart": Family(
         _COMMON_KEYS
@@ -146,7 +145,6 @@ FAMILIES = {
         },
         read=_read_bart,
         write=_write_bart,
-        rewritten=True,
         heads_divide_width=True,
         unmodelled=("encoder_layerdrop", "decoder_layerdrop"),
         only_default=("tie_word_embeddings",),

@@ -53,8 +53,6 @@ class Family:
     spellings: Mapping[str, str] = field(default_factory=dict)
     # Activation names that the config class rewrites.
     renamed_activations: Mapping[str, str] = field(default_factory=dict)
-    # Its modeling code differs in earlier releases, and the peak model follows only the newest.
-    rewritten: bool = False
     # transformers no longer has the model, so nothing checks the estimate.
     dropped: bool = False
 

@@ -33,7 +33,7 @@ _GPT2 = _COMMON | {
 }
 _FEATURES = {"norm": "layer", "gated_mlp": False, "mlp_bias": True}
 _GPT2_FEATURES = _FEATURES | {"block": "pre_norm_gpt2", "positions": "learned", "attention_output_bias": True}
-_FUSED = {"fused_qkv": True, "qkv_split": "blocks", "qkv_bias": True, "older_loss_is_narrow": True}
+_FUSED = {"fused_qkv": True, "qkv_split": "blocks", "qkv_bias": True}
 
 
 def _names(attention: dict[str, str], up: str = "c_fc", down: str = "c_proj") -> dict[str, str]:
@@ -85,9 +85,7 @@ FAMILIES = {
     "gpt2": Family(
         _KEYS,
         _GPT2,
-        fixed=_GPT2_FEATURES
-        | _FUSED
-        | {"conv1d": True, "eager_attention": "narrowed", "positional_mask": True, "causal_buffer": "older_layers"},
+        fixed=_GPT2_FEATURES | _FUSED | {"conv1d": True, "eager_attention": "narrowed", "positional_mask": True},
         names=_GPT2_NAMES,
         heads_divide_width=True,
         unmodelled=("add_cross_attention", "reorder_and_upcast_attn"),
@@ -96,7 +94,7 @@ FAMILIES = {
     "gpt_bigcode": Family(
         _KEYS,
         _GPT2 | {"activation_function": "gelu_pytorch_tanh", "multi_query": True},
-        fixed=_GPT2_FEATURES | _FUSED | {"causal_buffer": "model", "older_cache_is_a_view": True},
+        fixed=_GPT2_FEATURES | _FUSED | {"causal_buffer": "model"},
         names=_GPT2_NAMES,
         read=lambda config, spec: {"num_kv_heads": 1} if config["multi_query"] else {"qkv_split": "by_head"},
         write=lambda spec: {"multi_query": spec.num_kv_heads == 1 and spec.qkv_split == "blocks"},
@@ -144,7 +142,6 @@ FAMILIES = {
         },
         names=_names(_projections("attn"), "fc_in", "fc_out"),
         read=_require_rotary_dim,
-        rewritten=True,
         heads_divide_width=True,
         spellings=_SPELLINGS,
     ),
@@ -165,7 +162,7 @@ FAMILIES = {
             "use_parallel_residual": True,
             "use_cache": True,
         },
-        fixed=_FEATURES | {"fused_qkv": True, "qkv_split": "by_head", "older_loss_is_narrow": True},
+        fixed=_FEATURES | {"fused_qkv": True, "qkv_split": "by_head"},
         names={
             "embed": "gpt_neox.embed_in",
             "layers": "gpt_neox.layers",
