@@ -66,7 +66,9 @@ def attend_to(
     if not memory and spec.rotates(layer.layers[0]):
         tables = positions.rotary or rotary_tables(spec, v, v.shape[2])
         q, k, kept = rotate(spec, q, k, tables)
-        kept += tables
+        if not tape.history.layers_keep_rotary_tables:  # else the rotation takes its own rows of the buffers
+            kept += tables
+        del tables
     if positions.cache is not None:
         k, v = _cached(k, v)
         positions.cache += k.storage, v.storage

@@ -29,12 +29,12 @@ def sparse_mlp(spec: ModelSpec, layer: Group, x: Tensor) -> tuple[Tensor, Tensor
         logits = project(router, rows, "router logits")
     else:
         logits = ops.linear("router logits", rows, parameter_of(router), router.bias)
-    weights, _chosen = _route(spec, logits)
+    weights, _chosen = _route(spec, logits, x.dtype)
     experts = _grouped if x.tape.behaviours.experts_are_fused else _one_by_one
     return ops.view(experts(spec, layer, rows, weights), x.shape), logits
 
 
-def _route(spec: ModelSpec, logits: Tensor) -> tuple[Tensor, Tensor]:
+def _route(spec: ModelSpec, logits: Tensor, input_dtype: str) -> tuple[Tensor, Tensor]:
     if spec.routing == "chosen":  # a softmax over the chosen experts alone
         scores, chosen = selection.top_k(_WEIGHTS, logits, spec.experts_per_token)
         return ops.softmax(_WEIGHTS, scores, scores.dtype), chosen
@@ -42,8 +42,9 @@ def _route(spec: ModelSpec, logits: Tensor) -> tuple[Tensor, Tensor]:
         _WEIGHTS, ops.softmax("router probabilities", logits, "fp32"), spec.experts_per_token
     )
     weights = ops.divide(_WEIGHTS, weights, ops.reduce_last("sum of routing weights", weights))
-    stays_wide = spec.routing == "fp32" and logits.tape.behaviours.experts_are_fused
-    return weights if stays_wide else ops.cast(weights, logits.dtype), chosen
+    if not logits.tape.behaviours.experts_are_fused:
+        return ops.cast(weights, input_dtype), chosen
+    return weights if spec.routing == "fp32" else ops.cast(weights, logits.dtype), chosen
 
 
 def _gate(spec: ModelSpec, gate_up: Tensor, bound: dict[str, Tensor]) -> Tensor:

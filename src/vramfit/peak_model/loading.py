@@ -134,9 +134,11 @@ def add_adapters(network: Network) -> None:
         module = weights.module
         if module.takes_adapter and any(map(module.matches, run.lora_targets or ())) and not is_saved(module):
             _add_lora(tape, weights)
-    for weights in network.each(_WINDOW) if run.modules_to_save or run.head == "classification" else ():
-        if is_saved(weights.module):
-            _train_a_copy(tape, weights)
+    if run.modules_to_save or run.head == "classification":
+        for _ in range(2 if tape.behaviours.saved_modules_are_copied_twice else 1):
+            for weights in network.each(_WINDOW):
+                if is_saved(weights.module):
+                    _train_a_copy(tape, weights)
     # Adapters start in their base layer's dtype. peft then widens them all, and a trainer may narrow them again.
     for weights in network.each(_WINDOW) if tape.behaviours.adapters_are_upcast else ():
         for adapter in weights.adapters():
@@ -194,5 +196,5 @@ def _train_a_copy(tape: Tape, weights: Weights) -> None:
         label = f"{weights.module.name} trained {part}"
         return parameter(tape, label, original.shape, original.dtype, "adapters", trainable=True)
 
-    weights.frozen = replace(weights)
+    weights.frozen = weights.frozen or replace(weights)
     weights.weight, weights.bias = trainable_copy(weights.weight, "weight"), trainable_copy(weights.bias, "bias")

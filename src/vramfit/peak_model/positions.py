@@ -93,7 +93,9 @@ def _mask(embeddings: Tensor, keys: int | Dim, causal: bool, padded: bool, windo
     # With neither a padding mask nor a cache, these releases cannot rule out packed sequences.
     maybe_packed = causal and behaviours.bare_calls_get_a_mask and run.trainer == "manual" and not run.use_cache
     needed = padded or maybe_packed or (causal and run.attention == "eager") or (window and tape.when(_reaches(window)))
-    if run.attention == "flash_attention_2" or not (needed or tape.history.layers_make_sliding_mask):
+    if run.attention == "flash_attention_2":  # Gemma once passed on even a padding mask of ones
+        return Mask(None, causal, padded or (tape.history.layers_make_sliding_mask and _has_padding_mask(embeddings)))
+    if not (needed or tape.history.layers_make_sliding_mask):
         return Mask(None, causal, padded)
     shape = (batch, 1, length, keys)
     if not behaviours.masks_are_boolean:

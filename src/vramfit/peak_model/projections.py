@@ -24,6 +24,8 @@ def project(weights: Weights, x: Tensor, label: str | None = None) -> Tensor:
     converts = not (weights.quantized and x.tape.autocast)
     adapter_input = ops.cast(x, weights.lora_a.dtype) if converts else x
     if weights.magnitude:
+        if not x.tape.behaviours.dora_reuses_base_output:  # the layer itself then drops out, and rebinds its input
+            adapter_input = ops.dropout(adapter_input, x.tape.run.lora_dropout)
         result = ops.add(label, result, _dora(weights, adapter_input, result))
     elif weights.quantized:
         update = ops.scale("adapter output", _low_rank(weights, adapter_input, x.tape.run.lora_dropout))
@@ -127,8 +129,8 @@ def _dora(weights: Weights, x: Tensor, result: Tensor) -> Tensor:
     """DoraLinearLayer.forward. It forms B × A by passing an identity matrix through the adapter."""
     tape, width = x.tape, x.shape[-1]
     assert weights.lora_a and weights.magnitude
-    dropped = ops.dropout(x, tape.run.lora_dropout)
     newer, reuses_base = tape.behaviours.dora_drops_identity, tape.behaviours.dora_reuses_base_output
+    dropped = ops.dropout(x, tape.run.lora_dropout) if reuses_base else x
     low_rank = None if reuses_base else _low_rank(weights, dropped)
     identity = tape.new("DoRA's identity matrix", (width, width), weights.lora_a.dtype if newer else x.dtype)
     update = _low_rank(weights, identity)

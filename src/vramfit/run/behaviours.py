@@ -65,6 +65,7 @@ class Behaviours:
     # peft
     adapters_are_upcast: bool = _holds("peft", since="0.12")
     adapters_start_in_compute_dtype: bool = _holds("peft", since="0.19")
+    saved_modules_are_copied_twice: bool = _holds("peft", before="0.15")
     dora_reuses_base_output: bool = _holds("peft", since="0.14")
     dora_drops_identity: bool = _holds("peft", since="0.19")
     expert_adapters_make_a_delta: bool = _holds("peft", before="0.21")
