@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from vramfit.gpus.capacity import capacity_for
@@ -50,6 +50,13 @@ def paddings(job: Job) -> list[Job]:
     return [replace(job, run=replace(job.run, padded=padded)) for padded in (True, False)]
 
 
+def _about_half(length: int) -> int:
+    """To three binary digits, so that near lengths share their first step."""
+    half = (length + 1) // 2
+    spare = max(0, half.bit_length() - 3)
+    return half >> spare << spare
+
+
 class Trial:
     """A timeline at one point, with its peaks. The verdict costs a replay, so it is found on demand."""
 
@@ -70,14 +77,19 @@ class Trial:
             run = self.job.run
             # Windows cannot evict managed memory to host RAM.
             paged = self.elsewhere_bytes("paged") if run.platform == "windows" else 0
-            self._replays[limit_bytes] = replay(
+            play = partial(
+                replay,
                 self.timeline,
                 self.point,
                 limit_bytes,
                 expandable=run.expandable_segments,
-                first_length=(self.point.length + 1) // 2 if lengths_vary else None,
+                first_length=_about_half(self.point.length) if lengths_vary else None,
                 outside_bytes=paged + self.elsewhere_bytes("driver"),
             )
+            outcome = play()
+            if outcome.failure is None and self.peak_bytes > limit_bytes:  # the shortcut passed over the peak
+                outcome = play(thin=False)
+            self._replays[limit_bytes] = outcome
         return self._replays[limit_bytes]
 
     def fits(self, lengths_vary: bool) -> bool:

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from vramfit.report.data import ESTIMATE_KEYS
-
 from vramfit.cli import batch_file
 from vramfit.cli.batch_columns import passed_through
 from vramfit.cli.batch_file import read_rows
+from vramfit.report.data import ESTIMATE_KEYS
 
 M = "google/gemma_2b"
 CLEAN = f"id,model,lora_r,sequence_len,lora_mlp,lora_dropout\na,{M},16,4096,true,0.05\né,{M},8,512,false,\n"

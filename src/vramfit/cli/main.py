@@ -15,8 +15,8 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 BUG = 70  # EX_SOFTWARE; Python's own 1 would read as "does not fit"
 
-# These make many small objects that last, and searching them for cycles again and again takes a tenth of the time.
-_ARITHMETIC = ("plan", "explain", "batch", "check")
+# A simulation makes many small objects that last, and searching them for cycles would take a tenth of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 def _dispatch(words: list[str]) -> int:
@@ -40,13 +40,7 @@ def _dispatch(words: list[str]) -> int:
     name, words = route(words)
     if {"--help", "-h"} & set(words):
         return _dispatch(["help", name])
-    thresholds = gc.get_threshold()
-    if name in _ARITHMETIC:
-        gc.set_threshold(100_000)
-    try:
-        return load_command(name).run(parse(name, words))
-    finally:
-        gc.set_threshold(*thresholds)
+    return load_command(name).run(parse(name, words))
 
 
 def run(words: Sequence[str]) -> int:
@@ -83,6 +77,8 @@ def _discard_output() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["measure"]:  # real tensors must be freed when a real run would free them
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     code = run(sys.argv[1:])
     gc.freeze()  # spares the last collection, on the way out
     sys.exit(code)

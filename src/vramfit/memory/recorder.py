@@ -2,20 +2,15 @@
 
 from itertools import groupby
 
-from vramfit.memory.timeline import WINDOWS, Dim, Kind, Section, Timeline
+from vramfit.memory.timeline import WINDOWS, Dim, Kind, Section, Shape, Timeline
 
 # The indices of the real layers that one recorded layer stands for; empty outside the layers.
 Layers = tuple[int, ...]
 
 
-class Allocation:
-    __slots__ = ("event", "kind", "layers", "section")
-
-    def __init__(self, kind: int, section: Section, layers: Layers) -> None:
-        self.kind = kind
-        self.section = section
-        self.event = len(section.events)
-        self.layers = layers
+# A simulation makes thousands of these two, so they are plain tuples.
+Allocation = tuple[int, Section, int, Layers]  # the kind's index, and the section, event and layers that made it
+KindFields = tuple[str, Shape, str, str, str, Dim | None]
 
 
 class Recorder:
@@ -28,7 +23,8 @@ class Recorder:
     def __init__(self) -> None:
         self.window = WINDOWS[0]
         self.layers: Layers = ()
-        self._indices: dict[Kind, int] = {}
+        self._indices: dict[KindFields, int] = {}
+        self.kinds: list[Kind] = []
         self._live: list[list[Allocation]] = []
         self._phases: list[list[tuple[Section, Layers]]] = [[]]
         self._finished = False
@@ -52,15 +48,17 @@ class Recorder:
         self._open(self.layers)
         self._section.empties_cache = True
 
-    def allocate(self, kind: Kind) -> Allocation:
+    def allocate(self, kind: KindFields) -> Allocation:
         index = self._indices.get(kind)
         if index is None:
             index = self._indices[kind] = len(self._live)
             self._live.append([])
+            self.kinds.append(Kind(*kind))
         if self._section_layers is not self.layers and self._section_layers != self.layers:
             self._open(self.layers)
-        allocation = Allocation(index, self._section, self.layers)
-        self._section.events.append((index, None))
+        section = self._section
+        allocation = index, section, len(section.events), self.layers
+        section.events.append((index, None))
         self._live[index].append(allocation)
         return allocation
 
@@ -68,18 +66,19 @@ class Recorder:
         if self._finished:
             return
         # Outside the layers, freeing a repeated layer's tensor frees that of every layer it stands for.
-        layers = self.layers or (allocation.layers if len(allocation.layers) > 1 else ())
-        if len(layers) > 1 and not allocation.layers:  # a tensor that layers share goes once, with the lowest
+        kind, born_in, _, own_layers = allocation
+        layers = self.layers or (own_layers if len(own_layers) > 1 else ())
+        if not own_layers and len(layers) > 1:  # a tensor that layers share goes once, with the lowest
             layers = layers[:1]
         if layers is not self._section_layers and layers != self._section_layers:
             self._open(layers)
-        live = self._live[allocation.kind]
+        live = self._live[kind]
         position = -1 if live[-1] is allocation else live.index(allocation)
         # Counting from the newest holds however many layers came before. An earlier section's oldest stays 0.
-        if position > 0 or (position == 0 and allocation.section is self._section):
+        if position > 0 or (position == 0 and born_in is self._section):
             position -= len(live)
         del live[position]
-        self._section.events.append((allocation.kind, position))
+        self._section.events.append((kind, position))
 
     def finish(
         self,
@@ -91,14 +90,15 @@ class Recorder:
         self._finished = True
         loading, first_step, *later = (_unfold(phase) for phase in self._phases)
         step = later[-1] if later else self._without_lasting(first_step)
-        kinds = list(self._indices)
-        return Timeline(kinds, loading, first_step, step, parameters, trainable_parameters, warm_up_bytes, warnings)
+        return Timeline(
+            self.kinds, loading, first_step, step, parameters, trainable_parameters, warm_up_bytes, warnings
+        )
 
     def _without_lasting(self, step: list[Section]) -> list[Section]:
         lasting: dict[Section, set[int]] = {}
         for live in self._live:
-            for allocation in live:
-                lasting.setdefault(allocation.section, set()).add(allocation.event)
+            for _, section, event, _ in live:
+                lasting.setdefault(section, set()).add(event)
         steady = {
             section: Section(
                 section.window,

@@ -118,8 +118,9 @@ class _Card:
                 small = (kind for kind, position in section.events if position is None and shares[kind])
                 raise self._fail(max(small, key=sizes.__getitem__), sizes, section)
             self.small_live += small_change * repeats
-            first = int(first_visit)
-            last = int(not visits_left[section] and repeats > first)
+            # An unbroken run lies between the bottom and top layers, which are like it and are replayed whole.
+            first = int(first_visit and visits_left[section] > 0)
+            last = int(not first_visit and visits_left[section] == 0)
             self._play_events(whole * first + thinned * (repeats - first - last) + whole * last, sizes, section)
 
     def _play_events(self, events: list[Event], sizes: list[int], section: Section) -> None:
@@ -212,11 +213,23 @@ def replay(
     `outside_bytes` of the card are taken from the allocator once training starts.
     """
     pricer = pricer_of(timeline)
-    card = _adapted(timeline, point.rank, limit_bytes, expandable, thin).clone(pricer, limit_bytes - outside_bytes)
+    first = point._replace(length=first_length) if first_length else point
+    card = _after_first_step(timeline, first, limit_bytes, expandable, outside_bytes, thin)
+    if card.failure is None:
+        card = card.clone(pricer, card.limit_bytes)
+        with suppress(_OutOfMemory):
+            card.play(pricer.step, pricer.sizes(point), thin)
+    return Replay(card.most_reserved, card.failure)
+
+
+@lru_cache(maxsize=8)
+def _after_first_step(
+    timeline: Timeline, first: Point, limit_bytes: int, expandable: bool, outside_bytes: int, thin: bool
+) -> _Card:
+    """A search for the longest length tries many lengths that begin with the same shorter step."""
+    pricer = pricer_of(timeline)
+    card = _adapted(timeline, first.rank, limit_bytes, expandable, thin).clone(pricer, limit_bytes - outside_bytes)
     if card.failure is None:
         with suppress(_OutOfMemory):
-            sizes = pricer.sizes(point)
-            first_sizes = pricer.sizes(point._replace(length=first_length)) if first_length else sizes
-            card.play(pricer.first_step, first_sizes, thin)
-            card.play(pricer.step, sizes, thin)
-    return Replay(card.most_reserved, card.failure)
+            card.play(pricer.first_step, pricer.sizes(first), thin)
+    return card

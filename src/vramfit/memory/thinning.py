@@ -1,7 +1,7 @@
 """The shortcut that makes replays fast: most temporaries of the middle layers are left out.
 
-The first and last repeats of a layer are replayed whole, so the cache still has to hold every temporary at both
-ends of the stack, where memory is highest. benchmarks/replay.py measures what the shortcut costs.
+The layers at both ends of the stack, where memory is highest, are replayed whole, so the cache still has to hold
+every temporary there. benchmarks/replay.py measures what the shortcut costs.
 """
 
 from vramfit.memory.timeline import Event

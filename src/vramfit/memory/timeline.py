@@ -7,6 +7,7 @@ repeat, so one `Section` object stands at every place where its events happen.
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -86,6 +87,14 @@ class Section:
     events: list[Event]
     empties_cache: bool = False  # torch.cuda.empty_cache() comes first
 
+    @cached_property
+    def changes(self) -> list[tuple[int, int]]:
+        """Each kind whose count it changes, and by how many. Read it only once the section is complete."""
+        counts: dict[int, int] = {}
+        for kind, position in self.events:
+            counts[kind] = counts.get(kind, 0) + (1 if position is None else -1)
+        return [each for each in counts.items() if each[1]]
+
 
 @dataclass(eq=False)
 class Timeline:
@@ -104,6 +113,6 @@ def live_counts(sections: list[Section]) -> Counter[int]:
     """How many tensors of each kind these sections leave behind."""
     counts: Counter[int] = Counter()
     for section, repeats in Counter(sections).items():
-        for kind, position in section.events:
-            counts[kind] += repeats if position is None else -repeats
+        for kind, change in section.changes:
+            counts[kind] += change * repeats
     return counts

@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from math import prod
 
-from vramfit.memory.timeline import Dim, Point, Shape, concrete
+from vramfit.memory.timeline import Dim, Point, Shape
 from vramfit.units import round_up
 
 
 def count_at(shape: Shape, point: Point) -> int:
-    return prod(concrete(shape, point))
+    count = 1
+    for dim in shape:
+        count *= dim if isinstance(dim, int) else dim.at(point)
+    return count
 
 
 @cache

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from vramfit.cluster.parallel.layout import Layout
 from vramfit.cluster.parallel.search import Outcome, PricedLayout, Search, Why, priced
@@ -54,7 +54,8 @@ def _table(layouts: Sequence[PricedLayout]) -> "RenderableType":
 
     headers = ("dp", "mp", "pp", "vpp", "Sharding", "Stage", "mbs", "sp", "Recompute", "Peak", "Step")
     extras = any(map(_extras, layouts))
-    table = columns(*("right" for _ in headers), headers=headers)
+    kinds: list[Literal["right"]] = ["right"] * len(headers)
+    table = columns(*kinds, headers=headers)
     if extras:
         table.add_column(overflow="fold")
     for each in layouts:
