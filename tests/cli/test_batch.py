@@ -144,3 +144,9 @@ def test_users_text_stays_text(batch):
 def test_the_table_has_a_line_for_each_row(batch):
     lines = batch(CLEAN + "z,nothing.json\n", "--gpu T4").out.splitlines()
     assert [(line.split()[0], line.split()[-1]) for line in lines[1:4]] == [("a", "oom"), ("é", "fits"), ("z", "error")]
+
+
+def test_infinity_in_json_is_refused_and_not_taken_for_a_default(vramfit):
+    result = vramfit("batch - --format json", stdin=b'{"model": "google/gemma_2b", "lora_r": Infinity}')
+    assert result.code == 2
+    assert "--lora-r 'Infinity'" in result.lines[0]["error"]

@@ -134,8 +134,9 @@ def _csv_row(number: int, header: list[str], cells: list[str], delimiter: str) -
     return Row(number, row)
 
 
-def _finite(written: str) -> float | None:
-    return number if math.isfinite(number := float(written)) else None
+def _finite(written: str) -> float | str | None:
+    number = float(written)
+    return number if math.isfinite(number) else None if math.isnan(number) else written
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -145,7 +146,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _decoded(text: str) -> Any:
-    """NaN and Infinity, which Python writes and JSON lacks, read as null."""
+    """Python writes NaN, which reads as null, and Infinity, which stays text for an option to refuse."""
     try:
         return json.loads(text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
     except json.JSONDecodeError as error:

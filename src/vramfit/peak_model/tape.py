@@ -103,7 +103,6 @@ class Tape:
         self.grad_enabled = True
         self.training = True
         self.adapters_enabled = True
-        self.sequences_per_example = 1
         self.forward_window: str | None = None  # if set, all of a forward pass belongs to it
         self.prefix = ""  # of every label
         self.place = "device"
