@@ -58,7 +58,9 @@ FAMILIES = {
     },
     "granite": lambda pick, layers: {"residual_multiplier": 0.22, "embedding_multiplier": 12.0, "logits_scaling": 8.0},
     "gemma3": lambda pick, layers: {
-        "text_config": _llama_like(pick, layers) | FAMILIES["gemma3_text"](pick, layers),
+        "text_config": _llama_like(pick, layers)
+        | FAMILIES["gemma3_text"](pick, layers)
+        | {"tie_word_embeddings": True},
         "vision_config": {"num_hidden_layers": 3, "image_size": 256, "vision_use_head": False},
     },
     "olmo2": lambda pick, layers: {},

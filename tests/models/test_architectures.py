@@ -58,6 +58,18 @@ def test_assumptions_are_stated(name, options, words):
     assert words in warnings_of(name, **options)
 
 
+def test_bigcode_keeps_its_projections_or_ignores_checkpointing_by_release():
+    def run(release):
+        options = {"method": "lora", "batch_size": 4, "padded": False, "attention": "flash_attention_2"}
+        return explain("gpt_bigcode-santacoder", versions=f"transformers={release}", **options)
+
+    keeps, frees, ignores = run("4.52"), run("4.53"), run("4.57")
+    projections = 23 * 4 * 1024 * (2048 + 2 * 128) * 2  # all but the top layer's, which is alive in both
+    assert keeps.peaks["forward"] - frees.peaks["forward"] >= projections
+    assert (frees.run.checkpointing, ignores.run.checkpointing) == ("reentrant", False)
+    assert "does none" in " ".join(ignores.warnings)
+
+
 def test_an_adapter_on_the_experts_has_the_same_targets_in_every_release():
     runs = [explain(MIXTRAL, lora_attn=False, versions=f"transformers={each}").run for each in ("4.57", "5.27")]
     assert set(runs[0].lora_targets) == set(runs[1].lora_targets) == {"w1", "w2", "w3"}

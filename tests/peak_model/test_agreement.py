@@ -17,7 +17,7 @@ def test_seeded_options(family, seed):
     assert misses(errors(scenario(family, seed, versions="installed"))) == {}
 
 
-@pytest.mark.parametrize("job", preset_jobs(), ids=lambda job: f"{job.model.name}, {job.run.head}")
+@pytest.mark.parametrize("job", list(preset_jobs()), ids=lambda job: f"{job.model.name}, {job.run.head}")
 def test_presets(job):
     assert misses(errors(job)) == {}
 

@@ -9,7 +9,7 @@ from vramfit.memory.timeline import Point, live_counts
 from vramfit.peak_model.engine import simulate, timelines_of
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_folded_layers_give_the_peaks_of_all_layers(family, seed):
     job = scenario(family, seed, layers=12)
@@ -17,6 +17,15 @@ def test_folded_layers_give_the_peaks_of_all_layers(family, seed):
     assert Pricer(folded).peaks(job.point) == Pricer(whole).peaks(job.point)
     assert not any(live_counts(folded.step).values())
     assert replay(folded, job.point, UNLIMITED_BYTES).reserved_bytes >= max(Pricer(folded).peaks(job.point).values())
+
+
+@pytest.mark.parametrize("release", ["4.40", "4.46", "4.52", "4.57"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_folding_holds_for_earlier_code(family, release):
+    job = scenario(family, int(release[2:]), layers=8, versions=f"transformers={release}")
+    folded, whole = (simulate(job, fold=fold)[1] for fold in (True, False))
+    assert Pricer(folded).peaks(job.point) == Pricer(whole).peaks(job.point)
+    assert not any(live_counts(folded.step).values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

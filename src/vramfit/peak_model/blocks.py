@@ -12,7 +12,7 @@ from vramfit.peak_model.network import Group
 from vramfit.peak_model.norms import normalize
 from vramfit.peak_model.positions import Positions
 from vramfit.peak_model.projections import project
-from vramfit.peak_model.tape import Tensor
+from vramfit.peak_model.tape import Tape, Tensor
 
 
 @dataclass
@@ -28,6 +28,11 @@ class Ports:
 
 Block = Callable[[ModelSpec, Group, Positions, Tensor, Ports | None], Tensor]
 _AFTER_ATTENTION, _OUTPUT = "attention residual", "layer output"
+
+
+def returns_attention_weights(spec: ModelSpec, tape: Tape) -> bool:
+    """As GPTNeoBlock does. The model's loop then holds them through the next layer."""
+    return spec.eager_attention == "banded" or tape.history.layers_return_attention_weights
 
 
 def _dropouts(spec: ModelSpec) -> tuple[float, float]:
@@ -76,7 +81,7 @@ def _gpt2(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports:
     if ports and x.tape.history.caches_whole_projection and heads[0].inputs:
         ports.kept = heads[0].inputs[2]  # the key, and with it the whole projection
     attended, weights = project_output(spec, layer["o"], heads, attention_dropout)
-    if ports and spec.eager_attention == "banded":  # GPTNeoBlock returns them
+    if ports and returns_attention_weights(spec, x.tape):
         ports.attention_weights = weights
     residual = hidden = _add_residual(spec, x, attended, _AFTER_ATTENTION)
     hidden = normalize(spec, layer["mlp_norm"], hidden)

@@ -79,7 +79,6 @@ def matmul(label: str, x: Tensor, y: Tensor, *, transposed: bool = False) -> Ten
     layouts = (CONTIGUOUS, TRANSPOSED if transposed else CONTIGUOUS)
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
-        _folded = _as_matrices(gradient)
         return [
             edge and gradient.tape.gradient(edge, layout=layout).alias()
             for edge, layout in zip(edges, layouts, strict=True)
@@ -87,4 +86,11 @@ def matmul(label: str, x: Tensor, y: Tensor, *, transposed: bool = False) -> Ten
 
     shape = (*x.shape[:-1], y.shape[2 if transposed else 3])
     saves = [left if right.node else None, right if left.node else None]
-    return x.tape.apply(label, shape, left.dtype, [left, right], backward, saves)
+    product = x.tape.apply(label, shape, left.dtype, [left, right], backward, saves)
+    product.node = x.tape.record([product], _folded_gradient)
+    return product
+
+
+def _folded_gradient(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+    """matmul unfolds its result with a view, whose backward is a node of its own."""
+    return [_as_matrices(gradient)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from vramfit.peak_model import ops
-from vramfit.peak_model.blocks import BLOCKS, Ports
+from vramfit.peak_model.blocks import BLOCKS, Ports, returns_attention_weights
 from vramfit.peak_model.boundary import run_with_ports
 from vramfit.peak_model.embeddings import embed_inputs
 from vramfit.peak_model.network import Group, Network
@@ -93,7 +93,9 @@ def _has_ports(network: Network) -> bool:
     """Whether more than hidden states crosses from layer to layer, or is released by each."""
     spec = network.spec
     releases = _mask_is_positional(network) and network.tape.run.checkpointing == "reentrant"
-    return bool(spec.decoder_layers or spec.position_buckets or spec.eager_attention == "banded" or releases)
+    return bool(
+        spec.decoder_layers or spec.position_buckets or returns_attention_weights(spec, network.tape) or releases
+    )
 
 
 def _mask_is_positional(network: Network) -> bool:

@@ -124,13 +124,28 @@ def prepare_quantized(network: Network) -> None:
             _convert(weights.bias, run.compute_dtype)  # Linear4bit does so in its first forward
 
 
+def _in_module_order(network: Network) -> list[Group] | None:
+    """An encoder-decoder registers its decoder's embedding between its two stacks."""
+    if not network.spec.decoder_layers:
+        return None
+
+    def stack(decoder: bool) -> list[Group]:
+        inputs = {role: each for role, each in network.before.modules.items() if role.startswith("decoder_") == decoder}
+        return [
+            Group((), inputs),
+            *(each for each in network.layers if network.spec.crosses(each.layers[0]) == decoder),
+        ]
+
+    return [*stack(False), *stack(True), network.after]
+
+
 def add_adapters(network: Network) -> None:
     tape, run = network.tape, network.tape.run
 
     def is_saved(module: Module) -> bool:
         return any(map(module.matches, run.modules_to_save or ())) or "classifier" in module.path
 
-    for weights in network.each(_WINDOW):
+    for weights in network.each(_WINDOW, _in_module_order(network)):
         module = weights.module
         if module.takes_adapter and any(map(module.matches, run.lora_targets or ())) and not is_saved(module):
             _add_lora(tape, weights)

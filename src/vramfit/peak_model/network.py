@@ -103,11 +103,12 @@ def leaf_of(trainable: Tensor) -> Leaf:
     return trainable.node
 
 
-def _representatives(spec: ModelSpec) -> list[Layers]:
+def _representatives(tape: Tape, spec: ModelSpec) -> list[Layers]:
     """Of each stack: the bottom layer, one for each kind of layer in between, and the top layer."""
     ends = {0, spec.encoder_layers - 1, spec.encoder_layers, spec.num_layers - 1}
     # Where layers share tensors, the one next to each end frees what that end made, and so differs from the rest.
-    if spec.shared_layers or spec.position_buckets or spec.eager_attention == "banded":
+    hands_up_weights = spec.eager_attention == "banded" or tape.history.layers_return_attention_weights
+    if spec.shared_layers or spec.position_buckets or hands_up_weights:
         ends |= {end + step for end in ends for step in (-1, 1)}
     kinds: dict[object, list[int]] = {}
     for index in range(spec.num_layers):
@@ -125,7 +126,7 @@ def empty_network(tape: Tape, spec: ModelSpec, *, fold: bool = True) -> Network:
     unused: dict[int, list[Module]] = {}
     for module, count in modules.unused:
         unused.setdefault(count, []).append(module)
-    layers = _representatives(spec) if fold else [(index,) for index in range(spec.num_layers)]
+    layers = _representatives(tape, spec) if fold else [(index,) for index in range(spec.num_layers)]
     return Network(
         tape,
         spec,

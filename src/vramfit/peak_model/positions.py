@@ -98,7 +98,7 @@ def _mask(embeddings: Tensor, keys: int | Dim, causal: bool, padded: bool, windo
     if not (needed or tape.history.layers_make_sliding_mask):
         return Mask(None, causal, padded)
     shape = (batch, 1, length, keys)
-    if not behaviours.masks_are_boolean:
+    if not behaviours.masks_are_boolean or tape.history.masks_stay_additive:
         return Mask(_additive_mask(embeddings, shape), causal, padded)
     each_row = padded or maybe_packed or _has_padding_mask(embeddings)  # even a padding mask of ones is and-ed in
     allowed = tape.new("attention mask", shape if each_row else (1, *shape[1:]), "bool").alias(shape)

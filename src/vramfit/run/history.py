@@ -39,12 +39,17 @@ class History:
     layers_make_sliding_mask: bool = _until("4.53", "gemma2", *_GEMMA3)
     attention_is_in_line: bool = _until("4.48", *_LLAMA_LIKE, "granite")
     attention_output_stays_bound: bool = _until("4.48", "phi3")
+    layers_return_attention_weights: bool = _until("5.4", "gpt_bigcode", since="4.54")
+    masks_stay_additive: bool = _until("5.2", "gpt_neo")
     rotates_whole_heads: bool = _until("4.49", "phi3")
     ignores_checkpointing: bool = _until("5.0", "gpt_bigcode", since="4.54")
 
     # The cache
     trains_without_cache: bool = _until("5.0", "gemma2", *_GEMMA3, since="4.45")
-    returns_cache_as_tuples: bool = _until("4.48", *_LLAMA_LIKE, "granite")  # which accelerate widens to fp32
+    # accelerate then widens it to fp32.
+    returns_cache_as_tuples: bool = _until(
+        "4.48", *_LLAMA_LIKE, "granite", gpt_neox="4.49", gpt_neo="4.54", gpt2="4.56"
+    )
     caches_whole_projection: bool = _until("4.53", "gpt_bigcode")  # even under checkpointing
 
     # The loss

@@ -12,6 +12,7 @@ from vramfit.run.kernels import cublas_workspace_bytes, has_grouped_matmul
 from vramfit.trace.device import Device, name_of
 from vramfit.trace.eager import contiguous
 from vramfit.trace.patching import Patches
+from vramfit.trace.storage import is_known
 from vramfit.units import MIB
 
 aten = torch.ops.aten
@@ -23,6 +24,7 @@ _ROWS_PER_PARTIAL_SUM = 10  # NROWS_PER_THREAD in EmbeddingBackwardKernel.cu
 
 def install(device: Device, patches: Patches, job: Job) -> None:
     patches.composite("aten::dropout", _dropout)
+    patches.composite("aten::isfinite", _is_finite)
     patches.composite("aten::softmax.int", partial(_softmax, aten._softmax))
     patches.composite("aten::log_softmax.int", partial(_softmax, aten._log_softmax))
     if hasattr(aten, "_fused_rms_norm_backward"):
@@ -35,6 +37,13 @@ def install(device: Device, patches: Patches, job: Job) -> None:
     workspaces: dict[tuple[bool, str], torch.Tensor] = {}
     patches.callback(workspaces.clear)
     device.kernels |= dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), partial(_product, device, job, workspaces))
+
+
+def _is_finite(source: torch.Tensor) -> torch.Tensor:
+    """What a trace cannot know is taken to be finite, so BART's fp16 layers do not clamp."""
+    if is_known(source):
+        return ~(source.isinf() | source.isnan())
+    return torch.ones((), dtype=torch.bool).expand(source.shape)
 
 
 def _dropout(source: torch.Tensor, p: float, train: bool) -> torch.Tensor:
