@@ -39,7 +39,8 @@ def eager_attention(
 
     if sinks:
         _logits, probabilities = _softmax_with_sinks(weights, parameter_of(sinks))
-        weights = ops.cast(ops.dropout(probabilities, spec.attention_dropout), v.dtype)
+        dtype = probabilities.dtype if q.tape.history.probabilities_stay_wide else v.dtype
+        weights = ops.cast(ops.dropout(probabilities, spec.attention_dropout), dtype)
         return merge_heads(matmul("attention output", weights, values)), weights
     if style == "fp32_softmax":
         weights = ops.cast(ops.softmax(PROBABILITIES, weights, "fp32"), q.dtype)

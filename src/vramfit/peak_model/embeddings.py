@@ -28,7 +28,8 @@ def embed_inputs(network: Network, ids: Tensor, stack: str | None) -> tuple[Tens
         )
         hidden = ops.add("summed embeddings", hidden, held[-1])
     if spec.positions.startswith("learned"):
-        each_row = spec.positions == "learned_rows" and stack != "decoder"
+        # One row for all sequences has its gradient summed over them, unless there is only one.
+        each_row = (spec.positions == "learned_rows" and stack != "decoder") or not ops.has_several_sequences(ids)
         places = ids.tape.new("position ids", ids.shape, "int64") if each_row else _row_of(ids, "position ids")
         held.append(embed(before[f"{prefix}position_embed"], places, label="position embedding"))
         hidden = ops.add("summed embeddings", hidden, held[-1])

@@ -57,11 +57,15 @@ def warm_up_bytes(network: Network) -> int:
 def _in_checkpoint_order(network: Network) -> list[Group]:
     """Tensors arrive in the order of their names. Each module outside the layers is a group of its own."""
 
+    def path_of(module: Module) -> str:
+        renamed = module.former_names and network.tape.history.head_has_former_name
+        return module.former_names[0] if renamed else module.path
+
     def by_name(group: Group) -> Group:
         return replace(group, modules=dict(sorted(group.modules.items(), key=lambda item: item[1].module.path)))
 
     outer = [
-        Group((), {role: each}, each.module.path)
+        Group((), {role: each}, path_of(each.module))
         for group in (network.before, network.after)
         for role, each in group.modules.items()
     ]
@@ -76,6 +80,7 @@ def load_weights(network: Network, *, trainable: bool) -> None:
     # bitsandbytes keeps the original that each weight copies, once for the process.
     if run.double_quant and not spec.prequantized and not tape.prefix:
         network.buffers.append(tape.hold("8-bit code", (256,), "fp32", "weights"))
+    keeps_wide = run.dtype == "fp16" or (run.method == "qlora" and tape.history.quantizing_keeps_modules_wide)
     list_path = None
     for group in _in_checkpoint_order(network):
         if group.list_path != list_path or not group.list_path:
@@ -84,7 +89,7 @@ def load_weights(network: Network, *, trainable: bool) -> None:
         tape.enter(_WINDOW, group.layers)
         for weights in group.modules.values():
             module = weights.module
-            dtype = "fp32" if run.dtype == "fp16" and _is_kept_wide(module, spec) else run.dtype
+            dtype = "fp32" if keeps_wide and _is_kept_wide(module, spec) else run.dtype
             if module.bias:
                 label = f"{module.name} bias"
                 weights.bias = parameter(tape, label, module.shape[:1], dtype, "weights", trainable=trainable)

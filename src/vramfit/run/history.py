@@ -24,7 +24,9 @@ class History:
     # The peak model follows later code than this release's, and the report says so.
     is_written_otherwise: bool = _until("5.27", *_ONLY_NEWEST, gpt2="4.48", gpt_neox="4.49", gpt_bigcode="4.54")
 
-    # Buffers
+    # Weights and buffers
+    head_has_former_name: bool = _until("5.14", "gpt_neox")  # so it loads first
+    quantizing_keeps_modules_wide: bool = _until("5.0", "gpt_oss")  # _keep_in_fp32_modules, whatever the dtype
     layers_keep_rotary_frequencies: bool = _until("4.48", *_LLAMA_LIKE, gpt_neox="4.49")
     layers_keep_rotary_tables: bool = _until(
         llama="4.41", mistral="4.42", qwen2="4.45", gpt_neox="4.45", mixtral="4.48"
@@ -41,6 +43,7 @@ class History:
     attention_output_stays_bound: bool = _until("4.48", "phi3")
     layers_return_attention_weights: bool = _until("5.4", "gpt_bigcode", since="4.54")
     masks_stay_additive: bool = _until("5.2", "gpt_neo")
+    probabilities_stay_wide: bool = _until("5.0", "gpt_oss")
     rotates_whole_heads: bool = _until("4.49", "phi3")
     ignores_checkpointing: bool = _until("5.0", "gpt_bigcode", since="4.54")
 
