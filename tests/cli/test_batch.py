@@ -117,7 +117,7 @@ def test_a_passed_column_never_takes_a_results_place(batch):
     [line] = outcome.lines
     assert (line["verdict"], line["input.verdict"], line["input.error"]) == ("fits", "mine", "none")
     assert "error" not in line and (line["measured_batch_size"], line["note_seq_len"]) == ("3", "4")
-    assert "verdict (as input.verdict)" in outcome.err
+    assert "since results have it too: verdict" in outcome.err
 
 
 @pytest.mark.parametrize("name", ["measured-runs.csv", "gemma-peaks.csv"])

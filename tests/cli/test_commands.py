@@ -143,6 +143,14 @@ def test_installed_libraries_are_mentioned_but_change_nothing(vramfit, install):
     assert "--versions installed" in vramfit(f"{PLAN} --trainer trl").prose
 
 
+def test_installed_libraries_are_mentioned_when_they_make_the_other_padding_the_worse(vramfit, install):
+    install(vars(versions.NEWEST) | {"torch": "2.13"})
+    line = "explain meta-llama/Llama-3.1-8B --gpu T4 -s 2048 --trainer trl --format json"
+    newest, old = vramfit(line), vramfit(f"{line} --versions installed")
+    assert (newest.json["run"]["padded"], old.json["run"]["padded"]) == (True, False)
+    assert f"the peak is {format_bytes(old.json['peak_bytes'])}" in newest.err
+
+
 def test_installed_libraries_that_change_nothing_are_not_mentioned(vramfit, install):
     install(vars(versions.NEWEST) | {"trl": "0.13"})
     assert "installed" not in vramfit(EXPLAIN).out

@@ -17,8 +17,10 @@ def batch(call: Call) -> int:
     flags, output, name = call.options(), call.format, name_of(call.argument)
     rows = read_rows(call.argument)
     passed = passed_through(rows, name)
-    if unread := [column if column == kept else f"{column} (as {kept})" for column, kept in passed.items()]:
-        note(f"Passed through: {', '.join(unread)}.")
+    if unchanged := [column for column, kept in passed.items() if column == kept]:
+        note(f"Passed through: {', '.join(unchanged)}.")
+    if renamed := [column for column, kept in passed.items() if column != kept]:
+        note(f"Passed through with `input.` before the name, since results have it too: {', '.join(renamed)}.")
     errors = []
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:

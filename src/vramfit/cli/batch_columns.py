@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from vramfit.cli.aliases import meant
 from vramfit.cli.batch_file import MAX_COLUMNS, Row, key_of
 from vramfit.errors import VramfitError, quoted
 from vramfit.report.data import ESTIMATE_COLUMNS, ESTIMATE_KEYS
+from vramfit.run.aliases import meant
 from vramfit.run.options import RUN_OPTIONS
 
 INPUTS = ("model", "set", *RUN_OPTIONS)

@@ -13,9 +13,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vramfit.cli.aliases import meant
 from vramfit.errors import VramfitError, quoted
 from vramfit.files import read_stream, read_text
+from vramfit.run.aliases import meant
 from vramfit.units import MIB
 
 MAX_FILE_BYTES = 32 * MIB

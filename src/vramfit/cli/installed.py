@@ -8,11 +8,21 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import assess, worst_trial
 from vramfit.result import Estimate
 from vramfit.run.behaviours import behaviours_of
+from vramfit.run.job import Job
+from vramfit.run.kernels import sdpa_kernel
 from vramfit.run.resolve import resolve, with_model_defaults
 from vramfit.run.versions import installed, parse_versions
 from vramfit.units import format_bytes
 
 _NOTICEABLE = 0.005  # of the peak
+
+
+def _unpadded_attention_is_quadratic(job: Job) -> bool:
+    spec, run = job.model.spec, job.run
+    assert spec is not None
+    dtype = run.dtype if run.autocast == "none" else run.autocast
+    grouped = spec.num_kv_heads < spec.num_query_heads
+    return sdpa_kernel(job, dtype, spec.head_size, masked=False, grouped=grouped, dropout=False) == "math"
 
 
 def installed_notes(estimate: Estimate, given: Mapping[str, Any], subject: str = "the peak") -> list[str]:
@@ -35,8 +45,9 @@ def installed_notes(estimate: Estimate, given: Mapping[str, Any], subject: str =
     opening = f"With the libraries installed here ({named or versions})"
     try:
         other = resolve(job.model, options | {"versions": versions}, job.capacity)
-        # The padding that was worse stays so, nearly always, and trying one halves the work.
-        trial = worst_trial(replace(other, run=replace(other.run, padded=estimate.run.padded)))
+        # Trying one padding halves the work. The padded batch stays the worse, unless the other's kernel changes that.
+        stays_padded = estimate.run.padded and not _unpadded_attention_is_quadratic(other)
+        trial = worst_trial(replace(other, run=replace(other.run, padded=True)) if stays_padded else other)
         if trial.peaks == estimate.peaks:
             return []
         changed = assess(other, trial)

@@ -8,8 +8,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from vramfit.cli.command import COMMANDS, SET, Call, load_command
+from vramfit.cli.command import COMMANDS, Call, load_command
 from vramfit.errors import VramfitError, quoted
+from vramfit.run.aliases import meant
 from vramfit.run.options import Option, flag, parse_options
 
 
@@ -102,12 +103,12 @@ def parse(name: str, words: list[str]) -> Call:
     command = load_command(name)
     pairs, others, unknown = _split(words, command.options, wants_argument=command.argument is not None)
     if unknown:
-        from vramfit.cli.aliases import meant
-
         near = meant(unknown[0], [option.name for option in command.options], cutoff=0.7)
         remedy = f"Did you mean {flag(near)}?" if near else f"See `vramfit {name} --help`."
         raise VramfitError(f"`vramfit {name}` has no option {quoted(unknown[0])}. {remedy}")
-    if len(others) > bool(command.argument):
+    if others and not command.argument:
+        raise VramfitError(f"Unexpected argument {quoted(others[-1])}. `vramfit {name}` takes only options.")
+    if len(others) > 1:
         raise VramfitError(
             f"Unexpected argument {quoted(others[-1])}. A list takes commas (-r 8,16), "
             "and a value with a space needs quotes (--gpu 'RTX 4090')."

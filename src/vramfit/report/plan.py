@@ -17,18 +17,22 @@ _ORDERS = {"utilization": "fullest", "tokens": "most tokens", "sequence-len": "l
 
 
 def _ranked(configs: Sequence[Estimate], named_targets: bool) -> RenderableType:
-    headers = ("Rank", "Targets", "Length", "Batch", "Peak", "Utilization", "Binding peak")
-    table = columns("right", "left", "right", "right", "right", "left", "wrap", headers=headers)
+    headers = ["Rank", "Targets", "Length", "Batch", "Peak", "Use", "Binding peak"]
     rows = []
     for each in configs:
         run = each.run
         numbers = f"{run.sequence_len:,}", f"{run.batch_size:,}", format_bytes(each.peak_bytes)
-        rows.append((str(run.lora_r), printable(wording.targets(run)), *numbers, "", each.peak_name))
+        rows.append((str(run.lora_r), printable(wording.targets(run)), *numbers, "100% ", each.peak_name))
     # Full training has no adapters, and modules that the user named stand in the title.
     hidden = {0, 1} if configs[0].run.lora_r is None else {1} if named_targets else set()
     shown = [at for at in range(len(headers)) if at not in hidden]
-    taken = sum(2 + max(len(row[at]) for row in (headers, *rows)) for at in shown) - len("Utilization")
-    cells = max(6, min(20, width() - taken - len("100% ")))
+    widths = [2 + max(len(row[at]) for row in (headers, *rows)) for at in shown]
+    # A narrow terminal loses the binding peak, then the utilization. The bar takes what is left.
+    while sum(widths) > width() and shown[-1] > headers.index("Peak"):
+        del shown[-1], widths[-1]
+    cells = max(0, min(20, width() - sum(widths)))
+    headers[5] = "Utilization" if cells >= len("Utilization") - len("100% ") else "Use"
+    table = columns("right", "left", "right", "right", "right", "left", "left", headers=tuple(headers))
     table.columns = [table.columns[at] for at in shown]
     for each, row in zip(configs, rows, strict=True):
         share = each.utilization or 0

@@ -1,8 +1,13 @@
 """The settings that a verdict holds for, in the trainer's own words."""
 
+from contextlib import suppress
+
+from vramfit.errors import VramfitError
 from vramfit.report import wording
 from vramfit.result import Estimate
+from vramfit.run.job import Job
 from vramfit.run.options import Run
+from vramfit.run.targets import resolve_targets
 
 _TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _TRAINERS = {
@@ -111,10 +116,24 @@ def libraries(run: Run) -> str:
     return " ".join(f"{name}={version}" for name, version in vars(run.versions).items() if not unused.get(name))
 
 
+def _provisos(job: Job) -> str:
+    """What the user narrowed, where the heading's `attn+mlp` and length would promise more."""
+    run, words = job.run, ""
+    whole_groups = None
+    if run.lora_targets and job.model.spec:
+        with suppress(VramfitError):  # the names are of no group, or a whole group could not be adapted
+            whole_groups = resolve_targets(job.model.spec, vars(run) | {"lora_targets": None})["lora_targets"]
+        if set(run.lora_targets) != set(whole_groups or ()):
+            words += f" Adapters only on {', '.join(run.lora_targets)}."
+    if run.padded is not None:
+        words += " Every batch has padding." if run.padded else " Every batch has the full length, without padding."
+    return words
+
+
 def assumptions(estimate: Estimate) -> list[tuple[str, str]]:
     """What stands under every verdict: each line's title and its words."""
     return [
-        ("Holds for", trainer_settings(estimate.run)),
+        ("Holds for", trainer_settings(estimate.run) + _provisos(estimate.workings.job)),
         ("Versions", libraries(estimate.run)),
         ("Capacity", wording.capacity(estimate.workings.job)),
     ]

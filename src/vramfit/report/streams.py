@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 import re
 import sys
 
@@ -19,6 +20,9 @@ def _plainer(error: UnicodeError) -> tuple[str, int]:
 
 def prepare_streams() -> None:
     codecs.register_error("vramfit", _plainer)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller, who wants only the exit code
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="vramfit")

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Literal
 
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -11,6 +12,7 @@ from rich.text import Text
 from vramfit.report.streams import printable
 
 _WIDEST = 100  # long lines of prose are hard to read
+_NARROWEST_PROSE = 4
 VERDICT_STYLES = {"fits": "green", "tight": "yellow", "oom": "red", None: "cyan"}
 
 
@@ -29,12 +31,24 @@ def width() -> int:
     return max(40, min(console().width, _WIDEST))
 
 
+def _least_width(table: Table) -> int:
+    """What a table from `columns` needs if only its `wrap` columns give way."""
+    total = 0
+    for column in table.columns:
+        widest = max(cell_len(str(cell)) for cell in (column.header, *column.cells))
+        most = column.max_width or (widest if column.no_wrap else _NARROWEST_PROSE)
+        total += 2 + (column.width or min(widest, most))
+    return total
+
+
 def show(*parts: RenderableType, wide: bool = False) -> None:
     """Print to stdout, one part under another. A `wide` table takes the whole terminal, or in a pipe what it needs."""
     out = console()
-    out.width = width() if not wide else out.width if out.is_terminal else 1000
+    room = width() if not wide else out.width if out.is_terminal else 1000
     with out.capture() as captured:
         for part in parts:
+            # rich would crop cells without a mark, and rank 128 would read as 12. Better that the terminal wraps lines.
+            out.width = max(room, _least_width(part)) if isinstance(part, Table) else room
             out.print(text(part) if isinstance(part, str) else part)
     sys.stdout.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 

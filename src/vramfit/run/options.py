@@ -1,11 +1,13 @@
 """Every option, declared once: its flag, CSV column, JSON key, validation and help come from here."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from vramfit.errors import VramfitError, did_you_mean, quoted
+from vramfit.errors import VramfitError, quoted
 from vramfit.run import values
+from vramfit.run.aliases import meant
 from vramfit.run.values import boolean, choice, fraction, integer, list_of
 from vramfit.run.versions import Versions, parse_versions
 
@@ -103,9 +105,11 @@ class Run:
         choice("linux", "windows", aliases={"wsl": "windows"}), "OS",
         "linux, or windows (WSL too), where paged optimizer state stays on the card.", "linux", CARD)
 
-    method: str = option(choice("qlora", "lora", "full"), "NAME", "qlora, lora or full.", "qlora", SHAPE)
+    method: str = option(
+        choice("qlora", "lora", "full"), "NAME", "qlora, lora or full.", "qlora; full for a preset", SHAPE)
     sequence_len: int = option(
-        integer(1, 2**24), "N", "Tokens in the longest sequence.", "1024", SHAPE, short="-s", swept=True)
+        integer(1, 2**24), "N", "Tokens in the longest sequence.", "1024, or the model's limit if lower", SHAPE,
+        short="-s", swept=True)
     batch_size: int = option(
         integer(1, 2**16), "N", "Sequences per step on each device.", "1", SHAPE, short="-b", swept=True)
     lora_r: int | None = option(
@@ -236,7 +240,9 @@ def parse_options(
     parsed = {}
     for name, value in raw.items():
         if name not in declared:
-            raise VramfitError(f"Unknown option {quoted(name)}.{did_you_mean(name, declared)}")
+            near = meant(name, declared, cutoff=0.7)
+            remedy = f"Did you mean {near}?" if near else "`vramfit explain --help` lists the options."
+            raise VramfitError(f"Unknown option {quoted(name)}. {remedy}")
         if value is None:
             continue
         each = declared[name]
@@ -248,9 +254,11 @@ def parse_options(
 
 
 def _parse_swept(each: Option, value: object, sweep: bool) -> Any:
+    if isinstance(value, str) and re.search(r"\d,0\d\d", value):  # 1,024 would be the list of 1 and 24
+        raise ValueError("commas separate the items of a list. Write 1024, not 1,024.")
     members = list_of(each.parse)(value) or (each.parse(value),)
     if sweep:
         return members
     if len(members) > 1:
-        raise ValueError("give one value here; `vramfit plan` takes a list.")
+        raise ValueError("give one value here, without commas; `vramfit plan` takes a list.")
     return members[0]

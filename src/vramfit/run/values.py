@@ -62,7 +62,10 @@ def fraction(value: object) -> float:
 
 def size(value: object) -> int:
     """Bytes, 8GiB, 24 GB or 7.5G. Only a unit that ends in B without the i is decimal."""
-    match = _SIZE.fullmatch(str(value).strip().lower())
+    # A European spreadsheet writes 7,5 GiB. Three digits after the comma could be thousands, and are refused.
+    match = _SIZE.fullmatch(re.sub(r",(?=\d\d?\s*[kmgt])", ".", str(value).strip().lower()))
+    if "," in str(value) and not match:
+        raise ValueError("write it without commas, as 24GiB or 25769803776.")
     if not match or math.isnan(number := _number(match[1])):
         raise ValueError("use a positive number of bytes, or a size such as 24GiB.")
     prefix, binary, ends_in_b = match.groups()[1:]

@@ -28,12 +28,15 @@ class Versions:
         return release_of(getattr(self, library))
 
     def notices(self) -> list[str]:
-        return [
-            f"{library} {getattr(self, library)} is newer than any release that vramfit knows, "
-            f"and is treated as {_written(max(known))}."
-            for library, known in RELEASES.items()
-            if self.release(library) > max(known)
-        ]
+        found = []
+        for library, known in RELEASES.items():
+            if (release := self.release(library)) not in known:
+                what = "newer than any release" if release > max(known) else "not a release"
+                nearest = _written(max(other for other in known if other < release))
+                found.append(
+                    f"{library} {getattr(self, library)} is {what} that vramfit knows, and is treated as {nearest}."
+                )
+        return found
 
 
 def _written(release: Release) -> str:
@@ -96,6 +99,10 @@ def parse_versions(value: object) -> Versions:
     if isinstance(value, Versions):
         return value
     if isinstance(value, Mapping):
+        for library, version in value.items():
+            # A number has lost its last zero.
+            if isinstance(version, float) and f"{version}0" in map(_written, RELEASES.get(library, ())):
+                raise ValueError(f"the number {version} could be {library} {version} or {version}0. Write it as text.")
         value = [f"{library}={version}" for library, version in value.items()]
     pins = [str(member) for member in values.items(value)]
     named: dict[str, str] = {}
