@@ -63,7 +63,7 @@ def configuration(run: Run) -> str:
     shape = f"batch {run.batch_size:,} × {run.sequence_len:,} tokens"
     shape += f", targets of {run.target_len:,}" if run.target_len else ""
     head = {"mlm": "masked-LM head", "classification": f"classification head, {run.num_labels} labels"}.get(run.head)
-    sharding = f"{run.strategy} on {run.gpus:,} GPUs" if run.strategy != "single" else ""
+    sharding = f"{run.strategy} on {run.gpus:,} GPU{'s' * (run.gpus > 1)}" if run.strategy != "single" else ""
     return ", ".join(
         filter(None, (method(run), "DPO" if run.task == "dpo" else "", head, adapters(run), shape, sharding))
     )

@@ -18,7 +18,7 @@ class Option:
     parse: values.Parser[Any]
     metavar: str
     help: str
-    default: str  # in words; `resolve` holds the rules
+    default: str  # in words; `resolve` holds the rules, but forms and the cluster commands parse a plain value
     group: str
     short: str | None = None
     swept: bool = False  # `plan` takes a list of values
@@ -105,11 +105,9 @@ class Run:
         choice("linux", "windows", aliases={"wsl": "windows"}), "OS",
         "linux, or windows (WSL too), where paged optimizer state stays on the card.", "linux", CARD)
 
-    method: str = option(
-        choice("qlora", "lora", "full"), "NAME", "qlora, lora or full.", "qlora; full for a preset", SHAPE)
+    method: str = option(choice("qlora", "lora", "full"), "NAME", "qlora, lora or full.", "qlora", SHAPE)
     sequence_len: int = option(
-        integer(1, 2**24), "N", "Tokens in the longest sequence.", "1024, or the model's limit if lower", SHAPE,
-        short="-s", swept=True)
+        integer(1, 2**24), "N", "Tokens in the longest sequence.", "1024", SHAPE, short="-s", swept=True)
     batch_size: int = option(
         integer(1, 2**16), "N", "Sequences per step on each device.", "1", SHAPE, short="-b", swept=True)
     lora_r: int | None = option(

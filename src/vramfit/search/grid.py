@@ -29,7 +29,8 @@ def is_practical(grid: Grid, job: Job, rank: int, length: int) -> bool:
 
 
 def _doublings(least: int, most: int) -> tuple[int, ...]:
-    return tuple(least << step for step in range((most // least).bit_length())) or (most,)
+    """Ends with `most`, a power of two or not."""
+    return tuple(dict.fromkeys((*(least << step for step in range((most // least).bit_length())), most)))
 
 
 def _length_limit(model: Model) -> int:
