@@ -58,6 +58,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def write_text(path: Path, text: str) -> None:
     """Replace the file in one step, so that a failure leaves the old one and no partial new one."""
+    if str(path) == "-":
+        raise VramfitError("Cannot write to -, since the report goes to stdout. Name a file.")
     try:
         if path.exists() and not path.is_file():  # /dev/stdout or a pipe cannot be swapped for a file
             path.write_text(text, encoding="utf-8")

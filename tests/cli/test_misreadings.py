@@ -86,3 +86,17 @@ def test_a_closed_stream_changes_no_exit_code_and_sends_nothing_to_the_other(cap
         assert run(f"{EXPLAIN} -r 0".split()) == 2
         sys.stderr.close()
     assert tuple(capsys.readouterr()) == ("", "")
+
+
+def test_a_dash_is_not_taken_for_a_file_to_write(vramfit, tmp_path):
+    outcome = vramfit(f"{EXPLAIN} --html -")
+    assert outcome.code == 2 and "Name a file" in outcome.err and not (tmp_path / "-").exists()
+
+
+def test_a_plan_sweeps_up_to_the_models_own_limit(vramfit):
+    frontier = vramfit(f"{M} --gpu H100 -r 8 -b 1 --set max_length=100 --format json").json["frontier"]
+    assert [each["sequence_len"] for each in frontier] == [16, 32, 64, 100]
+
+
+def test_one_gpu_is_singular(vramfit):
+    assert "fsdp on 1 GPU\n" in vramfit(f"{EXPLAIN} --strategy fsdp").out
