@@ -100,3 +100,8 @@ def test_a_plan_sweeps_up_to_the_models_own_limit(vramfit):
 
 def test_one_gpu_is_singular(vramfit):
     assert "fsdp on 1 GPU\n" in vramfit(f"{EXPLAIN} --strategy fsdp").out
+
+
+def test_an_unknown_shell_gets_one_message(vramfit):
+    message = "Error: There is no completion for 'tcsh'. Use bash, zsh, fish or powershell.\n"
+    assert vramfit("--show-completion tcsh") == (2, "", message)

@@ -99,3 +99,11 @@ def test_when_nothing_fits_the_smallest_peak_is_the_nearest_miss():
 def test_a_grid_past_the_limit_is_refused():
     with pytest.raises(vramfit.VramfitError, match="the limit is 100,000"):
         vramfit.plan("google/gemma_2b", gpu="T4", sequence_len=list(range(1, 400)))
+
+
+def test_a_plan_leaves_out_the_targets_that_a_model_lacks():
+    sizes = {"method": "lora", "gpu": "T4", "lora_r": 8, "sequence_len": 64, "batch_size": 1}
+    configs = vramfit.plan("xlnet/xlnet-base-cased", **sizes).configs
+    assert sorted(len(each.run.lora_targets) for each in configs) == [1, 2, 3]  # the embedding, the MLP, and both
+    with pytest.raises(vramfit.VramfitError, match="no linear layers"):
+        vramfit.plan("xlnet/xlnet-base-cased", **sizes, lora_embed=False, lora_mlp=False)

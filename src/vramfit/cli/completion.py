@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from vramfit.cli.command import COMMANDS, DONE, MODEL, SET, load_command
-from vramfit.errors import VramfitError
+from vramfit.errors import VramfitError, quoted
 
 
 def _model_names() -> Iterable[str]:
@@ -79,6 +79,8 @@ class _Commands(TyperGroup):
 
 def complete(words: list[str]) -> int:
     """Answers the shell's request, or prints or installs its script."""
+    if words[1:] and not words[1].startswith("-") and words[1] not in ("bash", "zsh", "fish", "powershell", "pwsh"):
+        raise VramfitError(f"There is no completion for {quoted(words[1])}. Use bash, zsh, fish or powershell.")
     app = typer.Typer(cls=_Commands)
     for name, summary in COMMANDS.items():
         app.command(name, help=summary)(lambda: None)

@@ -1,6 +1,7 @@
 """The configurations that `plan` considers."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -53,6 +54,17 @@ def _switch_choices(model: Model, swept: Mapping[str, tuple[Any, ...]], fixed: M
     return [each for each in choices if any((usual | each).values())] or choices
 
 
+def _distinct_jobs(model: Model, choices: list[dict[str, Any]]) -> tuple[Job, ...]:
+    """A model may have nothing to adapt in one of its parts, as in XLNet's attention. The first choice must hold."""
+    jobs = [prepare(model, choices[0])]
+    for options in choices[1:]:
+        with suppress(VramfitError):
+            job = prepare(model, options)
+            if not job.run.lora_targets or all(job.run.lora_targets != other.run.lora_targets for other in jobs):
+                jobs.append(job)
+    return tuple(jobs)
+
+
 def grid_of(model: Model, given: Mapping[str, Any]) -> Grid:
     """`given` comes from `parse_options(..., sweep=True)`."""
     options = with_model_defaults(model, given)
@@ -62,7 +74,7 @@ def grid_of(model: Model, given: Mapping[str, Any]) -> Grid:
     }
     # One value of each list goes through `prepare`, so that a rank for full training is refused.
     first = {name: values[0] for name, values in swept.items() if name not in SWITCHES}
-    jobs = tuple(prepare(model, fixed | first | switches) for switches in _switch_choices(model, swept, fixed))
+    jobs = _distinct_jobs(model, [fixed | first | switches for switches in _switch_choices(model, swept, fixed)])
     grid = Grid(
         jobs,
         ranks=tuple(sorted(swept.get("lora_r", _doublings(1, 128) if jobs[0].run.lora_r else (0,)))),
