@@ -127,7 +127,8 @@ class _Options:
 
 
 PARALLEL_OPTIONS = {
-    **{name: RUN_OPTIONS[name] for name in ("gpu", "test_set_gpu_mem_capacity", "headroom", "sequence_len")},
+    **{name: RUN_OPTIONS[name] for name in ("gpu", "test_set_gpu_mem_capacity", "headroom")},
+    "sequence_len": replace(RUN_OPTIONS["sequence_len"], default="1024"),
     "gpus": replace(RUN_OPTIONS["gpus"], default="required", group=CARD),
     "attention": replace(RUN_OPTIONS["attention"], default="flash attention, on a card that has it", group=SHAPE),
     **declared_options(_Options),
