@@ -51,6 +51,25 @@ def test_a_memory_fraction_and_windows_limit_the_capacity():
     assert spilled.capacity_bytes == spilled.total_bytes
 
 
+def test_the_async_allocators_table():
+    message = parse_message(
+        "Allocation on device 0 would exceed allowed memory. (out of memory)\nCurrently allocated     : 13.00 GiB\n"
+        "Requested               : 2.00 GiB\nDevice limit            : 14.56 GiB\nFree (according to CUDA): 1.00 GiB\n",
+        "stdin",
+    )
+    assert (message.requested_bytes, message.capacity_bytes, message.card) == (2 * GIB, 14 * GIB, "T4")
+
+
+def test_windows_has_no_figure_for_the_process():
+    assert parse_message(_NEWER.replace("13.56 GiB memory", "17179869184.00 GiB memory"), "").own_bytes is None
+
+
+@pytest.mark.parametrize("device", ["HIP", "MPS backend", "XPU"])
+def test_another_devices_error_is_refused(vramfit, device):
+    outcome = vramfit(LINE, stdin=newer().replace("CUDA", device).encode())
+    assert outcome.code == 2 and "models only CUDA" in outcome.err
+
+
 def test_it_names_the_tensor_and_uses_the_capacity(vramfit):
     outcome = vramfit(LINE, stdin=newer().encode())
     assert outcome.code == 1 and "in 14.40 GiB" in outcome.prose and "taken to be a T4" in outcome.prose

@@ -14,9 +14,15 @@ _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|\[(?:rank|default)\d{1,6}\]:|\\n|[│>*`]")
 _LONGEST_MESSAGE = 3000
 _SAME_CARD = 0.02  # drivers differ by this share in the capacity that they report
+# The cudaMallocAsync backend gives the same figures as a table.
+_ASYNC = re.compile(
+    rf"Currently allocated : {_SIZE} Requested : {_SIZE} Device limit : {_SIZE} Free \(according to CUDA\): {_SIZE}"
+)
+_OTHER_DEVICE = re.compile(r"\b(HIP|MPS|XPU|NPU)(?: backend)? out of memory")
 # Each figure, in the newer wording and then the older.
 _FIGURES = {
-    "total": (rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity"),  # torch 2.1 misspelt it
+    # torch 2.1 misspelt capacity.
+    "total": (rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity"),
     "free": (rf"of which {_SIZE} is free", rf"{_SIZE} free"),
     "allocated": (rf"{_SIZE} is allocated by PyTorch", rf"{_SIZE} already allocated"),
     "idle": (rf"{_SIZE} is reserved by PyTorch but unallocated", rf"{_SIZE} cached"),
@@ -71,6 +77,7 @@ def _own_bytes(text: str, reserved: int) -> int | None:
 def parse_message(paste: str, source: str) -> Message:
     """The first message of a log, which may be wrapped, coloured, quoted or prefixed with ranks."""
     text = " ".join(_DECORATION.sub(" ", paste).split())
+    text = _ASYNC.sub(r"Tried to allocate \2 (\3 total capacity; \1 already allocated; \4 free)", text)
     request = re.search(rf"Tried to allocate {_SIZE}", text)
     if request is None:
         if "CUDA error: out of memory" in text or "CUBLAS_STATUS_ALLOC_FAILED" in text:
@@ -81,6 +88,8 @@ def parse_message(paste: str, source: str) -> Message:
         raise VramfitError(
             f"{source} holds no 'CUDA out of memory. Tried to allocate' with a size. Paste the whole message."
         )
+    if other := _OTHER_DEVICE.search(text, max(0, request.start() - _LONGEST_MESSAGE), request.start()):
+        raise VramfitError(f"{source} holds an error of {other[1]}, and vramfit models only CUDA. Drop --oom.")
     text = text[request.end() : request.end() + _LONGEST_MESSAGE].partition("Tried to allocate")[0]
     found = {
         name: _bytes(match[1])[0]
@@ -90,6 +99,8 @@ def parse_message(paste: str, source: str) -> Message:
     if "reserved" in found and "allocated" in found:
         found["idle"] = max(0, found["reserved"] - found["allocated"])
     own = found.get("own") or _own_bytes(text, found.get("allocated", 0) + found.get("idle", 0))
+    if own and own > found.get("total", own):  # Windows has no figure for a process, and torch prints 2**64 bytes
+        own = None
     figures = {f"{name}_bytes": found.get(name) for name in ("total", "free", "allocated", "idle", "allowed")}
     requested, rounding = _bytes(request[1])
     return Message(requested, rounding, own_bytes=own, **figures)
