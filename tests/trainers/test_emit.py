@@ -56,6 +56,19 @@ def test_emit_then_check_gives_the_same_peak(vramfit, trainer):
         assert peak(vramfit("check out.yaml --format csv", *recheck)) == peak(estimated), flags
 
 
+def test_nothing_is_emitted_that_its_trainer_refuses(vramfit):
+    line = f"explain {MODEL} --gpu H100 --gpus 2 --method full"
+    text = emit(vramfit, f"{line} --strategy zero3 --emit llamafactory")
+    assert "pure_bf16: false" in text and "\nbf16: true" in text and "FORCE_TORCHRUN=1 llamafactory-cli" in text
+    outcome = vramfit(f"{line} --strategy fsdp2 --optimizer adamw_8bit --emit axolotl")
+    assert (outcome.code, outcome.out) == (2, "") and "refuses adamw_8bit with FSDP2" in outcome.err
+
+
+def test_a_file_that_check_would_cap_says_why(vramfit):
+    text = emit(vramfit, f"explain {MODEL} --gpu H100 --gpus 2 --strategy fsdp2 --emit axolotl")
+    assert text.splitlines()[2].startswith("# fsdp_config.cpu_ram_efficient_loading is off")
+
+
 def test_plan_emits_its_top_row(vramfit):
     line = "google/gemma_2b --gpu T4 -r 8,16 -s 512,1024 -e false"
     text = emit(vramfit, f"{line} --emit axolotl")

@@ -10,6 +10,7 @@ from tests.trainers.conftest import MODEL, OPENINGS
 from vramfit.estimator import assess
 from vramfit.run.options import parse_options
 from vramfit.search.fixes.finder import advise
+from vramfit.search.fixes.levers import sharding_levers
 from vramfit.trainers.emit import as_flags
 from vramfit.trainers.training_file import open_training_file
 
@@ -168,6 +169,67 @@ def test_a_traced_run_gets_a_smaller_batch_that_holds(vramfit):
     [fix] = vramfit(f"{line} -b 2 --format json").json["fixes"]
     assert fix["options"] == {"batch_size": 1, "grad_accum": 2}
     assert vramfit(f"{line} {as_flags(fix['flags'])} --format json").json["peak_bytes"] == fix["peak_bytes"]
+
+
+def test_a_sharded_file_without_a_count_says_how_many_gpus_it_needs(vramfit, saved):
+    name = saved("axolotl", "deepspeed: {zero_optimization: {stage: 3, reduce_bucket_size: auto}}")
+    line = f"check {name} --test-set-gpu-mem-capacity 14GiB"
+    answer = vramfit(f"{line} --format json").json
+    gpus = answer["fewest_gpus"]
+    assert [vramfit(f"{line} --gpus {each} --format csv").code for each in (gpus // 2, gpus)] == [1, 0]
+    assert all(fix["options"].get("strategy", "zero3") == "zero3" for fix in answer["fixes"])
+    outcome = vramfit(f"{line} --write out.yaml")
+    assert "Does not fit on one GPU." in outcome.prose and f"check it with --gpus {gpus}" in outcome.prose
+    assert "That is for one GPU" in " ".join(outcome.err.split())
+    assert "Fits on one GPU." in vramfit(f"check {name} --gpu H100").prose
+
+
+def test_truncation_is_no_harsher_than_the_harmless_changes_leave_it(vramfit, saved):
+    name = saved("axolotl", "adapter: lora; lora_r: 4; sequence_len: 32768; gradient_checkpointing: true")
+    line = f"check {name} --test-set-gpu-mem-capacity 8GiB --set max_length=32768"
+    [fix] = [each for each in vramfit(f"{line} --format json").json["fixes"] if "sequence_len" in each["options"]]
+    longest = vramfit(f"{line} --loss liger -s 16 --format json").json["longest_sequence_len"]
+    assert fix["options"]["loss"] == "liger" and fix["options"]["sequence_len"] > 0.9 * longest
+
+
+@pytest.mark.parametrize(
+    ("trainer", "body", "change"),
+    [
+        ("trl", "beta: 0.1; sync_ref_model: true", {"dpo_reference": "precomputed"}),
+        ("trl", "beta: 0.1; sync_ref_model: true", {"method": "lora"}),
+        ("axolotl", "rl: dpo; fsdp_version: 2; fsdp: [full_shard]", {"method": "qlora"}),
+        ("axolotl", "fsdp_version: 2; fsdp_config: {cpu_ram_efficient_loading: true}", {"method": "qlora"}),
+        ("axolotl", "optimizer: adamw_torch_8bit; fsdp: [full_shard]", {"cpu_offload": "all"}),
+        ("axolotl", "optimizer: muon", {"strategy": "zero3"}),
+        ("llamafactory", "use_unsloth: true", {"strategy": "zero3"}),
+    ],
+)
+def test_no_change_is_offered_that_the_trainer_refuses(read, trainer, body, change):
+    file = read(trainer, body)
+    assert file.vary({"batch_size": 3}) and file.vary(change) is None
+
+
+def test_a_change_to_zero3_brings_what_llamafactory_needs(read):
+    variant = read("llamafactory", "finetuning_type: full; pure_bf16: true").vary({"strategy": "zero3"})
+    assert (variant.settings["pure_bf16"], variant.settings["bf16"]) == (False, True)
+    assert variant.settings["deepspeed"]["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"]
+    assert variant.launch == ("export FORCE_TORCHRUN=1",)
+
+
+@pytest.mark.parametrize(
+    ("body", "offloads"),
+    [("", True), ("optim: adafactor", False), ("fsdp: true", True), ("fsdp: true; optim: adamw_8bit", False)],
+)
+def test_offload_is_offered_only_where_the_optimizer_survives_it(read, body, offloads):
+    levers = sharding_levers(read("trl", body).job, last_resort=True)
+    assert any(lever.at(lever.steps[0]).get("cpu_offload", "none") != "none" for lever in levers) == offloads
+
+
+def test_the_models_own_file_is_an_input_too(vramfit, saved):
+    Path("mine.json").write_text(spec := vramfit(f"spec {MODEL}").out)
+    assert vramfit(f"check {saved('trl')} --gpu T4 --model mine.json --write mine.json").code == 2
+    assert vramfit(f"check {saved(None, 'base_model: mine.json')} --gpu T4 --html mine.json").code == 2
+    assert Path("mine.json").read_text() == spec
 
 
 def test_nothing_helps(vramfit, saved):

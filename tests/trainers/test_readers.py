@@ -149,6 +149,15 @@ def test_an_older_trl_reads_the_older_keys(read):
         ("axolotl", ZERO3, "Add --gpus N", False),
         ("llamafactory", "double_quantization: true", "does nothing without quantization_bit", False),
         ("llamafactory", "use_galore: true", "use_galore projects", True),
+        ("llamafactory", f"pure_bf16: true; {ZERO3}", "LLaMA-Factory refuses pure_bf16 with ZeRO-3", False),
+        ("trl", "dataset_kwargs: {skip_prepare_dataset: true}", "turns truncation off", True),
+        ("trl", "model_init_kwargs: {output_attentions: true, revision: main}", "model_init_kwargs.", True),
+        ("trl", "use_liger_kernel: true; liger_kernel_config: {swiglu: false}", "liger_kernel_config", True),
+        ("trl", "per_gpu_train_batch_size: 64", "overrides the batch size", True),
+        ("axolotl", "pad_to_multiple_of: 4096", "pads batches past sequence_len", True),
+        ("axolotl", "lisa_n_layers: 1", "trains only some layers", False),
+        ("axolotl", f"{LORA}; peft_init_lora_weights: pissa", "decomposes every weight", True),
+        ("axolotl", "adapter: qlora; load_in_4bit: true; lora_r: 8; fsdp: [full_shard]", "whole quantized", True),
     ],
 )
 def test_warnings_and_the_cap(vramfit, saved, trainer, body, words, caps):
@@ -158,6 +167,38 @@ def test_warnings_and_the_cap(vramfit, saved, trainer, body, words, caps):
     [warning] = [each for each in outcome.json["warnings"] if words in each]
     assert ("could be too low" in warning) == caps
     assert (outcome.json["verdict"], outcome.code) == (("tight", 1) if caps else ("fits", 0))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "too_low"),
+    [
+        (FSDP + "{fsdp_version: 1}", []),
+        (FSDP + "{fsdp_cpu_ram_efficient_loading: false}", ["fsdp_config.cpu_ram_efficient_loading"]),
+        ("distributed_type: DEEPSPEED; deepspeed_config: {zero_stage: 2, zero3_init_flag: false}", []),
+        (
+            "distributed_type: DEEPSPEED; deepspeed_config: {zero_stage: 3, zero3_init_flag: false}",
+            ["deepspeed_config.zero3_init_flag"],
+        ),
+    ],
+)
+def test_a_launcher_that_loads_the_model_whole_caps_the_verdict(read, launcher, too_low):
+    assert read("llamafactory", "quantization_bit: 4; bf16: true", launcher).reading.too_low == too_low
+
+
+def test_axolotls_shard_size_counts_the_gpus(read):
+    body = "fsdp_version: 2; fsdp_config: {offload_params: false}; dp_shard_size: 8"
+    assert (read("axolotl", body).job.run.gpus, read("axolotl", body).reading.lacks_gpu_count) == (8, False)
+    assert read("axolotl", body, gpus=4).edits["dp_shard_size"] == 4
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "head"), [("bert-base", "SEQ_CLS", "classification"), ("t5-small", "SEQ_2_SEQ_LM", "lm")]
+)
+def test_an_adapter_of_another_architecture(vramfit, saved, model, task, head):
+    name = saved(None, f"base_model_name_or_path: {model}; task_type: {task}")
+    checked = vramfit(f"check {name} --gpu T4 -s 128 --format json").json
+    flags = f"--method lora -r 8 --head {head} --lora-targets {','.join(checked['run']['lora_targets'])}"
+    assert checked["peaks"] == vramfit(f"explain {model} --gpu T4 -s 128 {flags} --format json").json["peaks"]
 
 
 def test_flags_override_the_file_and_bring_its_trainers_defaults(read):
@@ -187,8 +228,8 @@ def test_an_adapters_file(vramfit):
         (None, "zero_optimization: {stage: 2}", "add --deepspeed train.yaml"),
         (None, "adapter: lora; sequence_len: 8", "has no base_model. Set it, or name the model with --model"),
         (None, "base_model: nobody/nothing", "line 1: base_model: 'nobody/nothing' is not in the catalog"),
-        (None, "base_model: nobody/nothing; rl: grpo", "line 2: rl makes this a GRPO run"),
-        ("trl", "num_generations: 8", "line 3: num_generations makes this a GRPO"),
+        (None, "base_model: nobody/nothing; rl: grpo", "line 2: rl marks the run as GRPO"),
+        ("trl", "num_generations: 8", "line 3: num_generations marks the run as GRPO"),
         ("trl", "max_length: null", "line 3: max_length: null turns truncation off"),
         ("trl", "max_length: 1e3", "line 3: max_length is '1e3': use a whole number"),
         ("trl", "per_device_train_batch_size: auto", "line 3: per_device_train_batch_size is 'auto'"),
@@ -199,7 +240,13 @@ def test_an_adapters_file(vramfit):
         ("trl", "fp16: true; dtype: float16", "--dtype is dtype (train.yaml, line 4)"),
         ("axolotl", "adapter: qlora; lora_r: 8", "line 2: adapter is 'qlora': Axolotl then needs load_in_4bit"),
         ("axolotl", "deepspeed: gone.json", "line 2: deepspeed is 'gone.json': there is no such file"),
-        ("llamafactory", "stage: ppo", "line 4: stage makes this a PPO run"),
+        ("llamafactory", "stage: ppo", "line 4: stage marks the run as PPO"),
+        ("llamafactory", "export_dir: merged", "line 4: export_dir marks the run as an export"),
+        ("llamafactory", "flash_attn: true", "line 4: flash_attn is True: use one of auto"),
+        ("axolotl", "model_type: AutoModelForSequenceClassification", "marks the run as classification"),
+        ("trl", "deepspeed: train.yaml", "train.yaml has no zero_optimization"),
+        (None, "model_name_or_path: t5-small; max_length: 512", "T5 Small is not one"),
+        (None, "base_model_name_or_path: gpt2-small; task_type: SEQ_CLS", "does not model that head on GPT-2 Small"),
         ("llamafactory", "cutoff_len: '512'", "line 4: cutoff_len is '512': this is text"),
         ("llamafactory", "lora_rank: 8; lora_rank: 9", "set again on line 5"),
     ],

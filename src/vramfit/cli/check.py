@@ -40,6 +40,8 @@ def _write(out: Path, file: "TrainingFile", advice: "Advice") -> str:
     flags = f" Check it with {as_flags(fix.flags)}." if fix.flags else ""
     if "deepspeed" in fix.settings:
         rest += " It now holds its own DeepSpeed config."
+    if file.reading.lacks_gpu_count and "gpus" not in fix.options:
+        rest += " That is for one GPU: if the run has more, give --gpus N."
     return f"Wrote {out}: {fix.summary}{', which alters the result' * fix.alters_result}.{rest}{flags}"
 
 
@@ -72,7 +74,7 @@ def check(call: Call) -> int:
         deepspeed=call.value(DEEPSPEED),
     )
     for path in filter(None, (out, page)):
-        file.refuse_as_output(path)
+        file.refuse_as_output(path, call.value(OTHER_MODEL))
     if out and page and out.resolve() == page.resolve():
         raise VramfitError(f"--write and --html both name {out}. Give each its own file.")
     if file.job.capacity.free_bytes is None:
@@ -84,7 +86,8 @@ def check(call: Call) -> int:
         estimate = assess(file.job)
     except VramfitError as error:
         raise file.in_own_words(error) from None
-    advice = advise(estimate, file.vary) if output != "csv" or out or page else Advice()
+    uncounted, advised = file.reading.lacks_gpu_count, output != "csv" or out or page
+    advice = advise(estimate, file.vary, lacks_gpu_count=uncounted) if advised else Advice()
     capped_by = file.reading.too_low if estimate.verdict == "fits" else []
     findings = Findings(
         advice,
@@ -92,6 +95,7 @@ def check(call: Call) -> int:
         source=f"{file.document.path.name}, read as {file.trainer.title} reads it",
         settings=file.settings,
         capped_by=capped_by,
+        lacks_gpu_count=uncounted,
     )
     estimate = replace(
         estimate, verdict="tight" if capped_by else estimate.verdict, warnings=(*file.warnings, *estimate.warnings)

@@ -28,18 +28,24 @@ class Findings:
     source: str = ""  # the file and its trainer
     settings: Sequence["Setting"] = ()
     capped_by: Sequence[str] = ()  # the keys that turned `fits` into `tight`
+    lacks_gpu_count: bool = False  # the file is for several GPUs, and was estimated on one
 
 
 def verdict(estimate: Estimate, findings: Findings) -> tuple[str, str]:
-    if not findings.capped_by:
-        return wording.verdict(estimate)
-    keys = ", ".join(dict.fromkeys(findings.capped_by))
-    return "Too close to call.", f"{wording.peak_of_capacity(estimate)} That fits, but leaves out {keys}."
+    headline, numbers = wording.verdict(estimate)
+    if keys := ", ".join(dict.fromkeys(findings.capped_by)):
+        headline = "Not certain."
+        numbers = f"{wording.peak_of_capacity(estimate)} That would fit, but could be too low: see the notes on {keys}."
+    if findings.lacks_gpu_count:
+        headline = f"{headline.removesuffix('.')} on one GPU."
+    if gpus := findings.advice.fewest_gpus:
+        numbers += f" Unchanged, it fits on {gpus} GPUs: check it with --gpus {gpus}."
+    return headline, numbers
 
 
 def fix_outcome(fix: Fix) -> str:
     host = f", {format_bytes(fix.host_bytes)} of host RAM" if fix.host_bytes else ""
-    return f"{format_bytes(fix.peak_bytes)}{host}" + (", still too close to call" if fix.verdict == "tight" else "")
+    return f"{format_bytes(fix.peak_bytes)}{host}" + (", still not certain" if fix.verdict == "tight" else "")
 
 
 def _nested(key: str, value: object) -> str:

@@ -34,13 +34,15 @@ def read_launcher(reading: Reading, launcher: Keys, companions: Companions, *, s
     elif sets_precision and precision != "no" and reading.options.get("autocast", "none") == "none":
         reading.take("autocast", launcher, "mixed_precision", launcher.text("mixed_precision"))
     if engine == "FSDP":
-        read_fsdp(reading, launcher.section("fsdp_config"), 1, [], "offload_params")
+        read_fsdp(reading, launcher.section("fsdp_config"), 1, [], "offload_params", efficient=True)
     elif engine == "DEEPSPEED":
         section = launcher.section("deepspeed_config")
         if config := companions.deepspeed(section, "deepspeed_config_file"):
             read_deepspeed(reading, config)
         else:
             read_stage(reading, section, "zero_stage", 2, "offload_optimizer_device", "offload_param_device")
+        if reading.options["strategy"] == "zero3" and not section.boolean("zero3_init_flag", True):
+            reading.errs(section.prefix + "zero3_init_flag", LOW, "is off, so each GPU first holds the whole model")
     reading.note_unmodelled(launcher, _UNMODELLED)
 
 

@@ -10,7 +10,7 @@ from vramfit.models.modules import Module, modules_of
 from vramfit.models.spec import ModelSpec
 from vramfit.run.targets import ALL_LINEAR, SWITCHES
 from vramfit.trainers.keys import Keys
-from vramfit.trainers.reading import HIGH, Reading
+from vramfit.trainers.reading import HIGH, LOW, Reading
 
 # peft's TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING, for decoders.
 DEFAULT_TARGETS = {
@@ -98,6 +98,11 @@ def read_saved_modules(reading: Reading, keys: Keys, key: str, names: list[str])
         endings = [[module.name for module in modules if module.name.endswith(name)] or [name] for name in names]
         names = _present(reading, key, [name for each in endings for name in each], modules)
     reading.take("modules_to_save", keys, key, names)
+
+
+def note_initialization(reading: Reading, keys: Keys, key: str) -> None:
+    if keys.is_on(key) and str(keys.get(key)).lower() not in ("true", "gaussian", "orthogonal"):
+        reading.errs(key, LOW, "decomposes every weight in fp32 while loading")
 
 
 def vocabulary_tables(reading: Reading) -> list[str]:

@@ -14,12 +14,19 @@ ARGUMENTS_UNMODELLED: Unmodelled = {
     "torch_compile": (LOW, "compiles the model, which changes what is kept"),
     "torch_compile_backend": (LOW, "compiles the model, which changes what is kept"),
     "torch_compile_mode": (LOW, "compiles the model, which changes what is kept"),
+    "torchdynamo": (LOW, "compiles the model, which changes what is kept"),
+    "per_gpu_train_batch_size": (LOW, "overrides the batch size before transformers 5"),
+    "per_gpu_eval_batch_size": (LOW, "overrides the evaluation batch before transformers 5"),
+    "adafactor": (HIGH, "overrides the optimizer before transformers 5"),
+    "use_cpu": (HIGH, "trains without the GPU"),
     "neftune_noise_alpha": (LOW, "adds a tensor of noise to the embeddings"),
     "label_smoothing_factor": (LOW, "takes a second softmax over the full logits"),
     "auto_find_batch_size": (HIGH, "lowers the batch size after running out of memory"),
     "parallelism_config": (LOW, "splits tensors or sequences across GPUs"),
     "optim_args": (LOW, "can change the optimizer's state"),
 }
+
+_HUB_ARGUMENTS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "use_safetensors")
 
 # Optimizers that hold no more than a modelled one.
 _SMALLER_THAN = {
@@ -70,6 +77,18 @@ def note_joined_rows(reading: Reading, key: str) -> None:
     rows = max(reading.known("batch_size"), reading.known("eval_batch_size", 1))
     if rows > 1 and reading.known("attention") != "flash_attention_2":
         reading.errs(key, LOW, "joins a batch into one row, whose mask grows with its square without FlashAttention")
+
+
+def note_padding(reading: Reading, keys: Keys, length_key: str) -> None:
+    multiple = keys.integer("pad_to_multiple_of")
+    if multiple and reading.options["sequence_len"] % multiple:
+        reading.errs("pad_to_multiple_of", LOW, f"pads batches past {length_key}")
+
+
+def note_other_keys(reading: Reading, section: Keys, harmless: tuple[str, ...]) -> None:
+    """For a section that goes to from_pretrained, which hands what it does not know to the model's config."""
+    for key in [key for key in section.values if key not in (*harmless, *_HUB_ARGUMENTS) and section.is_on(key)][:20]:
+        reading.errs(section.prefix + key[:80], LOW, "changes how the model is built")
 
 
 def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str]:

@@ -31,7 +31,8 @@ def is_accelerate(document: Document) -> bool:
 
 
 def is_deepspeed(document: Document) -> bool:
-    return any(key in document.values for key in ("zero_optimization", "train_micro_batch_size_per_gpu"))
+    signs = ("zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size")
+    return any(key in document.values for key in signs)
 
 
 class Companions:
@@ -67,6 +68,10 @@ class Companions:
         config = self.named(keys, key, "Give its path with --deepspeed FILE.")
         if not config.prefix and is_accelerate(config.document):
             raise VramfitError(f"{config.document.path} is accelerate's file. Give it with --accelerate FILE.")
+        if not config.prefix and not is_deepspeed(config.document):
+            raise VramfitError(
+                f"{config.document.path} has no zero_optimization or batch size of DeepSpeed's. Is it the right file?"
+            )
         return config
 
     def launcher(self, keys: Keys) -> Keys | None:

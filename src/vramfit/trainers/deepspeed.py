@@ -13,6 +13,7 @@ _SIZES = {
     "zero_overlap": "overlap_comm",
     "zero_sub_group_size": "sub_group_size",
 }
+_GATHER = "stage3_gather_16bit_weights_on_model_save"  # without it Trainer saves shards in place of the model
 _STAGE3_DEFAULTS = {"prefetch_bucket_size": 5e7, "max_live_parameters": 1e9, "max_reuse_distance": 1e9}
 _UNMODELLED: Unmodelled = {
     "tensor_parallel": (LOW, "splits tensors across GPUs"),
@@ -105,6 +106,8 @@ def _zero_edits(options: Mapping[str, Any], zero: Mapping[str, Any]) -> dict[str
     edits: dict[str, Any] = {key: options[name] for name, key in _SIZES.items() if options.get(name) is not None}
     if "strategy" in options:
         edits = {"stage": int(options["strategy"][-1]), **edits}
+    if options.get("strategy") == "zero3" and zero.get("stage") != 3 and _GATHER.removeprefix("stage3_") not in zero:
+        edits[_GATHER] = True
     if offload := options.get("cpu_offload"):
         for key, on in (("offload_optimizer", offload != "none"), ("offload_param", offload == "all")):
             if on or key in zero:
@@ -139,9 +142,7 @@ def write_deepspeed(options: Mapping[str, Any], config: Keys | None) -> dict[str
 def deepspeed_config(run: Run) -> dict[str, Any]:
     """With numbers where Trainer would take auto, so that DeepSpeed reads it without Trainer too."""
     zero = _zero_edits(vars(run), {})
-    if run.strategy == "zero3":
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
-    else:
+    if run.strategy != "zero3":
         del zero["sub_group_size"]
     return {
         **{key: getattr(run, option) for key, option in _BATCHES.items()},

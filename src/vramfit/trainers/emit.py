@@ -98,7 +98,10 @@ def _trainer_file(trainer: Trainer, job: Job, given: Mapping[str, Any], name: st
     flags = {each: given[each] for each in _CIRCUMSTANCES if each in given}
     document = parse_document(Path(f"the file for {trainer.title}"), body)
     model = replace(job.model, defaults={})
-    read = TrainingFile(document, trainer, model, flags, Companions(), {}).job.run
+    file = TrainingFile(document, trainer, model, flags, Companions(), {})
+    if file.reading.rejected:
+        raise VramfitError(f"{file.reading.rejected[0]} Change that, or emit for another trainer.")
+    read = file.job.run
     # The allocator's setting does not change the tensors, and the switches follow from the targets.
     passed = {"expandable_segments", *SWITCHES}
     if run.lora_targets is None and (run.lora_embed, run.lora_attn, run.lora_mlp) == (False, True, True):
@@ -108,7 +111,8 @@ def _trainer_file(trainer: Trainer, job: Job, given: Mapping[str, Any], name: st
     check = " ".join(
         filter(None, ("vramfit check FILE", as_flags(flags), *(as_flags({"set": each}) for each in overrides)))
     )
-    header = (f"Name your data below, then: {trainer.command(run)} FILE", f"After a change: {check}")
+    header = [f"Name your data below, then: {trainer.command(run)} FILE", f"After a change: {check}"]
+    header += [each for each in file.warnings if each.startswith(tuple(file.reading.too_low))]
     return "".join(as_comment(line) + "\n" for line in header) + body
 
 

@@ -7,6 +7,7 @@ from vramfit.trainers.keys import Keys
 from vramfit.trainers.reading import LOW, Reading
 
 _BY_LAYER = "TRANSFORMER_BASED_WRAP"
+_EFFICIENT = "cpu_ram_efficient_loading"
 # accelerate also takes each strategy's number, and FSDP2 a boolean.
 _STRATEGIES = {
     **dict.fromkeys(("full_shard", "1", "true"), "full"),
@@ -20,8 +21,17 @@ def _key(config: Keys, *names: str) -> str:
     return config.first(*(spelling for name in names for spelling in (f"fsdp_{name}", name)))
 
 
-def read_fsdp(reading: Reading, config: Keys, default_version: int, words: list[str], offload: str) -> None:
-    """`words` are those of Trainer's older `fsdp` argument, and `offload` is the name of that setting here."""
+def loads_efficiently(config: Keys, default: bool = False) -> bool:
+    return config.boolean(_key(config, _EFFICIENT), default)
+
+
+def read_fsdp(
+    reading: Reading, config: Keys, default_version: int, words: list[str], offload: str, *, efficient: bool = False
+) -> None:
+    """`words` are those of Trainer's older `fsdp` argument, and `offload` is the name of that setting here.
+
+    `efficient` is the default of cpu_ram_efficient_loading.
+    """
     version = config.integer(version_key := _key(config, "version"), default_version)
     if version not in (1, 2):
         raise config.refuse(version_key, "use 1 or 2.")
@@ -39,6 +49,8 @@ def read_fsdp(reading: Reading, config: Keys, default_version: int, words: list[
         reading.take("cpu_offload", config, key, "all")
     if config.text(key := _key(config, "auto_wrap_policy"), _BY_LAYER).upper() != _BY_LAYER:
         reading.errs(config.prefix + key, LOW, "gathers other units than the layers")
+    if reading.known("method") == "qlora" and not loads_efficiently(config, efficient):  # see is_fsdp_enabled
+        reading.errs(config.prefix + _EFFICIENT, LOW, "is off, so each GPU first holds the whole quantized model")
     if config.boolean(key := _key(config, "forward_prefetch")):
         reading.errs(config.prefix + key, LOW, "gathers the next layer sooner")
     if not config.boolean(key := _key(config, "limit_all_gathers"), True):
@@ -62,7 +74,7 @@ def write_fsdp(options: Mapping[str, Any], keys: Keys, *, axolotl: bool, as_swit
             edits["fsdp"] = True if as_switch else "full_shard auto_wrap"
         # Axolotl refuses that with FSDP2 and 4-bit weights.
         if not config.values and not (axolotl and version == 2 and options.get("method") == "qlora"):
-            edits["fsdp_config.cpu_ram_efficient_loading"] = True
+            edits[f"fsdp_config.{_EFFICIENT}"] = True
         if not axolotl or config.has(_key(config, "version")):
             edits[f"fsdp_config.{config.first('version', 'fsdp_version')}"] = version
     name = "offload_params" if axolotl else "cpu_offload"

@@ -122,7 +122,7 @@ class Keys:
 
     def choice(self, key: str, names: Mapping[str, Any], default: str) -> Any:
         """What `names` makes of the value."""
-        written = self.text(key, default)
+        written = "" if self.get(key) is True and "" not in names else self.text(key, default)
         if written not in names:
             raise self.refuse(key, f"use one of {', '.join(names)}.")
         return names[written]

@@ -5,9 +5,9 @@ from typing import Any
 
 from vramfit.run.behaviours import Behaviours
 from vramfit.run.options import flag
-from vramfit.trainers.adapters import read_saved_modules, read_targets, renamed
+from vramfit.trainers.adapters import note_initialization, read_saved_modules, read_targets, renamed
 from vramfit.trainers.keys import Keys
-from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled, unsupported_task
+from vramfit.trainers.reading import HIGH, LOW, Reading, Trainer, Unmodelled
 
 _NAMES = {
     "lora_r": "r",
@@ -16,6 +16,7 @@ _NAMES = {
     "dora": "use_dora",
     "modules_to_save": "modules_to_save",
 }
+_ARCHITECTURES = {"CAUSAL_LM": "decoder", "SEQ_2_SEQ_LM": "encoder_decoder", "SEQ_CLS": "encoder"}
 _VARIANTS = ("use_qalora", "use_bdlora", "arrow_config", "velora_config", "monteclora_config", "kasa_config")
 _UNMODELLED: Unmodelled = {
     "exclude_modules": (HIGH, "leaves some modules out"),
@@ -33,11 +34,19 @@ _UNMODELLED: Unmodelled = {
 def refuse_task(keys: Keys) -> None:
     if keys.text("peft_type", "LORA") != "LORA":
         raise keys.refuse("peft_type", "vramfit models only LORA adapters.")
-    if keys.text("task_type", "CAUSAL_LM") != "CAUSAL_LM":
-        raise unsupported_task(keys, "task_type", keys.text("task_type")[:80])
+    keys.choice("task_type", _ARCHITECTURES, "CAUSAL_LM")
+
+
+def _read_task(reading: Reading, keys: Keys) -> None:
+    task, spec = keys.text("task_type"), reading.model.spec
+    if task and spec and spec.architecture != _ARCHITECTURES[task]:
+        raise keys.refuse("task_type", f"vramfit does not model that head on {spec.name}.")
+    if task == "SEQ_CLS":
+        reading.take("head", keys, "task_type", "classification")
 
 
 def read(keys: Keys, reading: Reading) -> None:
+    _read_task(reading, keys)
     reading.take("method", keys, "peft_type", "lora")
     reading.take("lora_r", keys, "r", keys.integer("r", 8))
     reading.take("lora_dropout", keys, "lora_dropout", keys.number("lora_dropout"))
@@ -47,6 +56,7 @@ def read(keys: Keys, reading: Reading) -> None:
     read_saved_modules(reading, keys, "modules_to_save", keys.names("modules_to_save"))
     if keys.text("bias", "none") != "none":
         reading.errs("bias", LOW, "trains the model's biases")
+    note_initialization(reading, keys, "init_lora_weights")
     reading.note_unmodelled(keys, _UNMODELLED)
     missing = [flag(name) for name in ("method", "sequence_len", "batch_size", "dtype") if name not in reading.flags]
     if missing:

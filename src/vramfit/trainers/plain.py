@@ -64,4 +64,7 @@ def instructions(unsaid: Mapping[str, Any], before: Run, after: Run) -> tuple[st
         found.append(f"in accelerate's file, {', '.join(changed)}")
     elif "gpus" in unsaid:
         found.append(f"launch {after.gpus:,} processes, one on each GPU")
+    newly_zero = after.strategy.startswith("zero") and not before.strategy.startswith("zero")
+    if after.trainer == "llamafactory" and newly_zero and after.gpus == 1:  # it refuses DeepSpeed without torchrun
+        found.append("export FORCE_TORCHRUN=1")
     return tuple(found)

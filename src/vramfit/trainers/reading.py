@@ -32,6 +32,8 @@ class Reading:
     origins: dict[str, Origin] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     too_low: list[str] = field(default_factory=list)  # the keys for which the estimate could be too low
+    rejected: list[str] = field(default_factory=list)  # why the trainer would stop at this file
+    lacks_gpu_count: bool = False  # it is set up for several GPUs, and nothing says how many
 
     def take(self, name: str, keys: Keys, key: str, value: object) -> None:
         """Set an option from a key, or from that key's default."""
@@ -54,6 +56,11 @@ class Reading:
             self.too_low.append(key)
         effect = "could be too low" if way == LOW else "errs high"
         self.warnings.append(f"{key} {what}. That is not modelled, so the estimate {effect}.")
+
+    def rejects(self, trainer: str, what: str) -> None:
+        """Other releases may take it, so the file still gets a verdict. No fix or emitted file may bring it about."""
+        self.rejected.append(f"{trainer} refuses {what}.")
+        self.warnings.append(self.rejected[-1])
 
     def note_unmodelled(self, keys: Keys, table: Unmodelled) -> None:
         for key, (way, what) in table.items():
@@ -104,4 +111,4 @@ def note_unknown(reading: Reading, keys: Keys, known: frozenset[str], consequenc
 
 
 def unsupported_task(keys: Keys, key: str, task: str) -> VramfitError:
-    return VramfitError(f"{keys.place(key)}: {key} makes this a {task} run, and vramfit models only SFT and DPO.")
+    return VramfitError(f"{keys.place(key)}: {key} marks the run as {task}, and vramfit models only SFT and DPO.")

@@ -13,6 +13,7 @@ from vramfit.trainers.reading import Reading
 
 _SYNC = "gradient_accumulation_kwargs.sync_each_batch"
 _COUNTS = ("nproc_per_node", "num_processes")  # TRL hands these to its launcher
+_SHARDS = "dp_shard_size"  # Axolotl's, which must equal the number of GPUs where nothing else divides them
 
 
 def _uses_fsdp(keys: Keys, trainer: str) -> bool:
@@ -24,6 +25,8 @@ def _read_own_fsdp(reading: Reading, keys: Keys, companions: Companions, trainer
     config = companions.named(keys, "fsdp_config")
     if trainer == "axolotl":
         read_fsdp(reading, config, keys.integer("fsdp_version") or 1, words, "offload_params")
+        if keys.is_on(_SHARDS) and "gpus" not in reading.options:
+            reading.take("gpus", keys, _SHARDS, keys.integer(_SHARDS))
     else:
         read_fsdp(reading, config, 2 if reading.behaviours.trainer_prefers_fsdp2 else 1, words, "cpu_offload")
     if not reading.origins["strategy"].place:
@@ -48,6 +51,7 @@ def read_sharding(reading: Reading, keys: Keys, companions: Companions, trainer:
         config = companions.named(keys, "accelerator_config")
         reading.take("sync_each_batch", config, _SYNC, config.boolean(_SYNC))
     if reading.known("gpus") is None and (reading.known("strategy") or (launcher and engine_of(launcher) != "NO")):
+        reading.lacks_gpu_count = True
         reading.warnings.append("No file says how many GPUs share the run, so it is estimated on one. Add --gpus N.")
 
 
@@ -55,7 +59,8 @@ def write_sharding(
     options: Mapping[str, Any], keys: Keys, companions: Companions, trainer: str, behaviours: Behaviours
 ) -> dict[str, Any]:
     """Nothing of the strategy where the launcher's file decides it."""
-    edits = {key: options["gpus"] for key in _COUNTS if "gpus" in options and trainer == "trl" and keys.has(key)}
+    counts = {"trl": _COUNTS, "axolotl": (_SHARDS,)}.get(trainer, ())
+    edits = {key: options["gpus"] for key in counts if "gpus" in options and keys.has(key)}
     if options.get("sync_each_batch") and not isinstance(keys.get("accelerator_config"), str):
         edits[f"accelerator_config.{_SYNC}"] = True
     launcher, fsdp = companions.launcher(keys), _uses_fsdp(keys, trainer)

@@ -163,6 +163,8 @@ class TrainingFile:
             job = self._job(reading, kept | unsaid)
         except VramfitError:
             return None
+        if not set(reading.rejected) <= set(self.reading.rejected):
+            return None
         launch = instructions(unsaid, self.job.run, job.run)
         if self.trainer.name == "peft":  # its file describes only the adapters
             launch = (*(f"{key}={value!r}" for key, value in python_settings(unsaid).items()), *launch)
@@ -178,8 +180,12 @@ class TrainingFile:
             capped=bool(reading.too_low),
         )
 
-    def refuse_as_output(self, path: Path) -> None:
-        for source in (self.document.path, *self.companions.documents):
+    def refuse_as_output(self, path: Path, *others: str | None) -> None:
+        """`others` are further inputs, such as the file that --model names."""
+        model = self._keys({}).get(self.trainer.model_key)
+        named = [Path(each) for each in (model, self.model.origin, *others) if isinstance(each, str)]
+        configs = (*named, *(each / "config.json" for each in named))
+        for source in (self.document.path, *self.companions.documents, *configs):
             if os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source):
                 raise VramfitError(f"{path} is a file that `check` reads, and it never overwrites one. Name another.")
 
@@ -228,6 +234,11 @@ def open_training_file(
     if deepspeed and not os.path.isfile(deepspeed):
         raise VramfitError(f"--deepspeed {quoted(str(deepspeed))}: there is no such file. Check the path.")
     loaded = load_model(model, overrides) if model else _model_of(document, reader, overrides)
+    if reader.name != "peft" and loaded.spec and loaded.spec.architecture != "decoder":
+        raise VramfitError(
+            f"{path}: {reader.title} files are modelled for causal language models, and {loaded.name} is not one. "
+            "Use `vramfit explain`."
+        )
     # A preset's or a saved model's run options are not the trainer's defaults.
     loaded = replace(loaded, defaults={})
     edits = {"deepspeed": str(deepspeed)} if deepspeed else {}

@@ -44,6 +44,7 @@ class Advice:
     fixes: tuple[Fix, ...] = ()
     will_not_help: tuple[str, ...] = ()
     smallest_gpu: str | None = None  # that takes the run unchanged
+    fewest_gpus: int | None = None  # that take it unchanged, where its file does not say how many there are
     longest_sequence_len: int | None = None
     largest_batch_size: int | None = None
     searched: bool = field(default=False, metadata={"internal": True})  # for fixes, so that none is an answer

@@ -14,7 +14,7 @@ from vramfit.search.fixes.levers import (
     neutral_levers,
     sharding_levers,
 )
-from vramfit.search.fixes.limits import growth, last_that_fits, smallest_card
+from vramfit.search.fixes.limits import fewest_gpus, growth, last_that_fits, smallest_card
 from vramfit.search.fixes.trials import Pulled, Trials, samples_per_update
 from vramfit.units import format_bytes
 
@@ -31,10 +31,13 @@ def _smallest(trials: Trials, levers: Sequence[Lever], kept: int = 0) -> Pulled 
         run, others = trials.job.run, [lever for lever in levers if lever.name != "batch_size"]
         retry = run.method == "full" and run.grad_accum == 1 and 0 < len(others) < len(levers)
         return _smallest(trials, others, kept) if retry else None
-    needed = dict(pulled)
+    needed, last = dict(pulled), levers[-1]
+    if kept and last.alters_result and len(levers) > 1:  # a harmless change is needed if it lets this one be milder
+        needed[last] = last_that_fits(last.steps, lambda step: trials.within({**pulled, last: step}), lambda _: True)
     for lever in reversed(levers[: len(levers) - kept]):
         if (rest := {each: step for each, step in needed.items() if each is not lever}) and trials.within(rest):
             needed = rest
+    needed = {lever: pulled[lever] for lever in needed}
     # The peak alone chose those. If the cache then fragments, it takes more.
     choices = [needed, pulled]
     for choice in choices + (
@@ -159,11 +162,7 @@ def _in_vain(trials: Trials, fixes: Sequence[Fix]) -> Iterator[str]:
         yield "Allocator settings: the tensors themselves are too large."
 
 
-def _without_allocator_settings(vary: Vary) -> Vary:
-    return lambda change: None if EXPANDABLE.name in change else vary(change)
-
-
-def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True) -> Advice:
+def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True, lacks_gpu_count: bool = False) -> Advice:
     """`estimate` has the verdict of the replay, before any cap. A real run can have shown that it does not fragment."""
     job = estimate.workings.job
     built_in = job.run.engine == "model"
@@ -172,12 +171,15 @@ def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True) -> Advi
     if estimate.verdict == "fits":
         length, batch = growth(estimate, vary)
         return Advice(longest_sequence_len=length, largest_batch_size=batch)
-    trials = Trials(estimate, vary if may_fragment else _without_allocator_settings(vary))
+    gpus = fewest_gpus(estimate, vary) if lacks_gpu_count and built_in else None
+    barred = {*[EXPANDABLE.name] * (not may_fragment), *["gpus"] * bool(gpus)}
+    trials = Trials(estimate, lambda change: vary(change) if barred.isdisjoint(change) else None)
     distinct = {frozenset(pulled.items()): pulled for pulled in _all_fixes(trials)}
     fixes = [fix for _, fix in sorted((_fix(trials, each) for each in distinct.values()), key=lambda pair: pair[0])]
     return Advice(
         fixes=tuple(fixes),
         will_not_help=tuple(_in_vain(trials, fixes)),
         smallest_gpu=smallest_card(estimate, vary) if built_in else None,
+        fewest_gpus=gpus,
         searched=True,
     )

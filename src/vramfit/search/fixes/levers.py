@@ -184,12 +184,15 @@ def sharding_levers(job: Job, *, last_resort: bool) -> Iterator[Lever]:
     whole = run.strategy if fsdp else "zero3"
     ladder = [(whole, "all")] if last_resort or run.strategy != "single" else []
     if not fsdp and run.method == "full":
-        ladder.append(("zero3" if run.gpus > 1 else "zero2", "optimizer"))
+        ladder.append(("zero3" if run.gpus > 1 or run.strategy == "zero3" else "zero2", "optimizer"))
     if run.gpus > 1:
         ladder.append((whole, "none"))
     if (run.strategy, run.cpu_offload) in ladder:
         ladder = ladder[: ladder.index((run.strategy, run.cpu_offload))]
-    if run.method == "qlora" and not fsdp:  # DeepSpeed does not offload quantized weights
+    # DeepSpeed does not offload quantized weights, and accelerate swaps in its CPU Adam for another optimizer.
+    # FSDP updates offloaded weights on the CPU, where bitsandbytes' optimizers do not run.
+    by_bitsandbytes = "bit" in run.optimizer
+    if by_bitsandbytes if fsdp else run.method == "qlora" or "adam" not in run.optimizer:
         ladder = [each for each in ladder if each[1] == "none"]
     if ladder:
         steps = [{"strategy": strategy, "cpu_offload": offload} for strategy, offload in ladder]

@@ -1,4 +1,4 @@
-"""How far a run can grow, and the smallest card that takes it."""
+"""How far a run can grow, and the least hardware that takes it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from vramfit.search.fixes.advice import Change, Vary
 from vramfit.search.sweep import Recipe
 
 MOST_BATCH = 4096
+_GPU_COUNTS = (2, 4, 8, 16, 32, 64)
 _FIRST_STRIDE = 8  # fragmentation often costs one part in this many
 
 
@@ -54,6 +55,14 @@ def growth(estimate: Estimate, vary: Vary) -> tuple[int, int]:
         most("sequence_len", point.length, job.model.spec.max_length, lambda n: point._replace(length=n)),
         most("batch_size", point.batch, MOST_BATCH, lambda n: point._replace(batch=n)),
     )
+
+
+def fewest_gpus(estimate: Estimate, vary: Vary) -> int | None:
+    """A power of two."""
+    if estimate.run.strategy in ("single", "ddp"):
+        return None
+    index = bisect_left(_GPU_COUNTS, True, key=lambda gpus: _fits(vary, {"gpus": gpus}))
+    return _GPU_COUNTS[index] if index < len(_GPU_COUNTS) else None
 
 
 def smallest_card(estimate: Estimate, vary: Vary) -> str | None:

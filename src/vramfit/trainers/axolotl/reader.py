@@ -3,12 +3,12 @@
 from vramfit.run.targets import ALL_LINEAR
 from vramfit.trainers import arguments
 from vramfit.trainers.adapters import read_saved_modules, read_targets
+from vramfit.trainers.axolotl.caveats import note_unmodelled
 from vramfit.trainers.keys import Keys
-from vramfit.trainers.reading import HIGH, LOW, Reading, Unmodelled, known_keys, note_unknown, unsupported_task
+from vramfit.trainers.reading import HIGH, LOW, Reading, known_keys, note_unknown, unsupported_task
 
 LIGER_LOSS = "liger_fused_linear_cross_entropy"
 _LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_layer_norm", "liger_swiglu", "liger_glu_activation")
-_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
 LORA = {
     "lora_r": "lora_r",
     "lora_dropout": "lora_dropout",
@@ -30,51 +30,14 @@ OLDER_ATTENTION = {
     "sdp_attention": "sdpa",
     "eager_attention": "eager",
 }
-_UNMODELLED: Unmodelled = {
-    **arguments.ARGUMENTS_UNMODELLED,
-    "activation_offloading": (HIGH, "moves saved activations to host RAM"),
-    "layer_offloading": (HIGH, "moves frozen layers to host RAM"),
-    "selective_checkpointing": (LOW, "keeps some of each layer's activations"),
-    "chunked_cross_entropy": (HIGH, "widens the logits a chunk at a time"),
-    "flash_attn_cross_entropy": (HIGH, "fuses the softmax into the loss"),
-    "tiled_mlp": (HIGH, "runs each MLP in tiles"),
-    "unfrozen_parameters": (HIGH, "trains only some weights"),
-    "peft_layers_to_transform": (HIGH, "adapts only some layers"),
-    "quantize_moe_experts": (HIGH, "quantizes fused experts"),
-    "embeddings_skip_upcast": (HIGH, "skips the embeddings' first passage through fp32"),
-    "lora_rank_pattern": (LOW, "gives some modules another rank"),
-    "lora_target_parameters": (LOW, "adapts bare parameters, such as fused experts"),
-    "lora_model_dir": (LOW, "loads an adapter, whose own rank and targets apply"),
-    "peft_layer_replication": (LOW, "repeats layers"),
-    "peft_trainable_token_indices": (LOW, "trains rows of the embedding, through a merged copy of it"),
-    "peft.loftq_config": (LOW, "decomposes every weight while loading"),
-    "relora": (LOW, "merges the adapters into the weights now and then"),
-    "tokens": (LOW, "can grow the vocabulary tables, by copying them"),
-    "resize_token_embeddings_to_32x": (LOW, "can grow the vocabulary tables, by copying them"),
-    "fp8": (LOW, "keeps fp8 copies of weights and activations"),
-    "qat": (LOW, "keeps fake-quantized copies of weights"),
-    "gptq": (LOW, "uses GPTQ's kernels and buffers"),
-    "model_quantization_config": (LOW, "converts the checkpoint while loading"),
-    "overrides_of_model_config": (LOW, "changes the model's config"),
-    "model_config": (LOW, "changes the model's config"),
-    "trainer_cls": (LOW, "replaces the trainer"),
-    "use_eaft": (LOW, "takes its own softmax over the logits"),
-    "dpo_use_weighting": (LOW, "takes a second softmax over the logits"),
-    "dpo_use_liger_kernel": (HIGH, "fuses the loss"),
-    "do_causal_lm_eval": (LOW, "generates text, with a key-value cache"),
-    "do_bench_eval": (LOW, "runs a benchmark with batches of its own"),
-    "generate_samples": (LOW, "generates text, with a key-value cache"),
-    "gpu_memory_limit": (HIGH, "spreads the model over devices"),
-    "max_memory": (HIGH, "spreads the model over devices"),
-    "lora_on_cpu": (HIGH, "keeps the adapters in host RAM while loading"),
-}
-_DEGREES = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree", "dp_replicate_size")
 
 
 def refuse_task(keys: Keys) -> None:
     for key in ("reward_model", "process_reward_model"):
         if keys.boolean(key):
-            raise unsupported_task(keys, key, "reward model")
+            raise unsupported_task(keys, key, "reward modelling")
+    if "Classification" in keys.text(key := keys.first("model_type", "type_of_model")):
+        raise unsupported_task(keys, key, "classification")
     if (task := keys.text("rl")) not in ("", "dpo", "ipo"):
         raise unsupported_task(keys, "rl", task[:80].upper())
 
@@ -134,18 +97,6 @@ def _read_lora(reading: Reading, keys: Keys) -> None:
     read_saved_modules(reading, keys, "lora_modules_to_save", keys.names("lora_modules_to_save"))
     if not keys.boolean("peft_autocast_adapter_dtype", True):
         reading.take("adapter_dtype", keys, "peft_autocast_adapter_dtype", reading.options["dtype"])
-
-
-def finish(keys: Keys, reading: Reading) -> None:
-    """check_auto_enable_lora_kernels"""
-    if reading.options["method"] == "full":
-        return
-    prevented = any(map(keys.is_on, ("rl", "load_in_8bit", "trust_remote_code"))) or any(map(keys.has, _KERNELS))
-    prevented |= reading.known("strategy") == "fsdp" and reading.known("gpus", 1) > 1
-    if on := [key for key in _KERNELS if keys.is_on(key)]:
-        reading.errs(on[0], HIGH, "fuses the adapters into their layers")
-    elif not prevented:
-        reading.errs(_KERNELS[0], HIGH, "and its like are on by default, and fuse the adapters into their layers")
 
 
 def _read_batches(reading: Reading, keys: Keys) -> None:
@@ -230,8 +181,5 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_checkpointing(reading, keys)
     _read_attention(reading, keys)
     _read_plugins(reading, keys)
-    reading.note_unmodelled(keys, _UNMODELLED)
-    for key in _DEGREES:
-        if (keys.integer(key) or 1) > 1:
-            reading.errs(key, LOW, "divides the GPUs in another way than plain sharding")
+    note_unmodelled(reading, keys)
     note_unknown(reading, keys, known_keys("axolotl"), "not among Axolotl's keys, so it ignores that.")

@@ -52,7 +52,8 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
     if (options.get("loss") == "liger" or options.get("liger")) and not any("LigerPlugin" in each for each in plugins):
         edits["plugins"] = [*plugins, LIGER_PLUGIN]
     if options.get("liger"):
-        edits |= dict.fromkeys(("liger_rope", "liger_rms_norm", "liger_glu_activation"), True)
+        glu = keys.first("liger_glu_activation", "liger_swiglu")  # Axolotl refuses both
+        edits |= dict.fromkeys(("liger_rope", "liger_rms_norm", glu), True)
     if options.get("loss") == "liger":
         # Axolotl allows one replacement for the loss.
         edits |= {LIGER_LOSS: True} | {

@@ -14,5 +14,5 @@ LLAMAFACTORY = Trainer(
     refuse_task,
     finish,
     boilerplate,
-    lambda _: "llamafactory-cli train",
+    lambda run: "FORCE_TORCHRUN=1 " * run.strategy.startswith("zero") + "llamafactory-cli train",
 )

@@ -49,6 +49,8 @@ def _names(keys: Keys, key: str, default: str = "") -> list[str]:
 def refuse_task(keys: Keys) -> None:
     if (stage := keys.text("stage", "sft")) not in ("pt", "sft", "dpo"):
         raise unsupported_task(keys, "stage", stage[:80].upper())
+    if not keys.is_on("do_train") and keys.has(key := keys.first("export_dir", "infer_backend")):
+        raise unsupported_task(keys, key, "an export" if key == "export_dir" else "inference")
 
 
 def _read_task(reading: Reading, keys: Keys) -> None:
@@ -166,6 +168,12 @@ def read(keys: Keys, reading: Reading) -> None:
 
 
 def finish(keys: Keys, reading: Reading) -> None:
+    if reading.known("strategy") == "zero3":
+        for key in filter(keys.is_on, ("pure_bf16", "pissa_init", "use_unsloth", "predict_with_generate")):
+            reading.rejects("LLaMA-Factory", f"{key} with ZeRO-3")
+    if reading.known("strategy", "").startswith("zero"):
+        for key in filter(keys.is_on, ("use_galore", "use_apollo")):
+            reading.rejects("LLaMA-Factory", f"{key} with DeepSpeed")
     if tuple(map(reading.known, ("strategy", "method", "autocast"))) == ("zero3", "full", "bf16"):
         # init_adapter leaves the master weights to DeepSpeed.
         reading.take("dtype", keys, "bf16", "bf16")

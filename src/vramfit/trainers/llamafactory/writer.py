@@ -32,6 +32,9 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
         edits["val_size"] = 0.05
     if "dtype" in options and edits.get("finetuning_type", keys.get("finetuning_type")) in ("full", "freeze"):
         edits["pure_bf16"] = options["dtype"] == "bf16"
+    if options.get("strategy") == "zero3" and edits.get("pure_bf16", keys.is_on("pure_bf16")):
+        # LLaMA-Factory refuses the pair, and under ZeRO-3 widens nothing anyway.
+        edits |= {"pure_bf16": False, "bf16": True}
     if "checkpointing" in options:
         edits["disable_gradient_checkpointing"] = not options["checkpointing"]
         if isinstance(options["checkpointing"], str):

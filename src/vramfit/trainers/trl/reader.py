@@ -24,8 +24,8 @@ _OTHER_TASKS = {
     "KTO": ("desirable_weight", "undesirable_weight"),
     "CPO or SimPO": ("cpo_alpha", "simpo_gamma"),
     "distillation": ("teacher_model_name_or_path", "lmbda", "seq_kd"),
-    "reward model": ("center_rewards_coefficient",),
-    "online": ("reward_model_name_or_path", "judge", "max_new_tokens"),
+    "reward modelling": ("center_rewards_coefficient",),
+    "online training": ("reward_model_name_or_path", "judge", "max_new_tokens"),
 }
 _DPO_SIGNS = ("beta", "ref_model", "ref_model_name_or_path", "max_prompt_length")
 STORAGE = "bnb_4bit_quant_storage"
@@ -36,12 +36,20 @@ _UNMODELLED: Unmodelled = {
     "lora_target_parameters": (LOW, "adapts bare parameters, such as fused experts"),
     "model_init_kwargs.quantization_config": (HIGH, "quantizes the model"),
     "model_init_kwargs.use_kernels": (HIGH, "swaps in fused kernels"),
+    "model_init_kwargs.device_map": (HIGH, "can spread the model over devices"),
+    "dataset_kwargs.skip_prepare_dataset": (LOW, "turns truncation off, so your longest sample decides"),
+    "use_liger": (HIGH, "turns Liger on in older releases"),
+    "rpo_alpha": (LOW, "adds a second loss over the logits in older releases"),
     "chat_template_path": (LOW, "can add tokens, and then trains the output head"),
     "use_liger_loss": (HIGH, "fuses DPO's loss"),
     "sync_ref_model": (LOW, "blends the policy into the reference model"),
     "use_weighting": (LOW, "takes a second softmax over the logits"),
     "generate_during_eval": (LOW, "generates text, with a key-value cache"),
 }
+_MODEL_ARGUMENTS = (  # those that are read, or have a warning of their own
+    *("dtype", "torch_dtype", "attn_implementation", "quantization_config", "use_kernels", "device_map"),
+    *("use_cache", "low_cpu_mem_usage"),
+)
 _CHECKPOINTING_UNMODELLED: Unmodelled = {
     "selective": (LOW, "keeps attention's outputs"),
     "offload": (HIGH, "moves each layer's input to host RAM"),
@@ -198,16 +206,20 @@ def read(keys: Keys, reading: Reading) -> None:
         _read_sft_loss(reading, keys)
     elif keys.boolean("precompute_ref_log_probs"):
         reading.take("dpo_reference", keys, "precompute_ref_log_probs", "precomputed")
+        if keys.is_on("sync_ref_model"):
+            reading.rejects("TRL", "precompute_ref_log_probs with sync_ref_model")
         if (keys.integer("precompute_ref_batch_size") or 0) > reading.options["batch_size"]:
             reading.errs("precompute_ref_batch_size", LOW, "scores larger batches than training uses")
+    if task == "dpo" and keys.is_on("sync_ref_model") and keys.boolean("use_peft"):
+        reading.rejects("TRL", "sync_ref_model with use_peft")
     if keys.boolean("use_liger_kernel"):
         reading.take("liger", keys, "use_liger_kernel", True)
+        reading.note_unmodelled(keys, {"liger_kernel_config": (LOW, "chooses among Liger's kernels")})
     packed = keys.boolean("packing") and keys.get("packing_strategy") != "wrapped"
     if packed or keys.boolean("padding_free"):
         arguments.note_joined_rows(reading, "packing" if packed else "padding_free")
-    multiple = keys.get("pad_to_multiple_of")
-    if isinstance(multiple, int) and reading.options["sequence_len"] % (multiple or 1):
-        reading.errs("pad_to_multiple_of", LOW, f"pads batches past {length}")
+    arguments.note_padding(reading, keys, length)
+    arguments.note_other_keys(reading, keys.section("model_init_kwargs"), _MODEL_ARGUMENTS)
     for variable in ("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF"):
         if keys.has(variable):
             reading.take("expandable_segments", keys, variable, "expandable_segments:True" in keys.text(variable))
