@@ -147,5 +147,5 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         driver_bytes=trial.elsewhere_bytes("driver"),
         breakdown=live_at_peak(trial.timeline, trial.point, peak_name, trial.unsplit_bytes),
         warnings=(*caveats(settled), *trial.timeline.warnings),
-        workings=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes),
+        made_from=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes),
     )

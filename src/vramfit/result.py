@@ -1,8 +1,8 @@
 """What `estimate` and `plan` return. Sizes are bytes per GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import InitVar, dataclass
+from typing import Any, Literal, cast
 
 from vramfit.memory.moments import LiveTensors
 from vramfit.memory.timeline import Point, Timeline
@@ -33,12 +33,18 @@ class Grid:
     chosen: frozenset[str]  # the options that the user gave
 
 
-def internal() -> Any:
-    return field(repr=False, compare=False, metadata={"internal": True})
+class _Result:
+    """What a result was made from is no field of it, so `asdict` and pickle see only the public values."""
+
+    def __post_init__(self, made_from: object) -> None:
+        vars(self)["made_from"] = made_from
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"made_from": None}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class Estimate(_Result):
     model: str
     run: Run
     parameters: int
@@ -59,7 +65,11 @@ class Estimate:
     driver_bytes: int  # on the card but outside PyTorch's allocator, such as NCCL's buffers
     breakdown: tuple[LiveTensors, ...]  # at the peak, largest first; sums to peak_bytes
     warnings: tuple[str, ...]
-    workings: Workings = internal()
+    made_from: InitVar[Workings | None] = None
+
+    @property
+    def workings(self) -> Workings:
+        return cast(Workings, vars(self)["made_from"])
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class LargestBatch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(_Result):
     schema: int = 1
     model: str
     capacity_bytes: int
@@ -79,4 +89,8 @@ class Plan:
     frontier_run: Run
     nearest_miss: Estimate | None  # only when nothing fits
     warnings: tuple[str, ...]
-    grid: Grid = internal()
+    made_from: InitVar[Grid | None] = None
+
+    @property
+    def grid(self) -> Grid:
+        return cast(Grid, vars(self)["made_from"])

@@ -1,3 +1,7 @@
+import json
+import pickle
+from dataclasses import asdict
+
 import pytest
 
 import vramfit
@@ -11,6 +15,12 @@ def run_of(gpu="A100-80GB", **options):
 def test_the_public_api_is_small():
     assert {"estimate", "plan", "VramfitError", "Estimate", "Plan"} <= set(vramfit.__all__)
     assert all(name in ("estimate", "plan") or isinstance(getattr(vramfit, name), type) for name in vramfit.__all__)
+
+
+def test_results_are_plain_data():
+    for result in (vramfit.estimate("gpt2", gpu="T4"), vramfit.plan("gpt2", gpu="T4", num_configs=1)):
+        assert pickle.loads(pickle.dumps(result)) == result
+        assert json.loads(json.dumps(asdict(result)))["capacity_bytes"] == result.capacity_bytes
 
 
 def test_the_defaults_are_the_usual_qlora_recipe():
@@ -32,6 +42,7 @@ def test_the_defaults_are_the_usual_qlora_recipe():
         ({"trainer": "manual"}, {"keep_logits": True}),
         ({"trainer": "axolotl"}, {"checkpointing": "reentrant", "expandable_segments": True}),
         ({"gpus": 2}, {"strategy": "ddp"}),
+        ({"gpu": "T4", "method": "full", "strategy": "zero2"}, {"dtype": "fp16", "autocast": "fp16"}),
         ({"gpus": 2, "strategy": "fsdp2"}, {"kbit_prep": "none", "sync_each_batch": False}),
         ({"task": "dpo"}, {"trainer": "trl", "loss": "fused", "dpo_reference": "adapters"}),
         ({"loss": "liger"}, {"liger": True}),
@@ -87,6 +98,10 @@ def test_bad_options_name_their_cause(options, message):
         ({"quant": "int8"}, "outlier"),
         ({"versions": "transformers=5.2"}, "HF_DEACTIVATE_ASYNC_LOAD"),
         ({"gpu": "T4"}, "math attention kernel here"),
+        ({"trainer": "trl", "versions": "trl=0.13", "loss": "fused"}, "TRL 0.13 has no fused loss"),
+        ({"loss": "chunked"}, "Trainer has no chunked loss"),
+        ({"task": "dpo", "trainer": "manual"}, "DPOTrainer"),
+        ({"trainer": "axolotl", "sequence_len": 1000}, "1,000 tokens to 1,024"),
         ({"sequence_len": 9000}, "past the 8,192"),
         ({"gpu": "T4", "dtype": "bf16"}, "no native bf16"),
         ({"gpus": 2, "strategy": "fsdp"}, "bnb_4bit_quant_storage"),

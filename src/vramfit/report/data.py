@@ -16,7 +16,7 @@ from vramfit.run.options import RUN_OPTIONS
 _NESTED = ("model", "run", "peaks", "breakdown")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?%?", re.ASCII | re.IGNORECASE)
 
-ESTIMATE_KEYS = tuple(each.name for each in fields(Estimate) if not each.metadata.get("internal"))
+ESTIMATE_KEYS = tuple(each.name for each in fields(Estimate))
 ESTIMATE_COLUMNS = (
     "model",
     *RUN_OPTIONS,

@@ -17,7 +17,13 @@ def _of_options(job: Job) -> Iterator[str]:
     if spec and run.sequence_len > spec.max_length:
         yield f"{run.sequence_len:,} tokens is past the {spec.max_length:,} that {spec.name} was built for."
     if job.point.length != run.sequence_len:
-        yield f"On this card TRL pads each batch to a multiple of 128 tokens, so {job.point.length:,} are counted."
+        yield f"The trainer pads a batch of {run.sequence_len:,} tokens to {job.point.length:,}, so that many are counted."
+    in_trl = {"fused": job.behaviours.trl_fuses_head, "chunked": job.behaviours.trl_chunks_loss}
+    if run.loss in in_trl and (run.trainer == "transformers" or (run.trainer == "trl" and not in_trl[run.loss])):
+        trainer = f"TRL {run.versions.trl}" if run.trainer == "trl" else "Trainer"
+        yield f"{trainer} has no {run.loss} loss, so this holds only if you bring your own."
+    if run.task == "dpo" and run.trainer in ("transformers", "manual"):
+        yield "DPO is counted as TRL's DPOTrainer runs it with whole logits. For that trainer, use --trainer trl."
     if job.capacity.capability < (8, 0) and "bf16" in (run.dtype, run.autocast, run.compute_dtype):
         yield f"{run.gpu} has no native bf16: it is emulated, and attention falls back to the math kernel."
     if run.versions == NEWEST and _older_torch_takes_math(job):
@@ -36,7 +42,10 @@ def _of_options(job: Job) -> Iterator[str]:
         lacks = "fused loss" if liger.patches(spec) else "kernels"
         yield f"Liger has no {lacks} for {spec.model_type} models, so the model's own are counted."
     if run.strategy in ("fsdp", "fsdp2", "zero3") and run.method == "qlora":
-        yield f"4-bit weights are sharded only with bnb_4bit_quant_storage set to {run.dtype}, which is assumed."
+        yield (
+            f"This assumes bnb_4bit_quant_storage={run.dtype}, without which 4-bit weights are not sharded, "
+            "and that no GPU loads the whole model first."
+        )
 
 
 def _older_torch_takes_math(job: Job) -> bool:

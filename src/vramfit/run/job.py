@@ -30,10 +30,12 @@ class Job:
         return self.collated(Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0))
 
     def collated(self, point: Point) -> Point:
-        """Where cuDNN would run attention, SFTTrainer pads each batch to a multiple of 128 tokens."""
+        """Axolotl pads SFT batches to a multiple of 64 tokens, and TRL to 128 where cuDNN would run attention."""
         run = self.run
-        pads = run.trainer == "trl" and run.task == "sft" and run.attention == "sdpa"
-        if pads and self.capacity.capability[0] in (9, 10) and self.behaviours.trl_pads_for_cudnn:
+        if run.task == "sft" and run.trainer == "axolotl":
+            return point._replace(length=round_up(point.length, 64))
+        cudnn = run.attention == "sdpa" and self.capacity.capability[0] in (9, 10)
+        if run.task == "sft" and run.trainer == "trl" and cudnn and self.behaviours.trl_pads_for_cudnn:
             return point._replace(length=round_up(point.length, 128))
         return point
 

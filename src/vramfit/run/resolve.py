@@ -132,7 +132,8 @@ def _resolve_head(run: dict[str, Any], model: Model) -> None:
 def _resolve_precision(run: dict[str, Any], capacity: Capacity) -> None:
     half = "bf16" if capacity.capability >= _AMPERE else "fp16"
     _default(run, autocast="none" if run["dtype"] == "fp32" else half)
-    scales_gradients = run["method"] == "full" and run["autocast"] == "fp16"
+    # DeepSpeed keeps fp32 master weights and a scaler of its own.
+    scales_gradients = run["method"] == "full" and run["autocast"] == "fp16" and not run["strategy"].startswith("zero")
     _default(run, dtype="fp32" if scales_gradients else half)
     if scales_gradients and run["dtype"] != "fp32":
         raise VramfitError(

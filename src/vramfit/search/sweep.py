@@ -177,7 +177,7 @@ def plan(model: Model, given: Mapping[str, Any], ranking: Mapping[str, Any]) -> 
         frontier_run=usual.job.at(Point(grid.batches[0], grid.lengths[0], rank)).run,
         nearest_miss=nearest_miss,
         warnings=tuple(dict.fromkeys(warning for each in shown for warning in each.warnings)),
-        grid=grid,
+        made_from=grid,
     )
 
 
