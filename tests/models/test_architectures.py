@@ -51,7 +51,7 @@ def test_experts_are_quantized_only_where_they_are_linear_layers():
         ("Transformer-XL Base", {}, "approximate"),
         ("T5 Small", {"versions": "transformers=4.57"}, "earlier releases differ"),
         ("XLNet Base", {"method": "lora"}, "neither adapted nor quantized"),
-        ("BERT Base", {"lora_attn": False}, "attention.output.dense too"),
+        ("BERT Base", {"lora_attn": False}, "exclude_modules=['attention.output.dense']"),
     ],
 )
 def test_assumptions_are_stated(name, options, words):
@@ -101,6 +101,14 @@ def test_a_head_and_a_target_length_change_the_estimate():
     short, whole = (explain("T5 Small", batch_size=16, target_len=each).peak_bytes for each in (32, None))
     assert short < whole / 2
     assert whole == explain("T5 Small", batch_size=16, target_len=512).peak_bytes
+
+
+@pytest.mark.parametrize(("name", "options"), [("BERT Base", {"lora_attn": False}), ("XLNet Base", {})])
+def test_adapters_on_the_mlp_alone_are_just_those_and_resolve_again(name, options):
+    first = explain(name, method="lora", **options)
+    assert first.trainable_parameters == 12 * 2 * 16 * (768 + 3072)
+    resolved = {each: getattr(first.run, each) for each in ("lora_targets", "lora_embed", "lora_attn", "lora_mlp")}
+    assert explain(name, method="lora", **resolved).peak_bytes == first.peak_bytes
 
 
 def test_a_saved_classifier_keeps_its_head():

@@ -14,6 +14,7 @@ from vramfit.peak_model.network import Group, Network, Weights, parameter
 from vramfit.peak_model.projections import dora_weight_norm, whole_weight
 from vramfit.peak_model.quantization import quantize
 from vramfit.peak_model.tape import Tape, Tensor
+from vramfit.run.targets import excluded_paths
 from vramfit.units import ITEM_BYTES
 
 _WINDOW = WINDOWS[0]
@@ -147,12 +148,18 @@ def _in_module_order(network: Network) -> list[Group] | None:
 def add_adapters(network: Network) -> None:
     tape, run = network.tape, network.tape.run
 
+    spared = excluded_paths(network.spec, run.lora_targets, run.lora_attn)
+
     def is_saved(module: Module) -> bool:
         return any(map(module.matches, run.modules_to_save or ())) or "classifier" in module.path
 
     for weights in network.each(_WINDOW, _in_module_order(network)):
         module = weights.module
-        if module.takes_adapter and any(map(module.matches, run.lora_targets or ())) and not is_saved(module):
+        if (
+            module.takes_adapter
+            and any(map(module.matches, run.lora_targets or ()))
+            and not (is_saved(module) or module.path in spared)
+        ):
             _add_lora(tape, weights)
     if run.modules_to_save or run.head == "classification":
         for _ in range(2 if tape.behaviours.saved_modules_are_copied_twice else 1):

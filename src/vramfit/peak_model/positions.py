@@ -56,7 +56,7 @@ def positions_for(
     masks = {
         each: _mask(embeddings, length, causal, padded and not memory, each) for each in dict.fromkeys(windows.values())
     }
-    memory_mask = _mask(embeddings, memory.shape[1], False, padded, None) if memory else NO_MASK
+    memory_mask = _mask(memory.alias(embeddings.shape), memory.shape[1], False, padded, None) if memory else NO_MASK
     tables = (
         []
         if spec.positions != "rotary" or tape.history.layers_make_rotary_tables

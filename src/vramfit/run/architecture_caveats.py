@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vramfit.models.families import FAMILIES
 from vramfit.models.spec import ModelSpec
 from vramfit.run.job import Job
-from vramfit.run.targets import modules_built
+from vramfit.run.targets import excluded_paths, modules_built
 from vramfit.run.versions import NEWEST
 from vramfit.units import ITEM_BYTES, format_bytes
 
@@ -30,8 +30,8 @@ def architecture_caveats(job: Job) -> list[str]:
         found.append(f"transformers {run.versions.transformers} accepts checkpointing for {spec.name} and does none.")
     if spec.has_bare_projections and run.method != "full":
         found.append(f"{spec.name}'s attention has no linear layers, so it is neither adapted nor quantized.")
-    if spec.block == "post_norm_bert" and "output.dense" in (run.lora_targets or ()) and not run.lora_attn:
-        found.append("peft matches output.dense to attention.output.dense too, so that is adapted as well.")
+    if spared := excluded_paths(spec, run.lora_targets, run.lora_attn):
+        found.append(f"To leave attention unadapted, LoraConfig also needs exclude_modules={spared}.")
     return found
 
 

@@ -51,10 +51,12 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any]) -> dict[st
 
     modules = [module for module in modules_for(spec, given) if module.takes_adapter]
     if not named:
+        if spec.has_bare_projections:
+            if given.get("lora_attn") or not (switches["lora_embed"] or switches["lora_mlp"]):
+                raise VramfitError(f"{spec.name}'s attention has no linear layers to adapt. Use --lora-mlp instead.")
+            switches["lora_attn"] = False
         groups = {SWITCHES[name] for name, on in switches.items() if on}
         names = _names([m for m in modules if _switch_of(m) in groups], modules)
-        if not names:
-            raise VramfitError(f"{spec.name}'s attention has no linear layers to adapt. Turn on --lora-mlp.")
         _require_adaptable(spec, modules, names, given)
         return {"lora_targets": names, **switches}
 
@@ -66,7 +68,8 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any]) -> dict[st
             require_module("lora_targets", name, spec, modules)
             targets.append(name)
     _require_adaptable(spec, modules, targets, given)
-    groups = {_switch_of(module) for module in modules if any(module.matches(name) for name in targets)}
+    spared = excluded_paths(spec, targets, given.get("lora_attn"))
+    groups = {_switch_of(each) for each in modules if any(map(each.matches, targets)) and each.path not in spared}
     for name, group in SWITCHES.items():
         if given.get(name, group in groups) != (group in groups):
             raise VramfitError(
@@ -74,6 +77,15 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any]) -> dict[st
                 "Give the names or the switches."
             )
     return {"lora_targets": tuple(dict.fromkeys(targets))} | {name: group in groups for name, group in SWITCHES.items()}
+
+
+def excluded_paths(spec: ModelSpec, targets: Sequence[str] | None, lora_attn: bool | None) -> list[str]:
+    """For peft's exclude_modules. BERT's output.dense is the MLP's whole path, and the end of attention's."""
+    if lora_attn is not False or not targets:
+        return []
+    layer = modules_of(spec).layer
+    whole = [each.path for each in layer if each.group == "mlp" and each.path in targets]
+    return [each.path for each in layer if each.group == "attention" and any(map(each.matches, whole))]
 
 
 def _counts_as_linear(module: Module) -> bool:

@@ -10,7 +10,7 @@ import peft
 from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.run.job import Job
 from vramfit.run.options import Run, flag
-from vramfit.run.targets import ALL_LINEAR, SWITCHES
+from vramfit.run.targets import ALL_LINEAR, SWITCHES, excluded_paths
 from vramfit.trace.anatomy import is_linear, paths_by_group
 from vramfit.trace.recipe import is_encoder_decoder
 from vramfit.trace.storage import DTYPES
@@ -97,7 +97,9 @@ def lora_config(model: Any, job: Job) -> Any:
     weights = [path for path, weight in model.named_parameters() if weight.dim() > 1]
     former = _former_names(model)
     bare = [name for name in targets if name.rpartition(".")[2] not in former and _is_among(name, weights)]
+    spared = excluded_paths(job.model.spec, run.lora_targets, run.lora_attn) if job.model.spec else []
     return peft.LoraConfig(
+        **({"exclude_modules": spared} if spared else {}),
         **({"target_parameters": bare} if bare else {}),
         task_type=_task_type(model, run),
         r=run.lora_r,

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from importlib.util import find_spec
 from pathlib import Path
 from threading import Lock
 
@@ -50,6 +51,9 @@ def _cached(job: Job, *, short_start: bool) -> Timeline:
     key = cache.key_of(job, short_start)
     timeline = cache.load(key)
     if timeline is None:
+        with library_errors(job, "traced"):  # so that a missing library is reported before any progress
+            if missing := next((name for name in ("torch", "transformers", "peft") if not find_spec(name)), None):
+                raise ModuleNotFoundError(name=missing)
         with _progress(job):
             timeline = trace(job, short_start=short_start)
         cache.store(key, timeline)
