@@ -52,7 +52,7 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any]) -> dict[st
     modules = [module for module in modules_for(spec, given) if module.takes_adapter]
     if not named:
         if spec.has_bare_projections:
-            if given.get("lora_attn") or not (switches["lora_embed"] or switches["lora_mlp"]):
+            if not (switches["lora_embed"] or switches["lora_mlp"]):
                 raise VramfitError(f"{spec.name}'s attention has no linear layers to adapt. Use --lora-mlp instead.")
             switches["lora_attn"] = False
         groups = {SWITCHES[name] for name, on in switches.items() if on}
