@@ -56,6 +56,9 @@ def _of_experts(job: Job, spec: ModelSpec) -> Iterator[str]:
             f"The experts are not quantized: transformers stacks them in tensors that bitsandbytes skips. "
             f"They load in {run.dtype} and take {format_bytes(stacked * ITEM_BYTES[dtype])}.{upcast}"
         )
+    if stacked and (job.behaviours.experts_are_fused or spec.checkpoint_dtype == "mxfp4"):
+        one_layer = format_bytes(stacked // spec.num_layers * ITEM_BYTES[run.dtype])
+        yield f"Loading may copy a layer's experts ({one_layer}) to convert them. That copy is not counted."
     if spec.checkpoint_dtype == "mxfp4":
         yield (
             f"The checkpoint is mxfp4, which cannot be trained. This is for its weights dequantized to {run.dtype}, "
