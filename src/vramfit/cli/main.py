@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from vramfit.cli.command import BAD_INPUT, COMMANDS, DONE, load_command
 from vramfit.cli.parser import parse, route
@@ -80,5 +81,11 @@ def main() -> None:
     if sys.argv[1:2] != ["measure"]:  # real tensors must be freed when a real run would free them
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     code = run(sys.argv[1:])
-    gc.freeze()  # spares the last collection, on the way out
-    sys.exit(code)
+    if {"torch", "textual", "multiprocessing", "huggingface_hub"} & sys.modules.keys():  # these tidy up at exit
+        gc.freeze()  # spares the last collection
+        sys.exit(code)
+    # Freeing the timelines one object at a time would take a tenth of an explain.
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, AttributeError, ValueError):
+            stream.flush()
+    os._exit(code)

@@ -1,8 +1,10 @@
 """PyTorch's CUDA caching allocator, after c10/cuda/CUDACachingAllocator.cpp, for one stream."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
 from copy import copy
 
+from vramfit.memory.timeline import Event
 from vramfit.units import MIB, round_up
 
 BLOCK_BYTES = 512  # every request is rounded up to this
@@ -34,36 +36,50 @@ class Pool:
         vars(twin).update({name: copy(value) for name, value in vars(self).items()})
         return twin
 
+    def play(self, events: Iterator[Event], sizes: Sequence[int], blocks: Sequence[list[Block]]) -> int | None:
+        """Takes and gives back `blocks` of each kind. Stops at a request that no free block meets, with its kind.
+
+        Most of a plan's time is spent here, which is why both halves are in one loop.
+        """
+        free, end_of, start_of, segments = self._free, self._end_of, self._start_of, self.segments
+        least_remainder = self.least_remainder
+        for kind, position in events:
+            if position is None:
+                size = sizes[kind]
+                try:
+                    start = free.pop(bisect_left(free, size << _ADDRESS_BITS)) & _ADDRESS_MASK
+                except IndexError:
+                    return kind
+                end, cut = end_of.pop(start), start + size
+                if end - cut < least_remainder:
+                    del start_of[end]
+                    blocks[kind].append((start, end))
+                    continue
+                blocks[kind].append((start, cut))
+                start = cut
+            else:  # it merges with its free neighbours in the same segment
+                start, end = blocks[kind].pop(position)
+                if end in end_of and end not in segments:
+                    after = end_of.pop(end)
+                    del free[bisect_left(free, (after - end) << _ADDRESS_BITS | end)]
+                    end = after
+                if start in start_of and start not in segments:
+                    before = start_of.pop(start)
+                    del free[bisect_left(free, (start - before) << _ADDRESS_BITS | before)]
+                    start = before
+            end_of[start] = end
+            start_of[end] = start
+            insort(free, (end - start) << _ADDRESS_BITS | start)
+        return None
+
     def take(self, size: int) -> Block | None:
         """A block from the cache, or None if no free block is large enough."""
-        free = self._free
-        index = bisect_left(free, size << _ADDRESS_BITS)
-        if index == len(free):
-            return None
-        start = free.pop(index) & _ADDRESS_MASK
-        end = self._end_of.pop(start)
-        cut = start + size
-        if end - cut < self.least_remainder:
-            del self._start_of[end]
-            return start, end
-        self._end_of[cut], self._start_of[end] = end, cut
-        insort(free, (end - cut) << _ADDRESS_BITS | cut)
-        return start, cut
+        taken: list[Block] = []
+        self.play(iter([(0, None)]), [size], [taken])
+        return taken[0] if taken else None
 
     def give_back(self, block: Block) -> None:
-        """Return a block to the cache, merging it with free neighbours in its segment."""
-        start, end = block
-        free, end_of, start_of = self._free, self._end_of, self._start_of
-        if end in end_of and end not in self.segments:
-            after = end_of.pop(end)
-            del free[bisect_left(free, (after - end) << _ADDRESS_BITS | end)]
-            end = after
-        if start in start_of and start not in self.segments:
-            before = start_of.pop(start)
-            del free[bisect_left(free, (start - before) << _ADDRESS_BITS | before)]
-            start = before
-        end_of[start], start_of[end] = end, start
-        insort(free, (end - start) << _ADDRESS_BITS | start)
+        self.play(iter([(0, 0)]), [], [[block]])
 
     def growth_bytes(self, size: int) -> int:
         """What a request that the cache cannot meet asks of the driver."""

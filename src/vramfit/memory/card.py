@@ -109,11 +109,8 @@ class Card:
             self._play_events(whole * first + thinned * (repeats - first - last) + whole * last, sizes, section)
 
     def _play_events(self, events: list[Event], sizes: list[int], section: Section) -> None:
-        take, give_back, blocks = self.pool.take, self.pool.give_back, self.blocks
-        for kind, position in events:
-            if position is not None:
-                give_back(blocks[kind].pop(position))
-            elif block := take(sizes[kind]) or self.grow(sizes[kind]):
-                blocks[kind].append(block)
-            else:
+        remaining = iter(events)
+        while (kind := self.pool.play(remaining, sizes, self.blocks)) is not None:
+            if not (block := self.grow(sizes[kind])):
                 raise self._fail(kind, sizes, section)
+            self.blocks[kind].append(block)
