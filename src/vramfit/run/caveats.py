@@ -17,7 +17,7 @@ def _of_options(job: Job) -> Iterator[str]:
     if spec and run.sequence_len > spec.max_length:
         yield f"{run.sequence_len:,} tokens is past the {spec.max_length:,} that {spec.name} was built for."
     if job.point.length != run.sequence_len:
-        yield f"The trainer pads a batch of {run.sequence_len:,} tokens to {job.point.length:,}, so that many are counted."
+        yield f"The trainer pads {run.sequence_len:,} tokens to {job.point.length:,}, so that many are counted."
     in_trl = {"fused": job.behaviours.trl_fuses_head, "chunked": job.behaviours.trl_chunks_loss}
     if run.loss in in_trl and (run.trainer == "transformers" or (run.trainer == "trl" and not in_trl[run.loss])):
         trainer = f"TRL {run.versions.trl}" if run.trainer == "trl" else "Trainer"
