@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from vramfit.errors import VramfitError
 from vramfit.gpus.cards import all_cards
-from vramfit.units import MIB
+from vramfit.units import GIB, KIB, MIB
 
 MAX_PASTE_BYTES = 8 * MIB
 
 _SIZE = r"(\d{1,12}(?:\.\d{1,6})? ?(?:bytes|[KMG]iB))"
-_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_UNITS = {"bytes": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|\[(?:rank|default)\d{1,6}\]:|\\n|[│>*`]")
 _LONGEST_MESSAGE = 3000
 _SAME_CARD = 0.02  # drivers differ by this share in the capacity that they report

@@ -14,7 +14,7 @@ from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.run.behaviours import behaviours_of
 from vramfit.run.job import Job
-from vramfit.run.options import RUN_OPTIONS, Run
+from vramfit.run.options import CARD, RUN_OPTIONS, Run
 from vramfit.run.resolve import layered
 from vramfit.run.targets import SWITCHES, resolve_targets
 from vramfit.run.versions import NEWEST, Versions
@@ -134,7 +134,7 @@ class TrainingFile:
         run, found = self.job.run, []
         for name, option in RUN_OPTIONS.items():
             origin, value = self.reading.origins.get(name), getattr(run, name)
-            if name in self.flags and option.group != RUN_OPTIONS["gpu"].group:
+            if name in self.flags and option.group != CARD:
                 found.append(Setting(name, value, "flag", origin.key if origin else None, None))
             elif origin and value is not None:
                 value = self.reading.options[name] if name == "lora_targets" else value
@@ -158,9 +158,9 @@ class TrainingFile:
         kept = {name: value for name, value in options.items() if name not in change}
         try:
             reading, edits = self._read(options)
-            run = self._job(reading, kept).run
-            unsaid = {name: value for name, value in change.items() if not holds(run, name, value)}
-            job = self._job(reading, kept | unsaid)
+            job = self._job(reading, kept)
+            if unsaid := {name: value for name, value in change.items() if not holds(job.run, name, value)}:
+                job = self._job(reading, kept | unsaid)
         except VramfitError:
             return None
         if not set(reading.rejected) <= set(self.reading.rejected):
