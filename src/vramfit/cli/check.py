@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vramfit.cli.answer import print_data, write_page
-from vramfit.cli.command import FORMAT, HTML, MODEL, OUTPUT, SET, Argument, Call, Command, exit_code
+from vramfit.cli.command import FORMAT, HTML, MODEL, OUTPUT, SET, Argument, Call, Command, exit_code, file_path
 from vramfit.errors import VramfitError
 from vramfit.run import values
 from vramfit.run.options import CARD, RUN_OPTIONS, Option
@@ -20,9 +20,9 @@ _FILE = "The file"
 _trainer = values.choice("trl", "axolotl", "llamafactory", "peft", aliases={"llama_factory": "llamafactory"})
 FROM = Option("from", _trainer, "NAME", "trl, axolotl, llamafactory or peft.", "recognised from the keys", _FILE)
 OTHER_MODEL = Option("model", values.text, "MODEL", MODEL.help, "the file's", _FILE)
-ACCELERATE = Option("accelerate", HTML.parse, "FILE", "The accelerate config that launches it.", "", _FILE)
-DEEPSPEED = Option("deepspeed", HTML.parse, "FILE", "Its DeepSpeed config.", "the one that the file names", _FILE)
-WRITE = Option("write", HTML.parse, "OUT", "Save the file with the first fix applied.", "", OUTPUT)
+ACCELERATE = Option("accelerate", file_path, "FILE", "The accelerate config that launches it.", "", _FILE)
+DEEPSPEED = Option("deepspeed", file_path, "FILE", "Its DeepSpeed config.", "the one that the file names", _FILE)
+WRITE = Option("write", file_path, "OUT", "Save the file with the first fix applied.", "", OUTPUT)
 
 
 def _write(out: Path, file: "TrainingFile", advice: "Advice") -> str:
@@ -65,7 +65,7 @@ def check(call: Call) -> int:
 
     given, output, out, page = call.options(), call.format, call.value(WRITE), call.value(HTML)
     file = open_training_file(
-        HTML.parse(call.argument),
+        file_path(call.argument),
         given,
         trainer=call.value(FROM),
         model=call.value(OTHER_MODEL),

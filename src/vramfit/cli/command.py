@@ -41,7 +41,7 @@ class Argument:
     required: bool = True
 
 
-def _path(value: object) -> Path:
+def file_path(value: object) -> Path:
     if not str(value).strip():
         raise ValueError("name a file.")
     return Path(os.path.expanduser(str(value)))
@@ -53,7 +53,7 @@ SET = Option(
     "set", values.text, "FIELD=VALUE", "Override a field of the model's spec; repeatable.", "", ENGINE, repeats=True
 )
 FORMAT = Option("format", values.choice("table", "json", "csv"), "NAME", "table, json or csv.", "table", OUTPUT)
-HTML = Option("html", _path, "FILE", "Also write the report as one self-contained page.", "", OUTPUT)
+HTML = Option("html", file_path, "FILE", "Also write the report as one self-contained page.", "", OUTPUT)
 
 
 @dataclass(frozen=True)

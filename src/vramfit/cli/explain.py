@@ -4,13 +4,13 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from vramfit.cli.answer import EMIT, options_to_emit, print_data, print_emitted, write_page
-from vramfit.cli.command import FORMAT, HTML, MODEL, SET, Call, Command, exit_code
+from vramfit.cli.command import FORMAT, HTML, MODEL, SET, Call, Command, exit_code, file_path
 from vramfit.run.options import CARD, RUN_OPTIONS, Option
 
 if TYPE_CHECKING:
     from vramfit.oom.message import Message
 
-OOM = Option("oom", HTML.parse, "FILE", "Diagnose the CUDA out-of-memory message in this file; - is stdin.", "", CARD)
+OOM = Option("oom", file_path, "FILE", "Diagnose the CUDA out-of-memory message in this file; - is stdin.", "", CARD)
 
 
 def _pasted(call: Call) -> "Message | None":
