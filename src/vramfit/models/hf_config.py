@@ -161,7 +161,7 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
         if spec.vision_tower is None:
             raise VramfitError(f"{spec.name} has no vision_tower, so set its model_type to {text_type}.")
         # The projector pools the patches down to this many tokens, and cannot pool up.
-        config["mm_tokens_per_image"] = min(256, (spec.vision_tower.image_size // spec.vision_tower.patch_size) ** 2)
+        config["mm_tokens_per_image"] = min(256, spec.vision_tower.patches)
     if spec.checkpoint_dtype and spec.checkpoint_dtype != "mxfp4":
         config["torch_dtype"] = _first_key(DTYPES, spec.checkpoint_dtype)
     _require_same(family, spec, spec_of(config, spec.name))

@@ -74,14 +74,13 @@ def vision_modules(spec: ModelSpec) -> list[tuple[Module, int]]:
     if (tower := spec.vision_tower) is None:
         return []
     width, patch, layers = tower.model_dim, tower.patch_size, tower.num_layers
-    positions = (tower.image_size // patch) ** 2
 
     def module(path: str, kind: Kind, *shape: int, bias: bool = True) -> Module:
         return Module("vision_" + path.rpartition(".")[2], path, kind, "other", shape, bias)
 
     return [
         (module("embeddings.patch_embedding", "tensor", width, tower.num_channels, patch, patch), 1),
-        (module("embeddings.position_embedding", "embedding", positions, width, bias=False), 1),
+        (module("embeddings.position_embedding", "embedding", tower.patches, width, bias=False), 1),
         (module("layer_norm1", "norm", width), layers),
         *((module(f"self_attn.{name}_proj", "linear", width, width), layers) for name in ("k", "v", "q", "out")),
         (module("layer_norm2", "norm", width), layers),

@@ -38,6 +38,10 @@ class VisionTower:
         if self.patch_size > self.image_size:
             raise VramfitError(f"patch_size ({self.patch_size}) must be at most image_size ({self.image_size}).")
 
+    @property
+    def patches(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:

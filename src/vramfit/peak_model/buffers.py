@@ -24,7 +24,7 @@ def load_buffers(network: Network, window: str) -> None:
     if spec.embedding_scale and not (spec.decoder_layers or history.scales_outside_embedding):  # BART's is a number
         keep("embedding scale", (1,), tape.run.dtype)
     if tower := spec.vision_tower:
-        keep("patch position ids", ((tower.image_size // tower.patch_size) ** 2,), "int64")
+        keep("patch position ids", (tower.patches,), "int64")
     if spec.logit_offset:
         network.logit_offset = tape.new("final_logits_bias", (spec.vocab_size,), tape.run.dtype, "weights")
     if spec.causal_buffer == "model":

@@ -7,14 +7,14 @@ transformers 4 loops over the experts.
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from vramfit.memory.timeline import Dim, Point, Shape
+from vramfit.memory.timeline import Dim, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops, selection
-from vramfit.peak_model.dims import blocks_of, count_at
+from vramfit.peak_model.dims import blocks_of, count_at, over_tokens
 from vramfit.peak_model.mlp import PRODUCT, activate, begin_last_projection, mlp_inner
 from vramfit.peak_model.network import Group, Network
 from vramfit.peak_model.projections import parameter_of, parametrized, project
-from vramfit.peak_model.tape import Condition, Edge, Tensor
+from vramfit.peak_model.tape import Edge, Tensor
 from vramfit.run.kernels import has_grouped_matmul
 from vramfit.units import ITEM_BYTES
 
@@ -100,14 +100,6 @@ def _grouped_linear(label: str, x: Tensor, weight: Tensor, bias: Tensor | None) 
 
 
 @cache
-def _more_than(tokens: Shape, limit: int) -> Condition:
-    def condition(point: Point) -> bool:
-        return count_at(tokens, point) > limit
-
-    return condition
-
-
-@cache
 def _beyond(tokens: Shape, chunk: int) -> tuple[Dim, Dim]:
     """The tokens after the first chunk: those in whole chunks, and all of them."""
     return Dim(lambda point: (count_at(tokens, point) // chunk - 1) * chunk), Dim(
@@ -122,7 +114,7 @@ def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
     label, wide = "weighted experts' output", ops.promote(rows.dtype, weights.dtype)
     chunk = max(1, _CHUNK_BYTES // (k * width * ITEM_BYTES[wide]))
     shape, summed = (*tokens, width), "fp32" if tape.autocast else wide
-    if not ((rows.wants_gradient or weights.wants_gradient) and tape.when(_more_than(tuple(tokens), chunk))):
+    if not ((rows.wants_gradient or weights.wants_gradient) and tape.when(over_tokens(tuple(tokens), chunk).at)):
         product = ops.multiply(label, rows, ops.view(weights, (*weights.shape, 1)))
         total = tape.apply("MLP output", shape, summed, [product], _expanded)
         del product

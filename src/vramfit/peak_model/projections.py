@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial
 
-from vramfit.peak_model import ops
+from vramfit.peak_model import ops, selection
 from vramfit.peak_model.autograd import require_gradient
 from vramfit.peak_model.network import Weights
 from vramfit.peak_model.quantization import dequantize, quantized_linear
@@ -64,8 +64,8 @@ def parametrized(weights: Weights) -> Callable[[], Tensor]:
     # its weights as inputs × outputs, so there both factors are transposed, and A comes first.
     transposed = not weights.module.former_names
     down, up = weights.lora_a.alias(), weights.lora_b.alias()
-    down.node = tape.record([weights.lora_a], _matrix_gradients if transposed else ops.view_gradient)
-    up.node = tape.record([weights.lora_b], _matrix_gradients)
+    down.node = tape.record([weights.lora_a], selection.zeros_for if transposed else ops.view_gradient)
+    up.node = tape.record([weights.lora_b], selection.zeros_for)
     if transposed:
         down = ops.cast(down, weight.dtype)
     up, down = ops.cast(up, weight.dtype), ops.cast(down, weight.dtype)
@@ -94,17 +94,13 @@ def _with_delta(label: str, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> C
     """get_delta_weight makes all of B × A, in the adapter's dtype. Every read of the weight adds it again."""
     tape, name = weight.tape, f"{lora_a.label} × lora_B"
     factors = [ops.autocast(ops.view(each, each.shape)) for each in (lora_a, lora_b)]
-    delta = tape.apply(name, weight.shape, factors[0].dtype, factors, _matrix_gradients, factors)
+    delta = tape.apply(name, weight.shape, factors[0].dtype, factors, selection.zeros_for, factors)
     del factors
     delta = ops.scale(name, delta)
     delta = ops.cast(delta, weight.dtype)
     merged = partial(ops.add, label, weight, delta)
     merged()  # register_parametrization tries it once
     return merged
-
-
-def _matrix_gradients(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
-    return [edge and gradient.tape.gradient(edge) for edge in edges]
 
 
 def _low_rank(weights: Weights, x: Tensor, dropout: float | None = None) -> Tensor:

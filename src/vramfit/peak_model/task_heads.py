@@ -1,14 +1,12 @@
 """The heads of encoders and encoder-decoders. Their losses are a plain CrossEntropyLoss, with no shift."""
 
-from collections.abc import Sequence
-
-from vramfit.peak_model import ops
+from vramfit.peak_model import ops, selection
 from vramfit.peak_model.layers import decode
 from vramfit.peak_model.mlp import activate
 from vramfit.peak_model.network import Network
 from vramfit.peak_model.norms import normalize
 from vramfit.peak_model.projections import project
-from vramfit.peak_model.tape import Edge, Tensor
+from vramfit.peak_model.tape import Tensor
 
 
 def token_logits(network: Network, hidden: Tensor) -> Tensor:
@@ -44,10 +42,6 @@ def class_logits(network: Network, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 def cross_entropy(logits: Tensor) -> Tensor:
     """Its log_softmax stays in the logits' dtype. Only nll_loss is on autocast's fp32 list."""
-
-    def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
-        return [gradient.tape.gradient(edges[0])]
-
     narrow = ops.saving_output("log-probabilities", logits)
     scores = ops.autocast_to_fp32(narrow)
-    return logits.tape.apply("loss", (1,), "fp32", [scores], backward, [scores])
+    return logits.tape.apply("loss", (1,), "fp32", [scores], selection.zeros_for, [scores])

@@ -28,6 +28,7 @@ _BERT = {
     "attention_probs_dropout_prob": 0.1,
     "hidden_dropout_prob": 0.1,
 }
+_ABSOLUTE_BERT = _BERT | {"position_embedding_type": "absolute"}
 POST_NORM = {"norm": "layer", "block": "post_norm", "gated_mlp": False, "mlp_bias": True, "eager_attention": "plain"}
 BERT_LIKE = POST_NORM | {
     "qkv_bias": True,
@@ -86,7 +87,7 @@ def _names(
 def _bert(base: str) -> Family:
     return Family(
         _KEYS,
-        _BERT | {"position_embedding_type": "absolute"},
+        _ABSOLUTE_BERT,
         fixed=_FEATURES | {"pooler": True},
         names=_names(base),
         heads_divide_width=True,
@@ -119,7 +120,7 @@ FAMILIES = {
     # Its positions start after the padding token's index, so two rows of the table are never used.
     "roberta": replace(
         _bert("roberta"),
-        defaults=_bert("roberta").defaults | {"vocab_size": 50265},  # type: ignore[operator]
+        defaults=_ABSOLUTE_BERT | {"vocab_size": 50265},
         fixed=_FEATURES | {"pooler": True, "positions": "learned_rows", "position_offset": 2},
         names=_names(
             "roberta",
@@ -133,7 +134,7 @@ FAMILIES = {
         _bert("electra"),
         keys=_KEYS | {"embedding_dim": "embedding_size"},
         defaults={
-            **_bert("electra").defaults,
+            **_ABSOLUTE_BERT,
             "embedding_size": 128,
             "hidden_size": 256,
             "intermediate_size": 1024,
@@ -173,7 +174,7 @@ FAMILIES = {
         _bert("albert"),
         keys=_KEYS | {"embedding_dim": "embedding_size"},
         defaults={
-            **_bert("albert").defaults,
+            **_ABSOLUTE_BERT,
             **{"embedding_size": 128, "hidden_size": 4096, "intermediate_size": 16384, "num_attention_heads": 64},
             **{"vocab_size": 30000, "hidden_act": "gelu_new", "num_hidden_groups": 1, "inner_group_num": 1},
             **{"attention_probs_dropout_prob": 0.0, "hidden_dropout_prob": 0.0},
