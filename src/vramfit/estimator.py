@@ -72,19 +72,22 @@ class Trial:
     def elsewhere_bytes(self, place: str) -> int:
         return pricer_of(self.timeline).elsewhere_bytes(self.point, place)
 
+    @property
+    def outside_bytes(self) -> int:
+        """On the card, but not in the allocator. Windows cannot evict managed memory to host RAM."""
+        paged = self.elsewhere_bytes("paged") if self.job.run.platform == "windows" else 0
+        return paged + self.elsewhere_bytes("driver")
+
     def replay(self, limit_bytes: int, lengths_vary: bool) -> Replay:
         if limit_bytes not in self._replays:
-            run = self.job.run
-            # Windows cannot evict managed memory to host RAM.
-            paged = self.elsewhere_bytes("paged") if run.platform == "windows" else 0
             play = partial(
                 replay,
                 self.timeline,
                 self.point,
                 limit_bytes,
-                expandable=run.expandable_segments,
+                expandable=self.job.run.expandable_segments,
                 first_length=_about_half(self.point.length) if lengths_vary else None,
-                outside_bytes=paged + self.elsewhere_bytes("driver"),
+                outside_bytes=self.outside_bytes,
             )
             outcome = play()
             if outcome.failure is None and self.peak_bytes > limit_bytes:  # the shortcut passed over the peak

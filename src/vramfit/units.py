@@ -1,9 +1,10 @@
-"""Sizes in bytes, and the widths of element types."""
+"""Sizes in bytes, and the names and widths of element types."""
 
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
 
+TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 ITEM_BYTES = {
     "bool": 1,
     "int8": 1,

@@ -8,8 +8,9 @@ from vramfit.models.families import FAMILIES, MULTIMODAL, SIGLIP, Config, Family
 from vramfit.models.families.family import Unmodelled, shortest_pattern
 from vramfit.models.schema import fields_of, load_spec
 from vramfit.models.spec import ModelSpec
+from vramfit.units import TORCH_DTYPES
 
-DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+DTYPES = {written: name for name, written in TORCH_DTYPES.items()}
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",

@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 from typing import Any
 
 from vramfit.memory.timeline import Dim, Point, Timeline
-from vramfit.models.modules import count_parameters
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.dims import count_at
 from vramfit.peak_model.loading import add_adapters, load_weights, prepare_quantized, warm_up_bytes
@@ -50,8 +49,7 @@ def simulate(job: Job, *, fold: bool = True) -> Regime:
     trainable = Dim(lambda point: sum(count_at(shape, point) for shape in shapes))
     # Among several GPUs, only a quantized model that each holds whole is loaded with a device map.
     mapped = run.strategy == "single" or (run.method == "qlora" and run.strategy not in SHARDS_WEIGHTS)
-    parameters = getattr(network, "parameters", None) or count_parameters(spec)
-    return tape.decisions, tape.recorder.finish(parameters, trainable, warm_up_bytes(network) if mapped else 0)
+    return tape.decisions, tape.recorder.finish(network.parameters, trainable, warm_up_bytes(network) if mapped else 0)
 
 
 def _replica_of(network: Network) -> Replica:

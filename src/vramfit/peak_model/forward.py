@@ -10,7 +10,6 @@ from vramfit.peak_model.losses import LOGITLESS_LOSSES, contiguous_rows, full_lo
 from vramfit.peak_model.network import Network
 from vramfit.peak_model.tape import Storage, Tensor
 from vramfit.peak_model.task_heads import class_logits, cross_entropy, token_logits
-from vramfit.run.job import leaves_cache_on
 
 
 @dataclass
@@ -54,12 +53,8 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
     balances = spec.router_loss and run.loss == "fused"
     kept: list[Tensor] | None = [] if balances else None
     if tape.history.caches_whole_projection:
-        wanted = (
-            leaves_cache_on(tape.job.model, run.trainer, run.task, tape.behaviours)
-            if run.checkpointing
-            else run.use_cache
-        )
-        cache, kept = None, [] if wanted else kept
+        # Checkpointing does not turn this cache off, so training has it whenever evaluation would.
+        cache, kept = None, [] if tape.job.evaluation_uses_cache else kept
     hidden = decode(network, ids, cache, kept)
     if kept and not balances:
         cache = [each.storage for each in kept]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from vramfit.memory.timeline import Shape
 from vramfit.peak_model import ops
-from vramfit.peak_model.ops import has_several_sequences as has_several_sequences
 from vramfit.peak_model.tape import CONTIGUOUS, TOKEN_MAJOR, TRANSPOSED, Edge, Tensor
 
 
@@ -65,7 +64,7 @@ def _summed_gradient(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
 def _as_matrices(x: Tensor) -> Tensor:
     """matmul folds batch and heads into one dimension, which copies unless they are adjacent in memory."""
     adjacent = x.shape[1] == 1 or (x.dense and x.layout != TOKEN_MAJOR)
-    return x if adjacent or not has_several_sequences(x) else ops.clone(x)
+    return x if adjacent or not ops.has_several_sequences(x) else ops.clone(x)
 
 
 def matmul(label: str, x: Tensor, y: Tensor, *, transposed: bool = False) -> Tensor:

@@ -1,6 +1,5 @@
 """From the final norm's output to the loss: the model's own head, and the ones that avoid whole logits."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 
 from vramfit.memory.timeline import Dim, Point, Shape
@@ -8,11 +7,11 @@ from vramfit.models.spec import ModelSpec
 from vramfit.peak_model import ops
 from vramfit.peak_model.autograd import checkpoint
 from vramfit.peak_model.dims import at_most, over_tokens, plus, product
-from vramfit.peak_model.heads import has_several_sequences
 from vramfit.peak_model.liger import fused_linear_cross_entropy
 from vramfit.peak_model.network import Network, Weights
 from vramfit.peak_model.projections import project
-from vramfit.peak_model.tape import Condition, Edge, Storage, Tensor
+from vramfit.peak_model.selection import zeros_for
+from vramfit.peak_model.tape import Condition, Storage, Tensor
 
 _CHUNK_TOKENS = 256  # TRL's chunked loss
 _TILE_TOKENS, _TILE_WORDS = 4096, 32768  # TRL's fused head
@@ -37,7 +36,7 @@ def shifted(x: Tensor) -> Tensor:
 
 def contiguous_rows(x: Tensor) -> Tensor:
     """A shifted tensor has gaps between its sequences, so flattening it copies unless there is only one."""
-    return ops.clone(x, f"shifted {x.label}") if has_several_sequences(x) else x
+    return ops.clone(x, f"shifted {x.label}") if ops.has_several_sequences(x) else x
 
 
 def full_loss(logits: Tensor) -> Tensor:
@@ -57,10 +56,7 @@ def full_loss(logits: Tensor) -> Tensor:
 
 
 def _negative_log_likelihood(log_probabilities: Tensor, labels: Tensor) -> Tensor:
-    def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
-        return [gradient.tape.gradient(edges[0])]
-
-    return labels.tape.apply("loss", (1,), "fp32", [log_probabilities], backward, [log_probabilities, labels])
+    return labels.tape.apply("loss", (1,), "fp32", [log_probabilities], zeros_for, [log_probabilities, labels])
 
 
 def measure_accuracy(logits: Tensor) -> None:
@@ -86,13 +82,9 @@ def entropy_terms(logits: Tensor) -> None:
 
 
 def _gathered_rows(x: Tensor, rows: Dim, label: str = "labelled hidden states") -> Tensor:
-    """x[index], at worst every position. The backward scatters into zeros."""
-
-    def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
-        return [gradient.tape.gradient(edges[0])]
-
+    """x[index], at worst every position."""
     index = x.tape.hold("labelled positions", (rows,), "int64", "activations")
-    return x.tape.apply(label, (rows, x.shape[-1]), x.dtype, [x], backward, [index])
+    return x.tape.apply(label, (rows, x.shape[-1]), x.dtype, [x], zeros_for, [index])
 
 
 @cache

@@ -70,14 +70,18 @@ class Network:
     # Every layer is called through this, which is where sharding gathers its weights.
     run_layer: Callable[[Group, LayerFunction, Tensor], Tensor] = checkpointed
 
-    def each(self, window: str, order: list[Group] | None = None) -> Iterator[Weights]:
-        """Every module, with the recorder told which layers it stands for."""
+    def groups(self, window: str, order: list[Group] | None = None) -> Iterator[Group]:
+        """Every group, with the recorder told which layers it stands for."""
         for group in order or [*self.unused, self.before, *self.layers, self.after]:
             if group not in self.layers:
                 self.tape.enter(window)
             self.tape.enter(window, group.layers)
-            yield from group.modules.values()
+            yield group
         self.tape.enter(window)
+
+    def each(self, window: str, order: list[Group] | None = None) -> Iterator[Weights]:
+        for group in self.groups(window, order):
+            yield from group.modules.values()
 
     @property
     def parameters(self) -> int:

@@ -1,5 +1,6 @@
 """The optimizer step: the state that its first call creates, and the temporaries of every call."""
 
+from collections.abc import Iterator
 from math import inf
 
 from vramfit.memory.timeline import Shape
@@ -27,7 +28,6 @@ def optimizer_step(network: Network) -> list[Storage]:
             for weights in network.each(WINDOW)
             for each in _with_gradients(weights)
         ]
-        tape.enter(WINDOW)
         _total = [tape.hold(label, (1,), "fp32") for label in ("stacked gradient norms", "total gradient norm")]
         del norms, _total
     if tape.run.optimizer == "sgd":  # without momentum, as Trainer builds it
@@ -55,21 +55,23 @@ def _parameter_groups(network: Network) -> list[set[Tensor]]:
     return [group for group in (decayed, rest) if group]
 
 
+def _members(network: Network, group: set[Tensor]) -> Iterator[Tensor]:
+    return (each for weights in network.each(WINDOW) for each in weights.trainable() if each in group)
+
+
 def _torch_adamw(network: Network) -> list[Storage]:
     tape = network.tape
     fused = tape.run.optimizer == "adamw_torch_fused"
     state = []
     for group in _parameter_groups(network):
-        for each in (each for weights in network.each(WINDOW) for each in weights.trainable() if each in group):
+        for each in _members(network, group):
             if fused:
                 state.append(tape.hold("step count", (1,), "fp32", "optimizer"))
             state += [tape.hold(f"{each.label} {moment}", each.shape, each.dtype, "optimizer") for moment in _MOMENTS]
         if not fused:  # _multi_tensor_adam takes the root of a whole group's second moments at once
             roots = [
                 tape.hold(f"{each.label} update denominator", each.shape, each.dtype)
-                for weights in network.each(WINDOW)
-                for each in weights.trainable()
-                if each in group
+                for each in _members(network, group)
             ]
             del roots
     return state
@@ -109,7 +111,7 @@ def _adafactor(network: Network) -> list[Storage]:
     for group in _parameter_groups(network):
         # The loop's variables outlive each turn, so one tensor's temporaries meet the next one's.
         _gradient = _weight = _update = None
-        for each in (each for weights in network.each(WINDOW) for each in weights.trainable() if each in group):
+        for each in _members(network, group):
             label, shape, narrow = each.label, each.shape, each.dtype != "fp32"
             _gradient = None
             _gradient = tape.hold(f"{label} gradient", shape, "fp32") if narrow else None

@@ -9,6 +9,7 @@ from vramfit.peak_model.dims import blocks_of
 from vramfit.peak_model.layers import decode
 from vramfit.peak_model.losses import contiguous_rows, entropy_terms, fused_loss, logits_of, shifted
 from vramfit.peak_model.network import Group, LayerFunction, Network
+from vramfit.peak_model.selection import zeros_for
 from vramfit.peak_model.sharding.replica import Replica
 from vramfit.peak_model.tape import Edge, Tensor
 from vramfit.run.job import Job
@@ -35,7 +36,7 @@ def preference_loss(policy: Replica, reference: Replica | None, ids: Tensor) -> 
         with tape.changed(grad_enabled=False, adapters_enabled=reference is not policy):
             tape.begin("forward")
             _reference_scores = _score(reference, ids)
-    if scores.held and tape.behaviours.dpo_holds_outputs:
+    if scores.held:
         _log_metrics(scores.held[-1])
     return ops.reduce_last("loss", scores.log_probabilities)
 
@@ -78,12 +79,8 @@ def _logits_and_hidden_states(network: Network, ids: Tensor) -> tuple[Tensor, li
 
 
 def _gather(x: Tensor) -> Tensor:
-    """Each label's entry. The backward scatters into zeros."""
-
-    def backward(edges: Sequence[Edge], gradient: Tensor) -> ops.Gradients:
-        return [gradient.tape.gradient(edges[0])]
-
-    return x.tape.apply("log-probabilities of the labels", x.shape[:-1], x.dtype, [x], backward, [x])
+    """Each label's entry."""
+    return x.tape.apply("log-probabilities of the labels", x.shape[:-1], x.dtype, [x], zeros_for, [x])
 
 
 def _selective_log_softmax(logits: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from vramfit.result import Estimate
 from vramfit.run.job import Job
 from vramfit.run.options import Run
 from vramfit.run.targets import resolve_targets
+from vramfit.units import TORCH_DTYPES
 
-_TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _TRAINERS = {
     "transformers": "Trainer",
     "trl": "TRL",
@@ -33,13 +33,13 @@ def _python(run: Run) -> list[Setting]:
     """from_pretrained, BitsAndBytesConfig, LoraConfig and TrainingArguments."""
     four_bit, manual = run.quant in ("nf4", "fp4"), run.trainer == "manual"
     losses = {"chunked": ("loss_type", "chunked_nll"), "liger": ("use_liger_kernel", True)}
-    autocast: Setting = ("autocast", _TORCH_DTYPES.get(run.autocast)) if manual else (run.autocast, True)
+    autocast: Setting = ("autocast", TORCH_DTYPES.get(run.autocast)) if manual else (run.autocast, True)
     return [
-        ("dtype", _TORCH_DTYPES[run.dtype]),
+        ("dtype", TORCH_DTYPES[run.dtype]),
         ("", "no autocast") if run.autocast == "none" else autocast,
         ("load_in_4bit" if four_bit else "load_in_8bit", bool(run.quant) or None),
         ("bnb_4bit_use_double_quant", run.double_quant),
-        ("bnb_4bit_compute_dtype", _TORCH_DTYPES.get(run.compute_dtype or "")),
+        ("bnb_4bit_compute_dtype", TORCH_DTYPES.get(run.compute_dtype or "")),
         ("use_dora", run.dora or None),
         ("gradient_checkpointing", bool(run.checkpointing)),
         ("use_reentrant", run.checkpointing == "reentrant" or None),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vramfit.run import liger
 from vramfit.run.architecture_caveats import architecture_caveats
 from vramfit.run.job import Job
+from vramfit.run.resolve import SHARDS_WEIGHTS
 from vramfit.run.versions import NEWEST
 
 
@@ -41,7 +42,7 @@ def _of_options(job: Job) -> Iterator[str]:
     if spec and run.liger and not liger.fuses_loss(spec):
         lacks = "fused loss" if liger.patches(spec) else "kernels"
         yield f"Liger has no {lacks} for {spec.model_type} models, so the model's own are counted."
-    if run.strategy in ("fsdp", "fsdp2", "zero3") and run.method == "qlora":
+    if run.strategy in SHARDS_WEIGHTS and run.method == "qlora":
         yield (
             f"This assumes bnb_4bit_quant_storage={run.dtype}, without which 4-bit weights are not sharded, "
             "and that no GPU loads the whole model first."

@@ -48,10 +48,6 @@ class Job:
         return self.run.padded is not False
 
     @property
-    def uses_cache(self) -> bool:
-        return self.run.use_cache
-
-    @property
     def evaluation_uses_cache(self) -> bool:
         """Checkpointing turns the cache off only in training."""
         run = self.run

@@ -18,6 +18,7 @@ from vramfit.run.versions import NEWEST
 _AMPERE = (8, 0)  # the first generation with bf16 and FlashAttention-2
 
 SHARDS_WEIGHTS = ("fsdp", "fsdp2", "zero3")
+ZERO_SIZES = {"zero_bucket_size": 500_000_000, "zero_sub_group_size": 1_000_000_000}  # DeepSpeed's defaults
 
 _DEFAULTS = {
     "headroom": 0.05,
@@ -272,8 +273,7 @@ def _resolve_sharding(run: dict[str, Any]) -> None:
     elif run["sync_each_batch"] is not None:
         raise VramfitError("--sync-each-batch applies to --strategy fsdp and fsdp2. Drop it.")
     if run["strategy"].startswith("zero"):
-        _default(run, zero_bucket_size=500_000_000, zero_overlap=run["strategy"] == "zero3")
-        _default(run, zero_sub_group_size=1_000_000_000)
+        _default(run, **ZERO_SIZES, zero_overlap=run["strategy"] == "zero3")
     elif given := [name for name in run if name.startswith("zero_") and run[name] is not None]:
         raise VramfitError(f"{RUN_OPTIONS[given[0]].flag} applies to --strategy zero1, zero2 and zero3. Drop it.")
 

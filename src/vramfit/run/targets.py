@@ -12,7 +12,7 @@ from vramfit.run.versions import NEWEST
 
 ALL_LINEAR = "all-linear"
 SWITCHES = {"lora_embed": "embedding", "lora_attn": "attention", "lora_mlp": "mlp"}
-_DEFAULT_SWITCHES = {"lora_embed": False, "lora_attn": True, "lora_mlp": True}
+DEFAULT_SWITCHES = {"lora_embed": False, "lora_attn": True, "lora_mlp": True}
 
 
 def modules_built(spec: ModelSpec, head: str | None, num_labels: int | None, behaviours: Behaviours) -> Modules:
@@ -40,7 +40,7 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any]) -> dict[st
     named = given.get("lora_targets")
     if named == ():
         raise VramfitError("--lora-targets is empty. Name a module, or use all-linear.")
-    switches = {name: given.get(name, default) for name, default in _DEFAULT_SWITCHES.items()}
+    switches = {name: given.get(name, default) for name, default in DEFAULT_SWITCHES.items()}
     if not named and not any(switches.values()):
         raise VramfitError(
             "--lora-embed, --lora-attn and --lora-mlp are all false, so nothing would train. "

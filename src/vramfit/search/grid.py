@@ -12,7 +12,7 @@ from vramfit.result import Grid
 from vramfit.run.job import Job
 from vramfit.run.options import RUN_OPTIONS
 from vramfit.run.resolve import with_model_defaults
-from vramfit.run.targets import SWITCHES
+from vramfit.run.targets import DEFAULT_SWITCHES, SWITCHES
 
 MAX_POINTS = 100_000
 _LONGEST = 32768
@@ -50,8 +50,7 @@ def _switch_choices(model: Model, swept: Mapping[str, tuple[Any, ...]], fixed: M
     choices = [dict(zip(options, values, strict=True)) for values in product(*options.values())]
     # The usual recipe first. If the user turned all three off, that choice stays, to be refused by name.
     choices.sort(key=lambda each: (each.get("lora_embed", False), not each.get("lora_attn"), not each.get("lora_mlp")))
-    usual = {"lora_embed": False, "lora_attn": True, "lora_mlp": True}
-    return [each for each in choices if any((usual | each).values())] or choices
+    return [each for each in choices if any((DEFAULT_SWITCHES | each).values())] or choices
 
 
 def _distinct_jobs(model: Model, choices: list[dict[str, Any]]) -> tuple[Job, ...]:

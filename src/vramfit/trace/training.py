@@ -31,7 +31,7 @@ class Training:
         self.job, run = job, job.run
         self.device.position.begin_step()
         self.model.train()
-        recipe.set_cache(self.model, self.job.uses_cache)
+        recipe.set_cache(self.model, self.job.run.use_cache)
         # The second micro-step meets the first one's gradients, and every later one is like it.
         for _ in range(min(run.grad_accum, 2)):
             self._micro_step()

@@ -8,8 +8,6 @@ from vramfit.trainers.adapters import renamed
 from vramfit.trainers.keys import Keys
 from vramfit.trainers.reading import HIGH, LOW, Reading, Unmodelled
 
-TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
 ARGUMENTS_UNMODELLED: Unmodelled = {
     "torch_compile": (LOW, "compiles the model, which changes what is kept"),
     "torch_compile_backend": (LOW, "compiles the model, which changes what is kept"),

@@ -12,6 +12,7 @@ from vramfit.errors import VramfitError
 from vramfit.models.model import Model
 from vramfit.run.job import Job
 from vramfit.run.options import CARD, RUN_OPTIONS, Run, flag
+from vramfit.run.resolve import ZERO_SIZES
 from vramfit.run.targets import ALL_LINEAR, SWITCHES
 from vramfit.trainers.accelerate import accelerate_config
 from vramfit.trainers.companions import Companions, blank_document
@@ -30,7 +31,6 @@ _CIRCUMSTANCES = (
     *(name for name, option in RUN_OPTIONS.items() if option.group == CARD),
     *("versions", "padded", "gpus", "engine", "trust_remote_code"),
 )
-_ACCELERATE_DEFAULTS = {"zero_bucket_size": 500_000_000, "zero_sub_group_size": 1_000_000_000}
 
 
 def under(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _trainer_file(trainer: Trainer, job: Job, given: Mapping[str, Any], name: st
 
 def _accelerate_file(run: Run) -> str:
     if run.strategy.startswith("zero"):
-        usual = _ACCELERATE_DEFAULTS | {"zero_overlap": run.strategy == "zero3"}
+        usual = ZERO_SIZES | {"zero_overlap": run.strategy == "zero3"}
         if differing := [name for name, value in usual.items() if getattr(run, name) != value]:
             raise VramfitError(f"accelerate's file has no setting for {flag(differing[0])}. Use --emit deepspeed.")
     header = "# accelerate launch --config_file FILE YOUR_SCRIPT"

@@ -6,8 +6,9 @@ from typing import Any
 from vramfit.run.options import Run
 from vramfit.trainers.accelerate import accelerate_config
 from vramfit.trainers.adapters import renamed
-from vramfit.trainers.arguments import ARGUMENT_NAMES, TORCH_DTYPES
+from vramfit.trainers.arguments import ARGUMENT_NAMES
 from vramfit.trainers.scalars import as_yaml
+from vramfit.units import TORCH_DTYPES
 
 SHARDING = ("gpus", "strategy", "cpu_offload")
 _NAMES = {

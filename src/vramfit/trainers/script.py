@@ -8,8 +8,9 @@ from vramfit.run.options import RUN_OPTIONS, Run
 from vramfit.run.resolve import SHARDS_WEIGHTS, resolve
 from vramfit.run.targets import ALL_LINEAR, SWITCHES
 from vramfit.trainers.adapters import renamed
-from vramfit.trainers.arguments import ARGUMENT_NAMES, TORCH_DTYPES
+from vramfit.trainers.arguments import ARGUMENT_NAMES
 from vramfit.trainers.plain import python_settings
+from vramfit.units import TORCH_DTYPES
 
 # The script leaves these to the libraries.
 _UNSAID = ("adapter_dtype", "keep_logits", "use_cache", "eval_samples", "dpo_reference", "kbit_prep", "loss")

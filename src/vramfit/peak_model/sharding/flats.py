@@ -80,13 +80,11 @@ def flats_of(tape: Tape, name: str, modules: Iterable[Weights]) -> list[Flat]:
 
 def hold_unsharded_parts(network: Network, group: Group) -> list[Storage]:
     """A quantized weight's scales are no parameters, so every GPU keeps all of them."""
-    parts = [
-        part
-        for weights in group.modules.values()
-        if weights.quantized
-        for part in weights.quantized.parts
-        if part is not packed_weight(weights)
-    ]
+    parts: list[Storage] = []
+    for weights in group.modules.values():
+        if weights.quantized:
+            packed = packed_weight(weights)
+            parts += [part for part in weights.quantized.parts if part is not packed]
     if group is network.before:
         parts += network.buffers
     return [Storage(network.tape.recorder, part.kind) for part in parts]

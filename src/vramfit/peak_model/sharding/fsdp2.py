@@ -12,6 +12,13 @@ from vramfit.peak_model.sharding.fully_sharded import FullySharded, Unit
 from vramfit.peak_model.sharding.replica import on_backward
 from vramfit.peak_model.tape import Storage
 
+_BUFFER = "all-gather buffer"
+
+
+def _handed_over(unit: Unit) -> list[Storage]:
+    """The buffer of an all-gather that began in a neighbouring layer."""
+    return [flat.whole(_BUFFER, "weights") for flat in unit]
+
 
 def _copied_out(unit: Unit) -> list[Storage]:
     return [flat.whole("gathered", "weights") for flat in unit]
@@ -38,7 +45,7 @@ class Fsdp2(FullySharded):
         return self.tape.hold("weight before sharding", (flat.largest,), "fp32" if flat.trained else dtype)
 
     def _all_gather(self, unit: Unit) -> list[Storage]:
-        return self.gather(unit, "all-gather buffer")
+        return self.gather(unit, _BUFFER)
 
     def _unshard_in_forward(self, unit: Unit) -> list[Storage]:
         """wait_for_unshard holds the last unit's buffer until this one's has been copied out."""
@@ -64,13 +71,13 @@ class Fsdp2(FullySharded):
     def before_layer(self, layer: Group) -> object:
         self._current = []
         if below := self.neighbour(layer, -1):
-            self._buffer = [flat.whole("all-gather buffer", "weights") for flat in self.units[below]]
+            self._buffer = _handed_over(self.units[below])
         held = self._unshard_in_forward(self.units[layer]), self._buffer
         self._buffer = []
         return held
 
     def after_layers(self) -> None:
-        self._buffer = [flat.whole("all-gather buffer", "weights") for flat in self.units[self.network.layers[-1]]]
+        self._buffer = _handed_over(self.units[self.network.layers[-1]])
         self._unshard_tail()
 
     def before_backward(self) -> None:
@@ -82,7 +89,7 @@ class Fsdp2(FullySharded):
 
     def before_layer_backward(self, layer: Group) -> None:
         network, unit = self.network, self.units[layer]
-        self._buffer = self._buffer or [flat.whole("all-gather buffer", "weights") for flat in unit]
+        self._buffer = self._buffer or _handed_over(unit)
         if above := self.neighbour(layer, 1):
             self._reduce_input = self._reduce_inputs(self.units[above])
         elif self.units[network.before]:

@@ -51,10 +51,7 @@ class FullySharded(HookedReplica):
             compute_in(network, run.autocast)
         inner = (*network.unused, *network.layers)
         self.units = {group: flats_of(tape, "layer", group.modules.values()) for group in inner} | self.outer_units()
-        for group in (*inner, network.before, network.after):
-            if group not in network.layers:
-                tape.enter(LOADING)
-            tape.enter(LOADING, group.layers)
+        for group in network.groups(LOADING, [*inner, network.before, network.after]):
             self.lasting += hold_unsharded_parts(network, group)
             for flat in self.units.get(group, ()):
                 loaded = run.dtype if mixed and flat.dtype != "uint8" else flat.dtype

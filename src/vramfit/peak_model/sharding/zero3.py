@@ -43,10 +43,7 @@ class Zero3(Zero):
             from_pretrained()
         compute_in(network, self.dtype)
         names = {network.before: "embedding", network.after: "head"}
-        for group in (*network.unused, network.before, *network.layers, network.after):
-            if group not in network.layers:
-                tape.enter(LOADING)
-            tape.enter(LOADING, group.layers)
+        for group in network.groups(LOADING):
             self.lasting += hold_unsharded_parts(network, group)
             self.units[group] = flats_of(tape, names.get(group, "layer"), group.modules.values())
             for flat in self.units[group]:

@@ -31,8 +31,7 @@ def last_that_fits(steps: Sequence[int], within: Callable[[int], bool], survives
 
 def needed_bytes(trial: Trial) -> int:
     """The least that a card must have free, were nothing lost to fragmentation."""
-    paged = trial.elsewhere_bytes("paged") if trial.job.run.platform == "windows" else 0
-    return max(trial.peak_bytes, trial.step_peak_bytes + paged + trial.elsewhere_bytes("driver"))
+    return max(trial.peak_bytes, trial.step_peak_bytes + trial.outside_bytes)
 
 
 def _fits(vary: Vary, change: Change) -> bool:

@@ -2,15 +2,14 @@
 
 import re
 
+from vramfit.models.hf_config import DTYPES
 from vramfit.run.behaviours import Behaviours
 from vramfit.run.resolve import SHARDS_WEIGHTS
 from vramfit.trainers import arguments
 from vramfit.trainers.adapters import read_saved_modules, read_targets
-from vramfit.trainers.arguments import TORCH_DTYPES
 from vramfit.trainers.keys import Keys
 from vramfit.trainers.reading import HIGH, LOW, Reading, Unmodelled, known_keys, note_unknown, unsupported_task
 
-DTYPES = {written: name for name, written in TORCH_DTYPES.items()}
 LORA = {
     "lora_r": "lora_r",
     "lora_targets": "lora_target_modules",

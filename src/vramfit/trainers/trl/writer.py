@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vramfit.models.hf_config import DTYPES
 from vramfit.run.behaviours import Behaviours
 from vramfit.run.options import Run
 from vramfit.run.resolve import SHARDS_WEIGHTS
 from vramfit.trainers import arguments
 from vramfit.trainers.adapters import renamed
-from vramfit.trainers.arguments import TORCH_DTYPES
 from vramfit.trainers.keys import Keys
 from vramfit.trainers.trl.reader import (
-    DTYPES,
     LORA,
     STORAGE,
     attention_key,
@@ -20,6 +19,7 @@ from vramfit.trainers.trl.reader import (
     dtype_key,
     length_key,
 )
+from vramfit.units import TORCH_DTYPES
 
 
 def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
