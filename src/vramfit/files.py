@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from charset_normalizer import CharsetMatch
 
 MAX_CONFIG_BYTES = 4 * MIB
+_PAGE_START = b"<!doctype html"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _DELIMITERS = ",;\t|"
 # The device and inode of each file that this command has read, which a link or another spelling of the path shares.
@@ -37,6 +38,17 @@ def refuse_input(path: Path) -> None:
         with suppress(OSError, ValueError):
             if ((status := os.stat(spelling)).st_dev, status.st_ino) in _inputs:
                 raise VramfitError(f"{path} is a file that vramfit reads, and it never overwrites one. Name another.")
+
+
+def refuse_other_than_page(path: Path) -> None:
+    """A page replaces only a page, so a slip cannot cost a file, whether or not this command reads it."""
+    refuse_input(path)
+    with suppress(OSError, ValueError):
+        if (target := path.resolve()).is_file() and target.suffix.lower() not in (".html", ".htm"):
+            with target.open("rb") as stream:
+                start = stream.read(len(_PAGE_START))
+            if start.lower() not in (b"", _PAGE_START):
+                raise VramfitError(f"{path} is not a web page, and --html never overwrites another kind of file.")
 
 
 def _limited(stream: BinaryIO, name: str, limit_bytes: int) -> bytes:
@@ -104,9 +116,13 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """For every output that a user names."""
     refuse_input(path)
     replace_text(path, text)
+
+
+def write_page(path: Path, page: str) -> None:
+    refuse_other_than_page(path)
+    replace_text(path, page)
 
 
 def replace_text(path: Path, text: str) -> None:

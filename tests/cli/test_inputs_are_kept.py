@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from vramfit.cli.main import run
 
@@ -17,6 +18,9 @@ FILES = {
     "oom.txt": "CUDA out of memory. Tried to allocate 3.91 GiB.",
     "train.yaml": "model_name_or_path: model\nmax_length: 64\noutput_dir: out\n",
     "launch.yaml": "distributed_type: MULTI_GPU\nnum_processes: 2\n",
+    "model/tokenizer.json": Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).to_str(),
+    "model/model.safetensors": "weights",
+    "rows.jsonl": '{"text": "a"}\n',
     "zero.json": '{"zero_optimization": {"stage": 2}, "bf16": {"enabled": "auto"}}',
 }
 
@@ -45,6 +49,12 @@ def contents():
         "explain spec.json --html absent/../spec.json",
         "explain model --html model/config.json",
         "explain model --oom oom.txt --html oom.txt",
+        "explain model --dataset rows.jsonl --html model/tokenizer.json",
+        "explain model --dataset rows.jsonl --html rows.jsonl",
+        "explain model --html model/model.safetensors",
+        "explain model --html soft.html",
+        "check train.yaml --from trl --dataset rows.jsonl --write model/tokenizer.json",
+        "check train.yaml --from trl --write new.yaml --html rows.jsonl",
         "plan spec.json -s 16 -b 1 -r 1 --html spec.json",
         "check train.yaml --from trl --write train.yaml",
         "check train.yaml --from trl --write new.yaml --html model/config.json",
@@ -67,6 +77,8 @@ def test_a_file_on_stdin_is_an_input(monkeypatch):
     assert Path("oom.txt").read_text() == FILES["oom.txt"]
 
 
-def test_a_file_that_only_an_earlier_command_read_may_be_replaced(vramfit):
-    assert vramfit("explain spec.json").code == vramfit("explain model --html spec.json").code == 0
-    assert Path("spec.json").read_text().lower().startswith("<!doctype html")
+@pytest.mark.parametrize(("name", "before"), [("page.html", "any"), ("page", ""), ("page", "<!DOCTYPE html>")])
+def test_a_page_replaces_a_page_or_an_empty_file(vramfit, name, before):
+    Path(name).write_text(before)
+    assert vramfit(f"explain model --gpu L4 --html {name}").code == 0
+    assert 'content="vramfit"' in Path(name).read_text()

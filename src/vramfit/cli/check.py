@@ -24,7 +24,7 @@ from vramfit.cli.command import (
 )
 from vramfit.cli.pasted import OOM, card_of, pasted
 from vramfit.errors import VramfitError
-from vramfit.files import refuse_input
+from vramfit.files import refuse_input, refuse_other_than_page
 from vramfit.options.declared import CARD, DATA, HARMLESS, RUN_OPTIONS, Option
 
 if TYPE_CHECKING:
@@ -153,8 +153,10 @@ def check(call: Call) -> int:
     message = pasted(call)
     implied, notes = card_of(message, given) if message else ({}, [])
     files = _files(call, given | implied)
-    for path in filter(None, (out, page)):
-        refuse_input(path)  # now, so that a refusal of the second does not follow the writing of the first
+    if out:
+        refuse_input(out)
+    if page:  # now, so that this refusal does not follow the writing of the other file
+        refuse_other_than_page(page)
     if out and page and out.resolve() == page.resolve():
         raise VramfitError(f"--write and --html both name {out}. Give each its own file.")
     results = [_examined(call, file, message, notes) for file in files]

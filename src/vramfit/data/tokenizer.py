@@ -14,7 +14,7 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vramfit.errors import VramfitError, quoted
-from vramfit.files import read_json_object, read_text
+from vramfit.files import protect, read_json_object, read_text
 from vramfit.models.files.hub import NoSuchFile, fetch, is_hub_id
 
 _REMEDY = "Name another with --tokenizer: a Hub id, or a folder that holds tokenizer.json."
@@ -76,6 +76,7 @@ class Tokenizer:
             raise VramfitError(f"{name} has no tokenizer.json. {_REMEDY}")
         self._config = read_json_object(config) if config else {}
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # or it warns once `batch` starts its workers
+        protect(path)
         try:
             self._encoder = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower

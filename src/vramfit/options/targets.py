@@ -8,6 +8,7 @@ from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.modules import Build, Module, Modules, modules_of
 from vramfit.options.declared import Run, flag
+from vramfit.options.patterns import full_matches
 from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.releases.versions import versions_for
 
@@ -127,15 +128,14 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any], *, bare_we
 
 def matching(spec: ModelSpec, pattern: str, options: Mapping[str, Any]) -> tuple[list[Module], bool]:
     """The modules whose whole name a pattern matches in any layer, as in peft, and whether it leaves a layer out."""
-    matches = re.compile(pattern).fullmatch
 
-    def is_match(path: str, module: Module) -> bool:
+    def names_of(path: str, module: Module) -> list[str]:
         stem = path.rpartition(".")[0] + ".0" * (module.group == "experts")
-        return any(
-            map(matches, [f"{stem}.{name}" for name in module.former_names] if module.kind == "tensor" else [path])
-        )
+        return [f"{stem}.{name}" for name in module.former_names] if module.kind == "tensor" else [path]
 
-    named = [(is_match(path, module), module) for path, module in _built(spec, options).named() if module.takes_adapter]
+    modules = [(names_of(path, each), each) for path, each in _built(spec, options).named() if each.takes_adapter]
+    hits = full_matches(pattern, (name for names, _ in modules for name in names))
+    named = [(not hits.isdisjoint(names), module) for names, module in modules]
     found = dict.fromkeys(module for is_hit, module in named if is_hit)
     return list(found), any(module in found for is_hit, module in named if not is_hit)
 
@@ -143,8 +143,8 @@ def matching(spec: ModelSpec, pattern: str, options: Mapping[str, Any]) -> tuple
 def _matching(spec: ModelSpec, pattern: str, options: Mapping[str, Any]) -> list[Module]:
     try:
         found, _ = matching(spec, pattern, options)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise VramfitError(f"--lora-targets {quoted(pattern)} is not a regular expression: {error}.") from None
+    except ValueError as error:
+        raise VramfitError(f"--lora-targets {quoted(pattern)} {error}.") from None
     if not found:
         example = next(path for path, module in _built(spec, options).in_layers() if module.kind == "linear")
         raise VramfitError(f"--lora-targets {quoted(pattern)} matches no module of {spec.name}, such as {example}.")

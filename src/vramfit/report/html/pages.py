@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from vramfit.files import write_text
+from vramfit.files import write_page
 from vramfit.report import advice, recommended, wording
 from vramfit.report import plan as plan_report
 from vramfit.report.advice import Findings
@@ -141,7 +141,7 @@ def write_estimate_page(path: Path, estimate: Estimate, findings: Findings) -> N
         _details(estimate, "point at the chart to see its tensors"),
         _assumptions(estimate),
     )
-    write_text(path, document(title, body, _FOOTER))
+    write_page(path, document(title, body, _FOOTER))
 
 
 def _thinned(values: Iterable[int], most: int) -> list[int]:
@@ -241,4 +241,4 @@ def write_plan_page(path: Path, plan: Plan, cells: Sequence["Cell"], findings: F
         _details(first, wording.configuration(first.run)),
         _assumptions(first),
     )
-    write_text(path, document(title, body, _FOOTER))
+    write_page(path, document(title, body, _FOOTER))

@@ -36,8 +36,8 @@ def _from_pattern(reading: Reading, keys: Keys, key: str, pattern: str) -> list[
         raise keys.refuse(key, "a pattern can be matched only for a built-in architecture. Give --lora-targets.")
     try:
         modules, partly = matching(reading.model.spec, pattern, {"versions": reading.versions})
-    except (re.error, OverflowError, RecursionError) as error:
-        raise keys.refuse(key, f"peft reads this as a regular expression, and it is not one ({error}).") from None
+    except ValueError as error:
+        raise keys.refuse(key, f"peft reads one string as a pattern, and this one {error}.") from None
     if not modules:
         raise keys.refuse(key, "peft reads one string as a pattern for whole paths, and none matches. Write a list.")
     if partly:
