@@ -94,17 +94,17 @@ def size(value: object) -> int:
     return int(number)
 
 
-def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Parser[str]:
-    known = {**{name: name for name in names}, **(aliases or {})}
+class choice:
+    def __init__(self, *names: str, aliases: Mapping[str, str] | None = None) -> None:
+        self.names = names
+        self._known = {**{name: name for name in names}, **(aliases or {})}
 
-    def parse(value: object) -> str:
+    def __call__(self, value: object) -> str:
         written = str(value).strip().lower()
         for key in (written, written.replace("-", "_"), written.replace("_", "-")):
-            if key in known:
-                return known[key]
-        raise ValueError(f"use one of {', '.join(names)}.{did_you_mean(written, names)}")
-
-    return parse
+            if key in self._known:
+                return self._known[key]
+        raise ValueError(f"use one of {', '.join(self.names)}.{did_you_mean(written, self.names)}")
 
 
 def items(value: object) -> list[object]:
