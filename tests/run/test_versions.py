@@ -14,7 +14,7 @@ from vramfit.units import GIB
 def test_an_unnamed_library_takes_the_release_of_the_same_time():
     assert (
         str(parse_versions("transformers=4.48")) == "torch=2.5 transformers=4.48 peft=0.14 trl=0.13 bitsandbytes=0.45 "
-        "accelerate=1.2 deepspeed=0.16"
+        "accelerate=1.2 deepspeed=0.16 liger=0.8"
     )
 
 
@@ -118,3 +118,37 @@ def test_another_trainer_gets_its_own_releases():
 def test_an_unknown_release_of_a_trainer_gets_a_notice():
     found = versions_for(parse_versions("llamafactory=0.9.6.dev0"), "llamafactory")
     assert found.notices() == ["vramfit does not know LLaMA-Factory 0.9.6, and treats it as 0.9.5."]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "written", "liger"),
+    [
+        ("transformers", "transformers=5.3", "0.8"),
+        ("transformers", "transformers=5.3 liger-kernel==0.7.0", "0.7.0"),
+        ("axolotl", "axolotl=0.17", "0.7.0"),
+        ("axolotl", "latest", "0.8.4"),
+        ("llamafactory", "latest", "0.8"),
+    ],
+)
+def test_liger_is_the_named_one_or_the_trainers_or_the_newest(trainer, written, liger):
+    assert versions_for(parse_versions(written), trainer).liger == liger
+
+
+def test_the_installed_liger_is_found_by_its_distributions_name(tmp_path, monkeypatch):
+    for name, version in (("transformers", "5.27.1"), ("liger_kernel", "0.7.0")):
+        folder = tmp_path / "lib" / "python3.11" / "site-packages" / f"{name}-{version}.dist-info"
+        folder.mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n", encoding="utf-8")
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path))
+    found = parse_versions("installed")
+    assert (found.liger, found.trl) == ("0.7.0", NEWEST.trl)
+
+
+@pytest.mark.parametrize("package", [*NEWEST.packages(), *TITLES])
+def test_an_unknown_major_release_is_a_doubt(package):
+    trainer = package if package in TITLES else "trl"
+    major, minor = versions_for(NEWEST, trainer).release(package)
+    for version, is_doubted in ((f"{major + 1}.0", True), (f"{major}.{minor + 1}", False)):
+        found = estimate("Qwen/Qwen3-0.6B", gpu="H100", trainer=trainer, versions=f"latest,{package}={version}")
+        assert (found.verdict != "fits") == is_doubted
+        assert any(f"{package} {version} is a major release" in each for each in found.uncertain) == is_doubted

@@ -24,6 +24,7 @@ class Behaviours:
     math_attention_upcasts: bool = _holds("torch", since="2.5")
     efficient_attention_takes_grouped_heads: bool = _holds("torch", since="2.14")
     cudnn_attention_comes_first: bool = _holds("torch", since="2.9")
+    addmm_takes_output_dtype: bool = _holds("torch", since="2.8")
     blackwell_has_large_workspace: bool = _holds("torch", since="2.11")
     cublaslt_has_own_workspace: bool = _holds("torch", before="2.11")
 
@@ -74,6 +75,15 @@ class Behaviours:
     matmul_4bit_dequantizes_to_compute_dtype: bool = _holds("bitsandbytes", since="0.50")
     linear_4bit_follows_input_dtype: bool = _holds("bitsandbytes", before="0.47")
     optimizer_blocks_are_small: bool = _holds("bitsandbytes", since="0.44")
+
+    # Liger
+    liger_upcasts_chunks: bool = _holds("liger", before="0.5")
+    liger_keeps_last_chunk: bool = _holds("liger", before="0.8.3")
+    liger_always_sums_in_place: bool = _holds("liger", before="0.6.2")  # the head's gradient, as in the next two
+    liger_sums_fp32_in_place: bool = _holds("liger", since="0.8.1")
+    liger_sums_16_bits_in_place: bool = _holds("liger", since="0.8.3")
+    liger_widens_gpt_oss_chunks: bool = _holds("liger", since="0.8.3")
+    liger_fuses_experts: bool = _holds("liger", since="0.8")
 
     # TRL
     trl_prepares_kbit: bool = _holds("trl", before="0.26")

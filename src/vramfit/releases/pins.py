@@ -6,14 +6,13 @@ from datetime import date
 from functools import cache
 from pathlib import Path
 
-from vramfit.releases.dates import numbers_of, release_of
+from vramfit.releases.dates import RELEASES, numbers_of, release_of
 
 _TABLES = {
     path.parent.name: path.read_text(encoding="utf-8").splitlines()
     for path in sorted(Path(__file__).parents[1].glob("trainers/*/releases.txt"))
 }
 TITLES = {trainer: lines[0].removeprefix("# ") for trainer, lines in _TABLES.items()}
-_COLUMNS = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def _pin(cell: str) -> Pin:
 def trainer_releases(trainer: str) -> list[TrainerRelease]:
     """Oldest first."""
     return [
-        TrainerRelease(version, date.fromisoformat(day), dict(zip(_COLUMNS, map(_pin, cells), strict=True)))
+        TrainerRelease(version, date.fromisoformat(day), dict(zip(RELEASES, map(_pin, cells), strict=True)))
         for version, day, *cells in (line.split() for line in _TABLES[trainer] if not line.startswith("#"))
     ]
 

@@ -17,7 +17,8 @@ from vramfit.releases.pins import TITLES, release_that_takes, trainer_release, t
 DEFAULT_VARIABLE = "VRAMFIT_VERSIONS"
 
 _PACKAGES = (*RELEASES, *TITLES)
-_OTHER_NAMES = {"bnb": "bitsandbytes", "pytorch": "torch", "llama-factory": "llamafactory"}
+_OTHER_NAMES = {"bnb": "bitsandbytes", "pytorch": "torch", "llama-factory": "llamafactory", "liger-kernel": "liger"}
+_KEPT_APART = ("torch", "deepspeed", "liger")
 _INSTALLED, _LATEST, _DEFAULT = "installed", "latest", "default"
 
 Pairs = tuple[tuple[str, str], ...]
@@ -46,6 +47,7 @@ class Versions:
     bitsandbytes: str
     accelerate: str
     deepspeed: str
+    liger: str
     pinning_trainer: str | None = None  # the run's trainer, if it has pins of its own
     trainer: str = ""  # that one's release
     reason: str = _internal("")
@@ -62,6 +64,15 @@ class Versions:
 
     def release(self, library: str) -> Release:
         return release_of(self.packages()[library])
+
+    def unknown_majors(self, used: Collection[str]) -> dict[str, str]:
+        """Of the packages that the run uses or that were named, those past the last major release that is known."""
+        asked = {package: version for package, version in self.packages().items() if package in used}
+        return {
+            package: version
+            for package, version in (asked | dict(self.request.named)).items()
+            if release_of(version)[0] > release_of(_newest_known(package))[0]
+        }
 
     def notices(self, used: Collection[str] = _PACKAGES) -> list[str]:
         found = []
@@ -94,6 +105,10 @@ def _oldest(package: str) -> str:
     return trainer_releases(package)[0].version if package in TITLES else _written(min(RELEASES[package]))
 
 
+def _newest_known(package: str) -> str:
+    return trainer_releases(package)[-1].version if package in TITLES else _written(max(RELEASES[package]))
+
+
 def _is_too_old(package: str, version: str) -> bool:
     return numbers_of(version) < numbers_of(_oldest(package), 0)
 
@@ -108,11 +123,11 @@ def _release_day(package: str, version: str) -> date:
 
 
 def _day_of(chosen: Mapping[str, str], trainer: str | None) -> date:
-    """People keep an old torch or DeepSpeed under new libraries, and the reverse.
+    """People keep an old torch, DeepSpeed or Liger under new libraries, and the reverse.
 
     So those set the day only when they are named alone, and no trainer's pins can choose the rest.
     """
-    dating = {package: version for package, version in chosen.items() if package not in ("torch", "deepspeed")}
+    dating = {package: version for package, version in chosen.items() if package not in _KEPT_APART}
     days = [_release_day(package, version) for package, version in (dating if dating or trainer else chosen).items()]
     return max((day for day in days if day != date.max), default=date.max)
 
@@ -126,7 +141,8 @@ def _current_on(day: date) -> dict[str, str]:
 
 def _complete(chosen: Mapping[str, str], trainer: str | None, day: date) -> Versions:
     """An unnamed library takes the release that was newest on `day`, as far as the trainer's pins let it."""
-    others = _current_on(day)
+    # Nothing but a trainer holds Liger back, so whoever adds it to old libraries gets the newest.
+    others = _current_on(day) | {"liger": _current_on(date.max)["liger"]}
     # A trainer's release that is named brings its pins even to a run of plain transformers.
     if pinning := trainer or next((each for each in TITLES if each in chosen), None):
         own = trainer_release(pinning, chosen[pinning]) if pinning in chosen else None
@@ -233,8 +249,7 @@ def _parse_pin(written: str) -> tuple[str, str]:
     if package not in _PACKAGES:
         raise ValueError(f"name one of {', '.join(_PACKAGES)}.{did_you_mean(package, _PACKAGES)}")
     if len(release) < 2:
-        newest = trainer_releases(package)[-1].version if package in TITLES else getattr(NEWEST, package)
-        raise ValueError(f"give the minor version too, such as {package}={newest}.")
+        raise ValueError(f"give the minor version too, such as {package}={_newest_known(package)}.")
     version = ".".join(map(str, release[:3]))
     if _is_too_old(package, version):
         raise ValueError(f"{package} {version} is not modelled; the oldest known is {_oldest(package)}.")

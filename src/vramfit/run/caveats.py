@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vramfit.models.media import has_tower
+from vramfit.releases import liger
 from vramfit.releases.versions import NEWEST
-from vramfit.run import liger
 from vramfit.run.architecture_caveats import architecture_caveats
 from vramfit.run.images import image_tokens
 from vramfit.run.job import Job
@@ -44,9 +44,9 @@ def _of_options(job: Job) -> Iterator[str]:
         yield about_share(job)
     if has_tower(job.model) and not run.images:
         yield "This is for batches of text only. For images, add --images N and --image-size."
-    if spec and run.liger and not liger.fuses_loss(spec):
-        lacks = "fused loss" if liger.patches(spec) else "kernels"
-        yield f"Liger has no {lacks} for {spec.model_type} models, so the model's own are counted."
+    if spec and run.liger and not liger.fuses_loss(spec, run.versions):
+        lacks = "fused loss" if liger.patches(spec, run.versions) else "kernels"
+        yield f"Liger has no {lacks} for {spec.model_type} in {run.versions.liger}, so the model's own are counted."
     if run.strategy == "zero3" and run.method == "qlora":
         yield (f"This assumes bnb_4bit_quant_storage={run.dtype}, without which 4-bit weights are not sharded.")
 

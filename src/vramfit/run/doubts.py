@@ -10,7 +10,6 @@ from vramfit.models.files.foreign import own_classes
 from vramfit.models.media import TOWER_PATH, has_tower
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import modules_for
-from vramfit.releases.dates import RELEASES
 from vramfit.run.checkpoint import unknown_skipped_bytes
 from vramfit.run.fsdp import fsdp_doubts
 from vramfit.run.job import Job
@@ -26,7 +25,6 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
     own = (
         *_of_code(job),
         *release_doubts(job),
-        *_of_major_releases(job),
         *_of_images(job),
         *_of_trace(job),
         *fsdp_doubts(job),
@@ -96,18 +94,6 @@ def _of_code(job: Job) -> Iterator[Doubt]:
             f"transformers {run.versions.transformers} writes {model_type} otherwise than the later releases that "
             "the built-in model follows, and can need more. Upgrade it, or use --engine trace where it is installed.",
         )
-
-
-def _of_major_releases(job: Job) -> Iterator[Doubt]:
-    """A new minor release is taken to be like the last. A new major one may change anything."""
-    versions = job.run.versions
-    for library in ("torch", "transformers"):
-        if versions.release(library)[0] > max(RELEASES[library])[0]:
-            yield Doubt(
-                "versions",
-                f"{library} {getattr(versions, library)} is a major release that vramfit does not know. "
-                "Upgrade vramfit.",
-            )
 
 
 def _of_images(job: Job) -> Iterator[Doubt]:

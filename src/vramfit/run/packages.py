@@ -6,6 +6,7 @@ from typing import Any
 from vramfit.doubt import Doubt
 from vramfit.options.declared import Run
 from vramfit.options.objectives import OBJECTIVES
+from vramfit.releases import liger
 from vramfit.releases.behaviours import behaviours_of
 from vramfit.releases.dates import RELEASES
 from vramfit.releases.environment import importable
@@ -24,6 +25,7 @@ def packages_of(run: Run) -> list[str]:
         "bitsandbytes": not run.quant and "bit" not in run.optimizer,
         "accelerate": run.strategy in ("single", "ddp"),
         "deepspeed": not run.strategy.startswith("zero"),
+        "liger": not run.liger and run.loss != "liger",
     }
     return [package for package in run.versions.packages() if not unused.get(package)]
 
@@ -35,7 +37,25 @@ def release_doubts(job: Job) -> list[Doubt]:
         for package, cause in job.run.versions.replaced
         if package in used
     ]
-    return found + (_untraced_releases(job, used) if job.run.engine == "trace" else [])
+    # A new minor release is taken to be like the last. A new major one may change anything, and Trainer runs on
+    # accelerate even where none of its known releases differ.
+    found += [
+        Doubt("versions", f"{package} {version} is a major release that vramfit does not know. Upgrade vramfit.")
+        for package, version in job.run.versions.unknown_majors(
+            used if job.trainer.bare_loop else [*used, "accelerate"]
+        ).items()
+    ]
+    return found + _looped_experts(job) + (_untraced_releases(job, used) if job.run.engine == "trace" else [])
+
+
+def _looped_experts(job: Job) -> list[Doubt]:
+    """LigerExperts indexes the stacked weights, so each expert's backward makes a gradient of the whole stack."""
+    run, spec, behaviours = job.run, job.model.spec, job.behaviours
+    loops = run.liger and behaviours.experts_are_fused and not behaviours.liger_fuses_experts
+    if not (loops and spec and liger.patches(spec, run.versions) and liger.replaces_experts(spec)):
+        return []
+    reason = f"Liger {run.versions.liger} runs the experts one by one, which is not followed. Use 0.8 or later."
+    return [Doubt("liger", reason)]
 
 
 def _untraced_releases(job: Job, used: list[str]) -> list[Doubt]:

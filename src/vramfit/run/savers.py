@@ -5,8 +5,8 @@ from vramfit.models.layers import layers_of
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import SHARDS_WEIGHTS, TRAINER_NAMES, flag
 from vramfit.options.draft import Draft
+from vramfit.releases import liger
 from vramfit.releases.environment import has_package
-from vramfit.run import liger
 from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Trainer
 
@@ -35,7 +35,7 @@ def resolve_kernels(draft: Draft, trainer: Trainer) -> None:
             able = either(each for each in TRAINER_NAMES if name in trainer_named(each).savers)
             raise VramfitError(f"{trainer.title} has no {flag(name)} {str(value).lower()}. Use --trainer {able}.")
     # Liger leaves a model that it does not know as it is, and so does the estimate; `caveats` says so.
-    if spec and run["loss"] == "liger" and not liger.fuses_loss(spec):
+    if spec and run["loss"] == "liger" and not liger.fuses_loss(spec, run["versions"]):
         run["loss"] = "full"
     for name in ("lora_kernels", "tiled_mlp"):
         fuses = has_plain_layers(spec) and not (name == "lora_kernels" and _spoils_fusing(draft))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vramfit.peak_model.core.kernels import Kernels
 from vramfit.peak_model.kernels import fused_lora, liger, liger_experts
-from vramfit.run import liger as support
+from vramfit.releases import liger as support
 from vramfit.run.job import Job
 
 
@@ -17,9 +17,10 @@ def kernels_of(job: Job) -> Kernels:
         return replace(
             kernels, rms_norm=liger.rms_norm, rotate=liger.rotate, needs_no_mask=job.run.attention == "xformers"
         )
-    if not (spec and job.run.liger and support.patches_layers(spec)):
+    if not (spec and job.run.liger and support.patches_layers(spec, job.run.versions)):
         return kernels
-    fuses_experts = support.fuses_experts(spec) and job.behaviours.experts_are_fused and not job.run.quantize_experts
+    has_kernel = job.behaviours.experts_are_fused and job.behaviours.liger_fuses_experts
+    fuses_experts = support.replaces_experts(spec) and has_kernel and not job.run.quantize_experts
     return replace(
         kernels,
         rms_norm=liger.rms_norm,

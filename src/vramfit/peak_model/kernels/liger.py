@@ -1,4 +1,4 @@
-"""Liger's Triton kernels, after liger_kernel/ops in 0.8.7. Most write their gradients over what they saved."""
+"""Liger's Triton kernels, after liger_kernel/ops. Most write their gradients over what they saved."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,8 +8,10 @@ from vramfit.memory.timeline import Dim, Point, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.dims import count_at
-from vramfit.peak_model.core.tape import TOKEN_MAJOR, Edge, Tensor
+from vramfit.peak_model.core.tape import TOKEN_MAJOR, Edge, Storage, Tape, Tensor
 from vramfit.peak_model.layers.network import Network
+
+_GPT_OSS_CHUNKS = 8  # _GPT_OSS_FLCE_CHUNK_MEM_CONST
 
 
 def _contiguous(x: Tensor) -> Tensor:
@@ -72,12 +74,44 @@ def _chunk_rows(tokens: Shape, words: int, width: int) -> Dim:
     return Dim(rows)
 
 
+def _sums_in_place(tape: Tape, head: Tensor, dtype: str) -> bool:
+    """Whether addmm adds a chunk's share straight into the head's gradient."""
+    behaviours = tape.behaviours
+    if behaviours.liger_always_sums_in_place:
+        return True
+    if dtype == "fp32" or not tape.job.capacity.has_bf16:  # it asks for Ampere or later
+        return False
+    if head.dtype == "fp32":
+        return behaviours.liger_sums_fp32_in_place and behaviours.addmm_takes_output_dtype
+    return behaviours.liger_sums_16_bits_in_place and head.dtype == dtype
+
+
+def _one_chunk(hidden: Tensor, head: Tensor, rows: Dim, *, trains_head: bool) -> Tensor:
+    """A turn of the loop in fused_linear_cross_entropy_forward, after the first. It leaves the chunk's logits."""
+    tape, (words, width) = hidden.tape, head.shape
+    behaviours, dtype, chunk = tape.behaviours, tape.autocast or hidden.dtype, (rows, words)
+    last: list[Storage] = []
+    if behaviours.liger_keeps_last_chunk:
+        last.append(tape.hold("logits of the last chunk", chunk, dtype))
+    logits = ops.linear("logits of one chunk", hidden.alias((rows, width)), head.alias())
+    if behaviours.liger_upcasts_chunks:
+        ops.cast(logits, "fp32")
+    last.clear()
+    ops.cast(head, dtype)  # the product for the input's gradient casts the head again
+    if trains_head and not _sums_in_place(tape, head, dtype):
+        ops.cast(tape.new("head gradient of one chunk", head.shape, dtype, "temporaries"), "fp32")
+    elif trains_head and behaviours.liger_always_sums_in_place:
+        ops.cast(logits, hidden.dtype)
+    return logits
+
+
 def fused_linear_cross_entropy(network: Network, hidden: Tensor) -> Tensor:
     """The gradients are computed in the forward pass, chunk by chunk, and saved in place of the inputs."""
     tape, head = hidden.tape, network.after["head"].weight
     assert head
     tokens, words, width = hidden.shape[:-1], network.spec.vocab_size, network.spec.model_dim
-    dtype, rows = tape.autocast or hidden.dtype, _chunk_rows(tokens, words, width)
+    is_widened = network.spec.model_type == "gpt_oss" and tape.behaviours.liger_widens_gpt_oss_chunks
+    rows = _chunk_rows(tokens, words, width * (_GPT_OSS_CHUNKS if is_widened else 1))
 
     gradients: list[Tensor] = []
 
@@ -92,13 +126,8 @@ def fused_linear_cross_entropy(network: Network, hidden: Tensor) -> Tensor:
         gradients.append(tape.new(f"{head.label} gradient", head.shape, head.dtype, "gradients"))
     held.append(tape.hold("per-token losses", tokens, "fp32"))
     with tape.grad_mode(False), tape.untimed():
-        held.append(ops.linear("logits of one chunk", hidden.alias((rows, width)), head.alias()))
-        if head.dtype != dtype:  # the product for the input's gradient casts the head again
-            ops.cast(head, dtype)
-    # Only from Ampere on does it add into the head's gradient in place.
-    if len(gradients) > 1 and not tape.job.capacity.has_bf16:
-        held += [tape.hold("head gradient of one chunk", head.shape, each) for each in dict.fromkeys((dtype, "fp32"))]
+        held.append(_one_chunk(hidden, head, rows, trains_head=len(gradients) > 1))
     # The logits, then each gradient.
-    tape.multiplies(dtype, *tokens, words, width, times=1 + len(gradients))
+    tape.multiplies(tape.autocast or hidden.dtype, *tokens, words, width, times=1 + len(gradients))
     with keep_alive(held):
         return tape.apply("loss", (1,), "fp32", [hidden, head], backward)

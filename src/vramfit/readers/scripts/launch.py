@@ -24,7 +24,8 @@ from vramfit.releases.dates import RELEASES
 from vramfit.trainers.common.reading import MODELLED_TASKS
 from vramfit.trainers.trl.task import SUBCOMMAND
 
-_PIN = re.compile(rf"\b({'|'.join((*RELEASES, 'axolotl', 'llamafactory'))})(?:\[[\w,]*\])?==(\d+\.\d+(?:\.\d+)?)")
+_PINNED = (*RELEASES, "liger[-_]kernel", "axolotl", "llamafactory")
+_PIN = re.compile(rf"\b({'|'.join(_PINNED)})(?:\[[\w,]*\])?==(\d+\.\d+(?:\.\d+)?)")
 _SOUND = re.compile(r"""["']type["']\s*:\s*["'](audio|video)["']""")
 _COMMENT = re.compile(r"(?m)^[ \t]*# vramfit: (-.*)")
 _TRL_OTHERS = ("rloo", "distillation")

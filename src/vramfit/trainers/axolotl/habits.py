@@ -14,6 +14,7 @@ from vramfit.trainers.trl.habits import require_kto_batch
 if TYPE_CHECKING:
     from vramfit.run.job import Job
 
+_ARM_HOSTED = ("GH200", "DGX Spark")
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _OWN_EMBEDDING = {"gpt_neox": "embed_in", "falcon": "word_embeddings", "nemotron_h": "embeddings"}
 
@@ -43,10 +44,15 @@ def embedding_upcast(
     return "never" if fsdp and not spares else "kept"
 
 
+def _requires_scan_kernels(draft: Draft) -> bool:
+    """Its requirements have flash-linear-attention, except on aarch64."""
+    return draft.run["versions"].release("axolotl") >= (0, 15) and draft.capacity.card not in _ARM_HOSTED
+
+
 def _set_defaults(draft: Draft) -> None:
     run = draft.run
     draft.default(expandable_segments=run["platform"] == "linux")
-    draft.default(scan_kernels=run["versions"].release("axolotl") >= (0, 19) or None)  # it requires them
+    draft.default(scan_kernels=_requires_scan_kernels(draft) or None)
     if run["checkpointing"] in (None, True):
         reentrant = run["task"] == "sft" and prefers_reentrant(run["versions"], run["strategy"])
         run["checkpointing"] = "reentrant" if reentrant else "nonreentrant"
