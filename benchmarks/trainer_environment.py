@@ -15,6 +15,10 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 TORCH = "torch==2.13.0"  # nothing here needs a GPU, so point pip at a CPU build
 
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }} {{ message.content }} </s> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
 _DTYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32"}
 _ADAPTERS = {"lora_A": "A", "lora_embedding_A": "A", "lora_B": "B", "lora_embedding_B": "B"}
 
@@ -59,18 +63,49 @@ def load_results(name):
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
 
 
+def save_tiny_tokenizer(folder):
+    """Its one word is `a`, beside the marks of its chat template."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    vocabulary = [*special.values(), "a", "system", "user", "assistant"]
+    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(vocabulary)}, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.add_special_tokens(list(special.values()))
+    Path(folder).mkdir(exist_ok=True)
+    words.save(str(Path(folder, "tokenizer.json")))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE, **special}
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")
+
+
 def save_tiny_model(folder, config):
-    """A checkpoint with random weights in the config's `torch_dtype`, and a tokenizer whose one word is `a`."""
+    """A checkpoint with random weights in the config's `torch_dtype`."""
     import torch
     import transformers
-    from tokenizers import Tokenizer, models, pre_tokenizers
 
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     model.to(getattr(torch, config["torch_dtype"])).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2, "<unk>": 3, "a": 4}, unk_token="<unk>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+    save_tiny_tokenizer(folder)
+
+
+def trained_and_loads(folder, base):
+    """Whether a run left checkpoints with their optimizer, and a model that is the last of them and loads."""
+    import peft
+    import torch
+    import transformers
+    from safetensors.torch import load_file
+
+    checkpoints = sorted(Path(folder).glob("checkpoint-*"), key=lambda each: int(each.name.split("-")[1]))
+    name = "adapter_model.safetensors" if Path(folder, "adapter_config.json").exists() else "model.safetensors"
+    final, last = (load_file(Path(each, name)) for each in (folder, checkpoints[-1]))
+    scores = any(".score." in f".{key}" for key in final)
+    kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(base if "adapter" in name else folder, **({"num_labels": 1} if scores else {}))
+    if "adapter" in name:
+        model = peft.PeftModel.from_pretrained(model, folder)
+    is_finite = model(torch.tensor([[4, 4]])).logits.isfinite().all()
+    is_last = final and all(torch.equal(weight, last[key].to(weight.dtype)) for key, weight in final.items())
+    return bool(is_finite and is_last and any(checkpoints[-1].glob("optimizer.*")))
 
 
 def _grouped(described):

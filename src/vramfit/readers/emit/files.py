@@ -20,6 +20,7 @@ from vramfit.models.weights.module import Module
 from vramfit.options.declared import CARD, RUN_OPTIONS, TRAINER_NAMES, Run, flag
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import ALL_LINEAR, SWITCHES, adapted_modules, for_peft
+from vramfit.readers.emit.refusals import refuse_other_rows, refuse_other_weights
 from vramfit.readers.emit.script import python_script
 from vramfit.readers.training_file import TrainingFile, write_options
 from vramfit.run.doubts import doubts_of
@@ -106,7 +107,15 @@ def cannot_say(title: str, run: Run, names: Sequence[str], given: Mapping[str, A
     )
 
 
+def _about_shards(run: Run) -> str:
+    """What a run that saves shards leaves, since Trainer.save_model then writes no model."""
+    tool = "zero_to_fp32.py" if run.strategy.startswith("zero") else "accelerate merge-weights"
+    return f"The last checkpoint holds the weights as shards, which {tool} joins. --saving full saves a model."
+
+
 def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: str, overrides: Sequence[str]) -> str:
+    if job.run.saving and "saving" not in given:  # the peak is the same, and only this leaves a model that loads
+        job = replace(job, run=replace(job.run, saving="full"))
     run = job.run
     alpha = {"lora_alpha": 2 * run.lora_r} if run.lora_r else {}
     named = {trainer.model_key: name} | ({trainer.revision_keys[0]: job.model.revision} if job.model.revision else {})
@@ -131,10 +140,12 @@ def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: st
     check = " ".join(
         filter(None, ("vramfit check FILE", as_flags(flags), *(as_flags({"set": each}) for each in overrides)))
     )
-    launch = f"{'Launch it' if job.data else 'Name your data below, then'}: {trainer.command(run)} FILE"
+    one_card = "CUDA_VISIBLE_DEVICES=0 " * (run.gpus == 1)  # each trainer takes every card that it sees
+    launch = f"{'Launch it' if job.data else 'Name your data below, then'}: {one_card}{trainer.command(run)} FILE"
     header = [launch, *trainer.data_steps(job), f"After a change: {check}"]
     if "async_load" in given and not run.async_load:
         header.append("First: export HF_DEACTIVATE_ASYNC_LOAD=1")
+    header += [_about_shards(run)] * (run.saving == "sharded")
     header += [doubt.reason for doubt in doubts_of(file.job)]
     return "".join(as_comment(line) + "\n" for line in header) + body
 
@@ -144,8 +155,8 @@ def _accelerate_file(run: Run) -> str:
         usual = ZERO_SIZES | {"zero_overlap": run.strategy == "zero3"}
         if differing := [name for name, value in usual.items() if getattr(run, name) != value]:
             raise VramfitError(f"accelerate's file has no setting for {flag(differing[0])}. Use --emit deepspeed.")
-    header = "# accelerate launch --config_file FILE YOUR_SCRIPT"
-    return "\n".join((header, *as_yaml_lines(accelerate_config(run)))) + "\n"
+    header = ["accelerate launch --config_file FILE YOUR_SCRIPT", *[_about_shards(run)] * (run.saving == "sharded")]
+    return "\n".join((*map(as_comment, header), *as_yaml_lines(accelerate_config(run)))) + "\n"
 
 
 def emitted(target: str, job: Job, given: Mapping[str, Any], argument: str, overrides: Sequence[str] = ()) -> str:
@@ -161,6 +172,8 @@ def emitted(target: str, job: Job, given: Mapping[str, Any], argument: str, over
         )
     if (target, run.task) == ("trl", "orpo"):
         raise VramfitError("TRL has no command for --task orpo, so it takes no file. Use --emit python.")
+    refuse_other_weights(job)
+    refuse_other_rows(job)
     if target in DIALECT_NAMES:
         return _trainer_file(dialect_named(target), job, given, name, overrides)
     script, unsaid = python_script(job, name)

@@ -8,12 +8,20 @@ from vramfit.options.declared import RUN_OPTIONS
 from vramfit.options.targets import SWITCHES
 from vramfit.readers.changes import python_settings
 from vramfit.readers.emit.code import Code, call
-from vramfit.readers.emit.script_model import auto_class, quantizes, transformers_model, unsloth_model
+from vramfit.readers.emit.script_data import filler, real_data
+from vramfit.readers.emit.script_model import (
+    auto_class,
+    quantization_class,
+    tokenizer_lines,
+    transformers_model,
+    unsloth_model,
+)
 from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
 from vramfit.trainers.common.arguments import SWITCHED
+from vramfit.trainers.common.data_file import data_file
 from vramfit.trainers.common.sampling import write_sampling
-from vramfit.trainers.common.schedule import data_file, schedule
+from vramfit.trainers.common.schedule import saving, schedule
 from vramfit.trainers.common.table import ARGUMENT_KEYS, renamed
 from vramfit.trainers.launch.companions import blank_document
 from vramfit.trainers.trl.task import SFT_LOSS_TYPES
@@ -25,16 +33,15 @@ _UNSAID = (
     *("eval_samples", "dpo_reference", "optimizer_foreach", "load_best_model", *_COLLATION),
 )
 _UNSAID_TO_UNSLOTH = ("attention", "lora_kernels", "double_quant", "compute_dtype", "quant", "expandable_segments")
-_PAIR = '{{"prompt": "a", "chosen": " b" * {length}, "rejected": " c" * {length}}}'
-_ROWS = {
-    **dict.fromkeys(("dpo", "orpo", "reward"), _PAIR),
-    "kto": '{{"prompt": "a", "completion": " b" * {length}, "label": True}}',
-    "grpo": '{{"prompt": " a" * {length}}}',
-}
 _REWARD = [
     "def reward(completions, **columns):",
     '    """Put your own here."""',
     "    return [float(len(each)) for each in completions]",
+]
+_GATHER = [
+    "# With a sharded state dict, save_model writes nothing.",
+    "if trainer.is_fsdp_enabled:",
+    '    trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")',
 ]
 _STEPS = 3  # the optimizer's state first meets the activations in the second
 
@@ -47,34 +54,20 @@ def _uses_trl(job: Job) -> bool:
     return job.run.trainer == "trl" or _is_unsloth(job)
 
 
-def _loads_data(job: Job) -> bool:
-    """Trainer takes only tokens, and TRL all but Alpaca's rows."""
-    return bool(job.data and _uses_trl(job) and job.data.shape != "alpaca")
+def _tokenizes(job: Job) -> bool:
+    return bool(job.data) and not _uses_trl(job)
 
 
-def _data(job: Job) -> list[str]:
-    run = job.run
-    if _loads_data(job) and (file := data_file(job)):
-        return [f'dataset = load_dataset({file[1]!r}, data_files={file[0]!a}, split="train")']
-    rows = max(run.batch_size * run.grad_accum * run.gpus, run.eval_batch_size or 0)
-    lines = ["# Random tokens at the full length: the worst batch. Put your own data here, and remove max_steps."]
-    if run.task in _ROWS:  # each word is at least one token, and the trainer cuts off the rest
-        row = _ROWS[run.task].format(length=run.prompt_len or run.sequence_len)
-        return [lines[0].replace("Random tokens", "Words"), f"dataset = Dataset.from_list([{row}] * {rows})"]
-    lines.append(f"tokens = torch.randint(model.get_input_embeddings().num_embeddings, ({rows}, {run.sequence_len}))")
-    if _uses_trl(job):
-        return [*lines, 'dataset = Dataset.from_dict({"input_ids": tokens.tolist()})']
-    return [
-        *lines,
-        'dataset = [{"input_ids": row, "attention_mask": torch.ones_like(row), "labels": row} for row in tokens]',
-    ]
+def _has_tokenizer(job: Job) -> bool:
+    """ORPO's is the one trainer of TRL's that loads none by itself."""
+    return bool(job.data) or job.run.task == "orpo" or _is_unsloth(job)
 
 
 def _arguments(job: Job) -> Mapping[str, Any]:
     run, behaviours = job.run, job.behaviours
     arguments = {
-        "output_dir": "outputs",
-        **({} if _loads_data(job) else {"max_steps": _STEPS}),
+        **saving(job),
+        **({} if job.data else {"max_steps": _STEPS}),
         **schedule(job),
         **renamed(vars(run), ARGUMENT_KEYS),
         "eval_strategy": run.eval_batch_size and "epoch",
@@ -84,7 +77,6 @@ def _arguments(job: Job) -> Mapping[str, Any]:
         **python_settings({"sync_each_batch": run.sync_each_batch}),
         "use_cpu": Code("not torch.cuda.is_available()"),
         **{key: on for name, (key, on, _) in SWITCHED.items() if getattr(run, name) and name != "resume"},
-        "save_strategy": "epoch" if run.load_best_model else "no",
         "report_to": "none",
     }
     if not _is_unsloth(job):  # its loader is told
@@ -148,16 +140,23 @@ def _imports(job: Job, config: str, trainer: str) -> list[str]:
     peft += ["prepare_model_for_kbit_training"] * (run.kbit_prep == "all" and not trl)
     loading = {
         "peft": peft * (run.method != "full"),
-        "transformers": [auto_class(job), *["BitsAndBytesConfig"] * quantizes(job), *[trainer, config] * (not trl)],
+        "transformers": [
+            auto_class(job),
+            *["AutoTokenizer"] * _has_tokenizer(job),
+            *filter(None, [quantization_class(job)]),
+            *["DataCollatorForSeq2Seq"] * _tokenizes(job),
+            *[trainer, config] * (not trl),
+        ],
     }
     is_experimental = run.task == "orpo" and run.versions.release("trl") >= (0, 29)
     imports = {
-        "datasets": ["load_dataset" if _loads_data(job) else "Dataset"] * trl,
+        "datasets": ["load_dataset"] if job.data else ["Dataset"] * trl,
         **({} if _is_unsloth(job) else loading),
         "trl.experimental.orpo" if is_experimental else "trl": [config, trainer] * trl,
     }
     return [
         *["from unsloth import FastLanguageModel  # before the libraries that it patches"] * _is_unsloth(job),
+        *["import json"] * _tokenizes(job),
         "import torch",
         *(f"from {module} import {', '.join(names)}" for module, names in imports.items() if names),
     ]
@@ -170,10 +169,11 @@ def _trainer(job: Job, name: str) -> str:
         name,
         model=Code("model"),
         args=Code("arguments"),
-        processing_class=Code("tokenizer") if unsloth or run.task == "orpo" else None,
+        processing_class=Code("tokenizer") if _has_tokenizer(job) else None,
+        data_collator=Code("DataCollatorForSeq2Seq(tokenizer)") if _tokenizes(job) else None,
         reward_funcs=(run.reward_model or Code("reward")) if job.objective.generates else None,
         train_dataset=Code("dataset"),
-        eval_dataset=run.eval_batch_size and Code("dataset"),
+        eval_dataset=run.eval_batch_size and Code("held_out" if job.data else "dataset"),
         peft_config=Code("adapters") if _uses_trl(job) and not unsloth and run.method != "full" else None,
     )
 
@@ -183,13 +183,13 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
     run, title, unsloth = job.run, job.objective.title, _is_unsloth(job)
     config, trainer = (f"{title}Config", f"{title}Trainer") if _uses_trl(job) else ("TrainingArguments", "Trainer")
     imports, model = _imports(job, config, trainer), unsloth_model(job) if unsloth else transformers_model(job)
-    if run.task == "orpo" and not unsloth:  # the one trainer that loads no tokenizer by itself
-        imports.append("from transformers import AutoTokenizer")
-        model.append("tokenizer = AutoTokenizer.from_pretrained(MODEL)")
+    if _has_tokenizer(job) and not unsloth:
+        model += tokenizer_lines(job)
+    file = data_file(job)
     launch = (
         "accelerate launch --config_file FILE, which `--emit accelerate` writes"
         if run.strategy != "single"
-        else "python"
+        else "CUDA_VISIBLE_DEVICES=0 python"  # Trainer takes every card that it sees
     )
     settings = {
         ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"): run.expandable_segments and not unsloth,
@@ -199,7 +199,7 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
     variables = [f'os.environ["{name}"] = "{value}"' for (name, value), is_set in settings.items() if is_set]
     parts = [
         [
-            f"# Trains{'' if _loads_data(job) else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
+            f"# Trains{'' if file else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
             f"# Run it with {launch}.",
             *[f"# vramfit: --prompt-len {run.prompt_len}"] * bool(run.prompt_len),
         ],
@@ -211,11 +211,13 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
         # Under ZeRO-3 and FSDP the arguments set up how the model is loaded, so they come first.
         [call("arguments", config, **_arguments(job))],
         model,
-        _data(job),
+        real_data(job, file, for_trl=_uses_trl(job)) if file else filler(job, for_trl=_uses_trl(job)),
         *[_REWARD] * (job.objective.generates and not run.reward_model),
         [
             _trainer(job, trainer),
             "trainer.train(resume_from_checkpoint=True)" if run.resume else "trainer.train()",
+            *_GATHER * run.strategy.startswith("fsdp"),
+            "trainer.save_model()",
             "if torch.cuda.is_available():",
             '    print(f"Peak: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")',
         ],

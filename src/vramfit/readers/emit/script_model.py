@@ -1,5 +1,6 @@
 """The lines of a script that load the model and add its adapters."""
 
+import os
 from typing import Any
 
 from vramfit.models.media import has_tower
@@ -10,8 +11,11 @@ from vramfit.readers.emit.code import Code, call, torch_dtype
 from vramfit.run.job import Job
 
 
-def quantizes(job: Job) -> bool:
-    return bool(job.format and not job.format.saved_only)
+def quantization_class(job: Job) -> str | None:
+    """A checkpoint that is saved quantized has its own config, but one in mxfp4 must be told to dequantize."""
+    if job.format:
+        return None if job.format.saved_only else "BitsAndBytesConfig"
+    return "Mxfp4Config" if job.model.spec and job.model.spec.checkpoint_dtype == "mxfp4" else None
 
 
 def auto_class(job: Job) -> str:
@@ -21,6 +25,8 @@ def auto_class(job: Job) -> str:
 
 
 def _quantization(run: Run) -> str:
+    if run.quant is None:
+        return call("quantization", "Mxfp4Config", dequantize=True)
     if run.quant == "int8":
         return call("quantization", "BitsAndBytesConfig", load_in_8bit=True)
     return call(
@@ -42,9 +48,9 @@ def transformers_model(job: Job) -> list[str]:
         "trust_remote_code": run.trust_remote_code or None,
         "revision": job.model.revision,
         "num_labels": 1 if job.objective.scores else None,
-        "quantization_config": Code("quantization") if quantizes(job) else None,
+        "quantization_config": Code("quantization") if quantization_class(job) else None,
     }
-    lines = [_quantization(run)] if quantizes(job) else []
+    lines = [_quantization(run)] if quantization_class(job) else []
     lines.append(call("model", f"{auto_class(job)}.from_pretrained", "MODEL", **loading))
     if run.kbit_prep == "all" and not trl:
         lines.append("model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)")
@@ -62,6 +68,22 @@ def transformers_model(job: Job) -> list[str]:
         lines += ["model.enable_input_require_grads()"] * (run.checkpointing == "reentrant")
         lines.append("model = get_peft_model(model, adapters)")
     return lines
+
+
+def tokenizer_lines(job: Job) -> list[str]:
+    """The tokenizer that the data was measured with."""
+    run, other = job.run, os.path.expanduser(job.run.tokenizer or "")
+    name = ascii(os.path.dirname(other) or "." if os.path.isfile(other) else other) if other else "MODEL"
+    loading = {
+        "trust_remote_code": run.trust_remote_code or None,
+        "revision": None if other else job.model.revision,
+        "padding_side": "left" if job.objective.generates else None,
+    }
+    return [
+        call("tokenizer", "AutoTokenizer.from_pretrained", name, **loading),
+        "if tokenizer.pad_token is None:",
+        "    tokenizer.pad_token = tokenizer.eos_token",
+    ]
 
 
 def _adapter_arguments(job: Job) -> dict[str, object]:

@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from vramfit.documents.keys import Keys
-from vramfit.trainers.common.schedule import data_file, schedule
+from vramfit.trainers.common.data_file import DataFile, data_file
+from vramfit.trainers.common.schedule import saving, schedule
 
 if TYPE_CHECKING:
     from vramfit.run.job import Job
 
+_REWARD = "def reward(completions, **columns): return [float(len(each)) for each in completions]"
 _ONE_TURN = {"field_instruction": "prompt", "field_output": "completion", "no_input_format": "{instruction}"}
 # How Axolotl is told of each shape of row.
 _ENTRIES: dict[str, dict[str, Any]] = {
@@ -26,24 +28,63 @@ _ENTRIES: dict[str, dict[str, Any]] = {
 _TASK_ENTRIES: dict[str, dict[str, Any]] = {
     "dpo": _ENTRIES["pairs"],
     "grpo": {},
-    "kto": {"type": "chatml.argilla"},
+    "kto": {},
     "orpo": {"type": "chat_template.argilla"},
     "reward": {"type": "bradley_terry.chat_template"},
 }
 
 
+def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
+    """Its trainers of preferences take rows of plain text with no type at all."""
+    task, usual = job.run.task, _TASK_ENTRIES.get(job.run.task, {})
+    if job.objective.supervised:
+        return _ENTRIES.get(job.data.shape if job.data else "", {})
+    if task == "reward":
+        if not file.has("system", "input") or file.is_chat("chosen"):
+            raise file.unfit("Axolotl", "text under system, input, chosen and rejected. --emit trl takes these rows")
+        return usual
+    is_text = file.has("prompt") and not any(map(file.is_chat, ("prompt", "chosen", "completion")))
+    if job.objective.generates or (is_text and (task != "kto" or file.has("label"))):
+        return {}
+    if task != "kto" and file.is_chat("chosen") and len(file.row["chosen"]) > 1:  # whole conversations
+        return {"type": "chat_template.argilla_chat"} if task == "dpo" else usual
+    if task == "dpo" and (column := next(filter(file.has, ("prompt", "messages")), None)):
+        return usual | {"field_messages": column}
+    answers = "completion and label" if task == "kto" else "chosen and rejected"
+    raise file.unfit("Axolotl", f"text under prompt, {answers}. --emit python takes these rows")
+
+
+def _source(job: "Job", file: DataFile | None) -> dict[str, Any]:
+    if file is None:
+        return {"path": "YOUR_DATASET"} | _TASK_ENTRIES.get(job.run.task, _ENTRIES["messages"])
+    file.require_plain("Axolotl")
+    return {"path": str(file.path), "ds_type": file.loader} | _entry(job, file)
+
+
+def _reward(file: DataFile | None) -> str:
+    """No function that comes with Axolotl or TRL takes a completion that is plain text, and no other column."""
+    return "trl.rewards.think_format_reward" if file and file.is_chat("prompt") else "rewards.reward"
+
+
 def boilerplate(job: "Job") -> dict[str, Any]:
     file = data_file(job)
-    entry = _ENTRIES.get(job.data.shape if job.data else "messages", {})
-    source = {"path": file[0], "ds_type": file[1]} if file else {"path": "YOUR_DATASET"}
-    rewards = {"trl.reward_funcs": ["rewards.YOUR_FUNCTION"]} if job.objective.generates else {}
-    data = {"datasets": [source | _TASK_ENTRIES.get(job.run.task, entry)], "output_dir": "outputs"}
-    return schedule(job, "num_epochs", "lr_scheduler") | rewards | data
+    keys = schedule(job, "num_epochs", "lr_scheduler") | {"datasets": [_source(job, file)]} | saving(job)
+    if job.objective.generates:
+        keys["trl.reward_funcs"] = [_reward(file)]
+    if job.run.eval_batch_size:  # or save_steps turns it on
+        keys["load_best_model_at_end"] = job.run.load_best_model
+    return keys
 
 
 def data_steps(job: "Job") -> list[str]:
-    is_cut = job.data and job.data.longest > job.run.sequence_len
-    return ["Axolotl drops longer samples. To cut them instead, set excess_length_strategy: truncate."] * bool(is_cut)
+    steps = []
+    if job.data and job.data.longest > job.run.sequence_len:
+        steps.append("Axolotl drops longer samples. To cut them instead, set excess_length_strategy: truncate.")
+    if job.objective.generates and _reward(data_file(job)).startswith("trl."):
+        steps.append("reward_funcs only rewards <think> tags. Name your own, as MODULE.FUNCTION.")
+    elif job.objective.generates:
+        steps.append(f"Put your reward in rewards.py, where you launch: {_REWARD}")
+    return steps
 
 
 def local_data(keys: Keys) -> str | None:

@@ -1,7 +1,7 @@
-"""The settings that make an emitted file train well. None of them bears on memory."""
+"""The settings that make an emitted file train well and keep its work. None of them bears on memory."""
 
 import os
-from pathlib import Path
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 _WARM_UP_SHARE = 0.03
 _WARM_UP_STEPS = 10  # where the number of updates is not known
-_DATA_KINDS = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+_SAVING_SHARE = 0.1  # of the run, which is the most that a crash can lose
+_KEPT_CHECKPOINTS = 2
 
 
 def schedule(
@@ -29,9 +30,17 @@ def schedule(
     }
 
 
-def data_file(job: "Job") -> tuple[str, str] | None:
-    """Its path, and the name of the loader that `datasets` has for it."""
-    if job.run.dataset is None:
-        return None
-    path = Path(os.path.expanduser(job.run.dataset))
-    return str(path), _DATA_KINDS.get(path.suffix.lower(), "json")
+def _output_folder(job: "Job") -> str:
+    """A new one: a trainer overwrites the model there, deletes older checkpoints, and may resume from them unasked."""
+    names = (f"outputs-{number}" if number > 1 else "outputs" for number in count(1))
+    return "outputs" if job.run.resume else next(name for name in names if not os.path.lexists(name))
+
+
+def saving(job: "Job") -> dict[str, Any]:
+    """The best model can be loaded only if each evaluation, one an epoch, has its checkpoint."""
+    when = (
+        {"save_strategy": "epoch"}
+        if job.run.load_best_model
+        else {"save_strategy": "steps", "save_steps": _SAVING_SHARE}
+    )
+    return {"output_dir": _output_folder(job), **when, "save_total_limit": _KEPT_CHECKPOINTS}

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from vramfit.documents.keys import Keys
 from vramfit.files import read_json_object
 from vramfit.models.model import Model
-from vramfit.trainers.common.schedule import data_file, schedule
+from vramfit.trainers.common.data_file import DataFile, data_file
+from vramfit.trainers.common.schedule import saving, schedule
 from vramfit.trainers.llamafactory.habits import family_of
 
 if TYPE_CHECKING:
@@ -53,7 +54,9 @@ _TEMPLATES = {
     "^glm4 ": "glm4",
     "^lfm2": "lfm2",
 }
-_MESSAGES = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+# It skips a row with a role that has no tag.
+_ROLES = {f"{role}_tag": role for role in ("user", "assistant", "system")}
+_MESSAGES = {"role_tag": "role", "content_tag": "content", **_ROLES}
 # Its dataset_info.json's entry for each shape of row.
 _ENTRIES: dict[str, dict[str, Any]] = {
     "alpaca": {},
@@ -70,19 +73,52 @@ def template_of(model: Model) -> str:
     return next((name for pattern, name in _TEMPLATES.items() if re.search(pattern, words)), "default")
 
 
+def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
+    """It looks up every column that the entry names or leaves to the default, and no other."""
+    file.require_plain("LLaMA-Factory")
+    entry = _ENTRIES.get(job.data.shape if job.data else "")
+    is_nested = any(map(file.is_chat, ("prompt", "chosen", "completion")))
+    if job.objective.supervised and (entry is None or is_nested or entry is _ENTRIES["text"]):
+        raise file.unfit(
+            "LLaMA-Factory", "conversations, or text under prompt and completion. --emit python takes these rows"
+        )
+    if not job.objective.supervised and (
+        is_nested or not file.has("prompt", "label" if job.run.task == "kto" else "chosen")
+    ):
+        answers = "completion and label" if job.run.task == "kto" else "chosen and rejected"
+        raise file.unfit("LLaMA-Factory", f"text under prompt, {answers}. --emit python takes these rows")
+    entry = entry or {}
+    columns = entry.get("columns", {}) | {name: name for name in ("system", "history", "tools") if file.has(name)}
+    if job.run.task == "kto":
+        columns["kto_tag"] = "label"
+    if not columns and "formatting" not in entry and not file.has("input"):
+        columns = {"prompt": "instruction"}
+    if columns:  # with any columns named, all the others are unset
+        columns = _usual_columns(entry, file) | columns
+    return {"file_name": file.path.name, **entry, **({"columns": columns} if columns else {})}
+
+
+def _usual_columns(entry: dict[str, Any], file: DataFile) -> dict[str, str]:
+    if "columns" in entry:
+        return {}
+    usual = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
+    return {key: column for key, column in usual.items() if file.has(column)}
+
+
 def boilerplate(job: "Job") -> dict[str, Any]:
     named = {"dataset": "YOUR_DATASET"}
     if file := data_file(job):
-        named = {"dataset": Path(file[0]).stem, "dataset_dir": str(Path(file[0]).parent)}
-    return {"do_train": True, **schedule(job), **named, "template": template_of(job.model), "output_dir": "outputs"}
+        named = {"dataset": file.path.stem, "dataset_dir": str(file.path.parent)}
+    return {"do_train": True, **schedule(job), **named, "template": template_of(job.model), **saving(job)}
 
 
 def data_steps(job: "Job") -> list[str]:
     steps = ["LLaMA-Factory has no template that is known to be this model's."] * (template_of(job.model) == "default")
-    if job.data and job.data.shape in _ENTRIES and (file := data_file(job)):
-        path = Path(file[0])
-        entry = {path.stem: {"file_name": path.name, **_ENTRIES[job.data.shape]}}
-        steps.append(f"Add this to {path.parent / 'dataset_info.json'}: {json.dumps(entry)}")
+    if (file := data_file(job)) and file.has("input_ids"):
+        steps.append("LLaMA-Factory takes tokens only from a DatasetDict's save_to_disk: name that as tokenized_path.")
+    elif file:
+        entry = {file.path.stem: _entry(job, file)}
+        steps.append(f"Add this to {file.path.parent / 'dataset_info.json'}: {json.dumps(entry)}")
     return steps
 
 

@@ -1,0 +1,45 @@
+"""Runs that no emitted file could be: it would load another model, or have nothing to train on."""
+
+from vramfit.errors import VramfitError
+from vramfit.options.declared import flag
+from vramfit.options.quantization import saved_quantization
+from vramfit.run.job import Job
+from vramfit.trainers.common.data_file import data_file
+
+_PAIRS = ("chosen", "rejected")
+# The sets of columns that each objective trains on.
+_COLUMNS = {
+    "sft": [
+        ("messages",),
+        ("conversations",),
+        ("text",),
+        ("prompt", "completion"),
+        ("instruction", "output"),
+        ("input_ids",),
+    ],
+    **{task: [_PAIRS] for task in ("dpo", "orpo", "reward")},
+    "kto": [("prompt", "completion", "label"), _PAIRS],
+    "grpo": [("prompt",)],
+}
+
+
+def refuse_other_weights(job: Job) -> None:
+    if not (job.format and job.format.saved_only):
+        return
+    saved, name = saved_quantization(job.model), job.format.name
+    if saved.get("quant") != name:
+        raise VramfitError(
+            f"{job.model.name} is not saved in {name}, and no trainer quantizes to {name} as it loads. "
+            f"Name a checkpoint that is saved in {name}, or use --quant nf4."
+        )
+    for option in ("quant_bits", "quant_group"):
+        if saved.get(option, getattr(job.run, option)) != getattr(job.run, option):
+            raise VramfitError(f"{job.model.name} is saved with {flag(option)} {saved[option]}. Drop that option.")
+
+
+def refuse_other_rows(job: Job) -> None:
+    if (file := data_file(job)) is None:
+        return
+    run, wanted = job.run, _COLUMNS[job.run.task]
+    if not any(file.has(*columns) for columns in wanted):
+        raise file.unfit(f"--task {run.task}", "; or ".join(" and ".join(columns) for columns in wanted))
