@@ -13,7 +13,7 @@ from vramfit.peak_model.core.tape import Tensor
 def tiled(spec: ModelSpec, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """It cuts along the length. Two slices show all that any number does: the second adds to the weights' gradients."""
     tape, (batch, length, width), autocast = x.tape, x.shape, x.tape.autocast
-    tile = tape.trainer.mlp_tile(spec)
+    tile, region = tape.trainer.mlp_tile(spec), tape.region
     one, slices = (batch, at_most(product(length), tile), width), 1 + tape.when(over_tokens((length,), tile).at)
     sizes = (autocast or x.dtype, batch, length, width, 3 * spec.mlp_dim)
 
@@ -21,7 +21,8 @@ def tiled(spec: ModelSpec, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor
         tape.multiplies(*sizes, times=3 if tape.run.method == "full" else 2)
         whole = edges[0] and tape.gradient(edges[0])
         for _ in range(slices):
-            with tape.untimed():
+            # The slice's graph belongs to this layer, and not to the one whose forward pass ran last.
+            with tape.untimed(), tape.changed(region=region):
                 with tape.grad_mode(True), tape.autocasting(autocast):
                     output = mlp(require_gradient(gradient.alias(one)))
                 backward(output, gradient.alias(one))
