@@ -84,7 +84,9 @@ class Recorder:
         live = self._live[kind]
         position = -1 if live[-1] is allocation else live.index(allocation)
         # Counting from the newest holds however many layers came before. An earlier section's oldest stays 0.
-        if position > 0 or (position == 0 and born_in is self._section):
+        # Where a repeated layer's tensors are the oldest and not the newest, the layers above it vary in number.
+        from_oldest = len(own_layers) > 1 and live[0][3] == own_layers != live[-1][3]
+        if position >= 0 and (born_in is self._section or (position > 0 and not from_oldest)):
             position -= len(live)
         del live[position]
         self._section.events.append((kind, position))

@@ -152,13 +152,19 @@ def _representatives(tape: Tape, spec: ModelSpec, modules: Modules) -> list[Laye
     # There a kind of layer can widen the hidden states for all above it.
     if spec.block == "one_branch" or (spec.num_experts and spec.norm.startswith("layer")):
         ends |= set(range(max(map(layers.index, layers)) + 1))
+    if spec.num_experts:  # and anywhere the first experts can, which answer in the type of an upcast norm
+        ends |= set(range(next((index for index, layer in enumerate(layers) if layer.mlp != "dense"), 0) + 1))
     if hands_up_weights and spec.dense_layers:
         ends |= {spec.dense_layers - 1, spec.dense_layers}
     for kind in {layer for layer in layers if layer.keys == "reuses"}:  # the top two start the shared gradients
         ends |= set([index for index, layer in enumerate(layers) if layer == kind][-2:])
     # Shared keys can keep their layer's input, which the layer below made, until the step ends.
     ends |= {index - 1 for index, layer in enumerate(layers) if layer.keys == "shares"}
-    return _alike(list(zip(layers, modules.stack, strict=True)), ends)
+    kinds: list[object] = list(zip(layers, modules.stack, strict=True))
+    if tape.run.fsdp_wrap == "layers":  # a layer runs while its neighbours are gathered or reduced
+        beside = [(), *(each.modules for each in modules.stack), ()]
+        kinds = list(zip(beside, kinds, beside[2:], strict=False))
+    return _alike(kinds, ends)
 
 
 def _alike(layers: Sequence[object], apart: Container[int]) -> list[Layers]:

@@ -62,18 +62,23 @@ def _parameter_groups(network: Network) -> list[set[Tensor]]:
     return [group for group in (decayed, rest) if group]
 
 
+def _in(group: set[Tensor], weights: Weights) -> list[Tensor]:
+    return [each for each in weights.trainable() if each in group]
+
+
 def _members(
     network: Network, group: set[Tensor], bound: dict[str, Any] | None = None
 ) -> Iterator[tuple[Weights, Tensor]]:
     """`bound` is emptied after each layer where layers differ, since one that stands for many cannot free another's."""
-    alike = (
-        not network.towers
-        and len({tuple(each.module for each in layer.modules.values()) for layer in network.layers}) == 1
-    )
-    for layer in network.groups(WINDOW):
-        yield from (
-            (weights, each) for weights in layer.modules.values() for each in weights.trainable() if each in group
+    trained = {
+        tuple(
+            (each.label, each.shape, each.dtype) for weights in layer.modules.values() for each in _in(group, weights)
         )
+        for layer in network.layers
+    }
+    alike = not network.towers and len(trained) == 1
+    for layer in network.groups(WINDOW):
+        yield from ((weights, each) for weights in layer.modules.values() for each in _in(group, weights))
         if bound and not (alike or network.spec.decoder_layers):
             bound.clear()
 

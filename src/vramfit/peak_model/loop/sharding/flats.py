@@ -97,14 +97,14 @@ def flats_of(tape: Tape, name: str, modules: Iterable[Weights]) -> list[Flat]:
 
 
 def hold_unsharded_parts(network: Network, group: Group) -> list[Storage]:
-    """A quantized weight's scales are no parameters, so every GPU keeps all of them."""
+    """A quantized weight's scales and the buffers are no parameters, so every GPU keeps all of them."""
     parts: list[Storage] = []
     for weights in group.modules.values():
         if weights.quantized:
             packed = sharded_packed_weight(network.tape, weights)
             parts += [part for part in weights.quantized.parts if part is not packed]
-    if group is network.before:
-        parts += network.buffers
+    if group is network.before or group in network.layers:
+        parts += [buffer for buffer in network.buffers if buffer.allocation[3] == group.layers]
     return [Storage(network.tape.recorder, part.kind) for part in parts]
 
 

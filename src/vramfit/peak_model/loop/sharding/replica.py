@@ -113,9 +113,8 @@ class HookedReplica(Replica):
         """An engine that loads its shards in place adds nothing."""
 
     def neighbour(self, layer: Group, step: int) -> Group | None:
-        """Where the layers that `layer` stands for have neighbours of several kinds, the largest."""
-        found = (each for index in layer.layers for each in self.network.layers if index + step in each.layers)
-        return max(found, key=lambda each: sum(w.module.parameters for w in each.modules.values()), default=None)
+        """The layers that FSDP folds together have neighbours with the same modules."""
+        return next((each for each in self.network.layers if layer.layers[0] + step in each.layers), None)
 
     def run_layer(self, layer: Group, function: LayerFunction, x: Tensor) -> Tensor:
         held = self.before_layer(layer)
