@@ -54,6 +54,7 @@ class Trainer:
     own_layers: Callable[["Job"], bool] = lambda job: False  # it replaces transformers' with hand-written ones
     widens_residual: Callable[["Job"], bool] = lambda job: False  # the hidden states between layers are fp32
     fuses_dropout: bool = True  # its LoRA kernels take adapters with dropout
+    checkpoints_force_gradients: bool = False  # a trained layer's input needs one, even in a vision tower
     shares_vllm_weights: bool = False
     mlp_tile: Callable[[ModelSpec], int] = lambda spec: 2**15  # tokens in a slice of --tiled-mlp
     # Neither Trainer nor accelerate: no collator, no clipping, one group of parameters, and outputs as they come.

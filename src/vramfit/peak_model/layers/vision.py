@@ -68,6 +68,9 @@ class _Pass:
             segments = self._segments(layer)
             positions = Positions(Mask(mask, False, False, segments=segments), None, rotary=rotary)
             self.kept += [hidden] * keep_all
+            is_trained = any(weights.trainable() for weights in layer.modules.values())
+            if is_trained and tape.run.checkpointing and tape.trainer.checkpoints_force_gradients:
+                require_gradient(hidden)
             hidden = checkpointed(layer, partial(_layer, self.spec, layer, positions), hidden)
             if layer.layers[0] in self.tower.taps:
                 self.taps.append(_merge(self, hidden, f"{self.tower.taps.index(layer.layers[0])}."))

@@ -127,6 +127,7 @@ TRAINER = Trainer(
     title="LLaMA-Factory",
     objectives=("sft", "dpo", "kto", "orpo", "reward"),
     savers=("checkpointing",),
+    checkpoints_force_gradients=True,  # get_custom_gradient_checkpointing_func
     turns_cache_off=lambda behaviours: True,
     scores_whole_logits=True,
     masks_packed_rows=True,

@@ -111,6 +111,7 @@ TRAINER = Trainer(
     script="unsloth",
     own_options=("quantize_experts",),
     savers=("loss", "checkpointing", "lora_kernels", "tiled_mlp"),
+    checkpoints_force_gradients=True,  # requires_grad_for_gradient_checkpointing
     checkpoint_for=_checkpoint_for,
     own_layers=lambda job: _is_hand_written(job.model, job.run.method, job.run.quant),
     widens_residual=_widens_residual,
