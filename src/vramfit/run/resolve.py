@@ -6,7 +6,7 @@ from typing import Any
 from vramfit.errors import VramfitError, either
 from vramfit.gpus.capacity import Capacity
 from vramfit.models.model import Model
-from vramfit.models.weights.modules import modules_of
+from vramfit.models.weights.modules import Module, modules_of
 from vramfit.options.declared import (
     FLASH,
     RUN_OPTIONS,
@@ -20,7 +20,7 @@ from vramfit.options.draft import Draft
 from vramfit.options.formats import FORMATS
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.quantization import over_checkpoint, resolve_quantization
-from vramfit.options.targets import SWITCHES, require_module, resolve_targets
+from vramfit.options.targets import SWITCHES, modules_for, require_module, resolve_targets
 from vramfit.releases.behaviours import Behaviours
 from vramfit.releases.versions import versions_for
 from vramfit.run.architecture import fit_to_architecture
@@ -198,11 +198,18 @@ def _resolve_adapters(run: dict[str, Any], model: Model, behaviours: Behaviours)
     _default(run, adapter_dtype="fp32" if behaviours.adapters_are_upcast or quantized else run["dtype"])
     if model.spec is None:
         return
-    modules = [module for module, _ in modules_of(model.spec).counted()]
-    # Quantized weights cannot be trained.
-    savable = [m for m in modules if not quantized or m.kind != "linear" or m.group == "head"]
+
+    def is_savable(module: Module) -> bool:
+        return not quantized or module.kind != "linear" or module.group == "head"
+
+    savable = [module for module, _ in modules_of(model.spec).counted() if is_savable(module)]
     for name in run["modules_to_save"]:
         require_module("modules_to_save", name, model.spec, savable)
+        if packed := next((m for m in modules_for(model.spec, run) if not is_savable(m) and m.matches(name)), None):
+            raise VramfitError(
+                f"--modules-to-save {name} reaches {packed.path}, which is quantized and so cannot be trained. "
+                "Drop it, or use --method lora."
+            )
 
 
 def _resolve_loop(run: dict[str, Any], behaviours: Behaviours) -> None:
