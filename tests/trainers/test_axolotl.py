@@ -68,6 +68,9 @@ def test_no_key_passes_in_silence(read):
     ]
     # The model is looked up before the reader runs, and the other two are sections, whose own keys are read.
     in_other_tests = {"base_model", "base_model_config", "gradient_checkpointing_kwargs", "trl"}
+    # These count only with one value or beside another key, as test_harmless_looking_keys.py shows.
+    in_other_tests |= {"mean_resizing_embeddings", "special_tokens", "trust_remote_code", "wandb_watch"}
+    in_other_tests |= {"use_ray", "ray_num_workers"}
     files = [plain, *(read("axolotl", body) for body in bodies)]
     assert key_checks.never_read(files, keys.read - in_other_tests) == []
 

@@ -117,6 +117,7 @@ def test_each_key_does_what_its_list_says(read, name):
     # The model is looked up before the reader runs. Code from its repository runs only if the flag allows that.
     elsewhere = {"model_name_or_path", "base_model_name_or_path", "trust_remote_code"}
     by_value = {key for _, key in DOUBTED}
+    by_value |= {"do_predict", "include_for_metrics"}  # in test_harmless_looking_keys.py
     assert key_checks.never_read(files, keys.read - elsewhere - by_value) == []
     assert key_checks.passed_in_silence(files, keys.unmodelled) == []
     assert key_checks.not_harmless(files[0], keys.harmless) == []

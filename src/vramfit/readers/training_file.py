@@ -24,6 +24,7 @@ from vramfit.options.targets import SWITCHES, resolve_targets
 from vramfit.readers.changes import SHARDING, instructions, python_settings
 from vramfit.readers.described import under_another_trainer
 from vramfit.readers.recognise import recognise
+from vramfit.readers.resizing import resizing_doubts
 from vramfit.releases.behaviours import behaviours_of
 from vramfit.releases.versions import versions_for
 from vramfit.run.job import Job
@@ -139,9 +140,11 @@ class TrainingFile:
         if reading.rejected:
             raise VramfitError(f"{self.document.path}: {' '.join(reading.rejected)}")
         try:
-            return prepare(self.model, self._options(reading, flags), reading.doubts)
+            job = prepare(self.model, self._options(reading, flags), reading.doubts)
         except VramfitError as error:
             raise self.in_own_words(error, reading) from None
+        doubts = resizing_doubts(job, reading.resizing)
+        return replace(job, doubts=(*job.doubts, *doubts)) if doubts else job
 
     def in_own_words(self, error: VramfitError, reading: Reading | None = None) -> VramfitError:
         """The estimator speaks of flags. Say which keys those are."""

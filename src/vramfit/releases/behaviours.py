@@ -56,6 +56,7 @@ class Behaviours:
     embeddings_keep_32bit_state: bool = _holds("transformers", since="4.52")
     # transformers: a trainer's file
     loading_follows_checkpoint_dtype: bool = _holds("transformers", since="5.0")
+    trainer_has_adafactor_switch: bool = _holds("transformers", before="5.0")
     trainer_prefers_fsdp2: bool = _holds("transformers", since="5.10")
     checkpointing_has_new_name: bool = _holds("transformers", since="5.23")
 

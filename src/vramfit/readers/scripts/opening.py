@@ -10,6 +10,7 @@ from vramfit.doubt import Doubt
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, fits, worst_trial
 from vramfit.gpus.capacity import Capacity
+from vramfit.readers.resizing import resizing_doubts
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.launch import read_python, read_shell
@@ -17,8 +18,8 @@ from vramfit.readers.scripts.library import MOST_RUNS
 from vramfit.readers.scripts.script_file import Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
 from vramfit.run.checkpoint import stored_bytes
-from vramfit.trial import usable_bytes
-from vramfit.units import ITEM_BYTES, format_bytes
+from vramfit.trainers.common.reading import Resizing
+from vramfit.units import format_bytes
 
 PYTHON = (".py", ".ipynb")
 _COMMAND = Path("the command")
@@ -69,12 +70,8 @@ def _lacks_room(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> list[Dou
             words = " and ".join(f"{name} still holds {format_bytes(size)}" for name, size in held.items())
             doubts.append(Doubt("held", f"{words[0].upper()}{words[1:]}, and the run has no room for that. Free it."))
     resized = found.entries.get("words") or found.entries.get("added_words")
-    if resized and resized.spot and (spec := job.model.spec) and job.capacity.free_bytes:
-        # The new table, and the two fp32 copies of the old one from which its new rows' covariance is taken.
-        copies = spec.vocab_size * spec.model_dim * (ITEM_BYTES[job.run.dtype] + 2 * ITEM_BYTES["fp32"])
-        if stored_bytes(job, job.run.dtype) + copies > usable_bytes(job) >= stored_bytes(job, job.run.dtype):
-            reason = f"resizing the embeddings takes {format_bytes(copies)} more. Pass mean_resizing=False."
-            doubts.append(Doubt("words", f"{resized.spot.place}: {reason}"))
+    if resized and resized.spot:
+        doubts += resizing_doubts(job, Resizing("words", f"{resized.spot.place}:", "Pass mean_resizing=False."))
     return doubts
 
 

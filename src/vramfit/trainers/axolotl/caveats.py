@@ -1,10 +1,11 @@
 """What an Axolotl file can hold that is not modelled. axolotl.ini has the keys that need no code."""
 
 from vramfit.documents.keys import Keys
+from vramfit.options.declared import FLASH
 from vramfit.trainers.common import arguments
-from vramfit.trainers.common.adapters import note_initialization
-from vramfit.trainers.common.key_lists import LOW, key_list
-from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.adapters import note_initialization, vocabulary_tables
+from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
+from vramfit.trainers.common.reading import Reading, Resizing
 
 _DEGREES = (
     *("tensor_parallel_size", "context_parallel_size", "expert_parallel_size"),
@@ -12,8 +13,51 @@ _DEGREES = (
 )
 
 
+def _note_trained_weights(reading: Reading, keys: Keys) -> None:
+    """freeze_layers_except and LISA turn gradients on as well as off, whatever peft has frozen."""
+    is_full = reading.known("method") == "full"
+    for key in filter(keys.is_on, ("unfrozen_parameters", "lisa_n_layers")):
+        if is_full:
+            reading.errs(key, HIGH, "trains only some weights")
+        else:
+            reading.errs(key, LOW, "can train the model's own weights beside the adapters")
+    if is_full or not keys.is_on(key := "peft_ensure_weight_tying"):
+        return
+    if set(vocabulary_tables(reading)) <= set(reading.known("modules_to_save") or ()):
+        reading.errs(key, HIGH, "lets the embedding and a tied head share their trained copy")
+    else:
+        reading.errs(key, LOW, "extends the training of a vocabulary table to the one that is tied to it")
+
+
+def _note_vocabulary(reading: Reading, keys: Keys) -> None:
+    """ModelLoader._resize_token_embeddings grows the tables to the tokenizer's length."""
+    if keys.is_on(key := "tokenizer_config") and keys.get(key) != keys.get("base_model"):
+        reading.errs(key, LOW, "names another tokenizer, to whose size the vocabulary grows")
+    if keys.is_on(key := "special_tokens") and keys.boolean("mean_resizing_embeddings", True):
+        reading.resizing = Resizing(key, f"If {key} adds a token,", "Set mean_resizing_embeddings: false.")
+
+
+def _note_patches(reading: Reading, keys: Keys) -> None:
+    arguments.note_remote_code(reading, keys)
+    if keys.is_on(key := "gemma4_hybrid_attn_impl") and reading.known("attention") in FLASH:
+        reading.take("attention", keys, key, "sdpa")
+        reading.errs(key, LOW, "gives the global layers an SDPA of Axolotl's own, estimated as SDPA in every layer")
+    if keys.is_on("tiled_mlp") and not keys.boolean(key := "tiled_mlp_use_original_mlp", True):
+        reading.errs(key, LOW, "is off, so each MLP is compiled, which changes what is kept")
+    if keys.is_on(key := "processor_kwargs") and reading.known("images"):
+        reading.errs(key, LOW, "can change how many tokens an image makes")
+    second_loss = "sft" in keys.names(key := "dpo_loss_type") and reading.known("task") == "dpo"
+    if second_loss and not reading.behaviours.trl_fuses_head:
+        reading.errs(key, LOW, "holds sft, a second loss over the logits")
+    if keys.get(key := "wandb_watch") in ("all", "gradients", "parameters"):  # wandb's log_tensor_stats
+        reading.errs(key, LOW, "takes histograms on the GPU, from an fp32 copy of each tensor")
+
+
 def note_unmodelled(reading: Reading, keys: Keys) -> None:
     reading.note_unmodelled(keys, key_list("axolotl").unmodelled)
+    _note_trained_weights(reading, keys)
+    _note_vocabulary(reading, keys)
+    _note_patches(reading, keys)
     for key in _DEGREES:
         if (keys.integer(key) or 1) > 1:
             reading.errs(key, LOW, "divides the GPUs in another way than plain sharding")

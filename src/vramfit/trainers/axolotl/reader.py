@@ -276,4 +276,6 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_packing(reading, keys)
     _read_model(reading, keys)
     read_kernels(reading, keys)
+    if keys.boolean("use_ray"):
+        arguments.read_ray_workers(reading, keys)
     note_unknown(reading, keys, known_keys("axolotl"), "not among Axolotl's keys, so it ignores that.")

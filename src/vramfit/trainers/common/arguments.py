@@ -6,6 +6,7 @@ from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Doubt
+from vramfit.models.files.foreign import own_classes
 from vramfit.options.declared import FLASH, RUN_OPTIONS
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading
@@ -77,6 +78,17 @@ def note_revision(reading: Reading, keys: Keys, key: str) -> None:
         )
 
 
+def note_remote_code(reading: Reading, keys: Keys) -> None:
+    if reading.model.spec and own_classes(reading.model.config or {}) and keys.boolean("trust_remote_code"):
+        reading.errs("trust_remote_code", LOW, "runs the repository's code, though transformers has this model")
+
+
+def read_ray_workers(reading: Reading, keys: Keys) -> None:
+    """Each worker takes a GPU."""
+    if (workers := keys.integer("ray_num_workers") or 1) > 1:
+        reading.take("gpus", keys, "ray_num_workers", workers)
+
+
 def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str]:
     """The key that decides it, and the type."""
     fp16 = keys.boolean("fp16")
@@ -89,10 +101,13 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str
 def read_arguments(reading: Reading, keys: Keys, *, evaluates_at_end: bool = False) -> None:
     reading.read(keys, ARGUMENT_KEYS, "batch_size", "grad_accum")
     read_optimizer(reading, keys, "optim")
+    if reading.behaviours.trainer_has_adafactor_switch and keys.boolean("adafactor"):
+        reading.take("optimizer", keys, "adafactor", "adafactor")
     strategy, size = keys.first("eval_strategy", "evaluation_strategy"), ARGUMENT_KEYS["eval_batch_size"].name
     evaluates = keys.choice(strategy, {"no": False, "steps": True, "epoch": True}, "no")
     if evaluates or evaluates_at_end or keys.boolean("eval_on_start"):
         reading.read(keys, ARGUMENT_KEYS, "eval_batch_size")
+        _note_gathered_inputs(reading, keys)
     else:
         reading.note_idle(keys, (size,), "without eval_strategy")
     read_switches(reading, keys)
@@ -110,7 +125,16 @@ def read_switches(reading: Reading, keys: Keys) -> None:
             reading.take(name, keys, key, True)
 
 
+def _note_gathered_inputs(reading: Reading, keys: Keys) -> None:
+    """evaluation_loop gathers them even without a compute_metrics."""
+    key = "include_for_metrics" if "inputs" in str(keys.get("include_for_metrics")) else "include_inputs_for_metrics"
+    if keys.is_on(key) and not keys.is_on("eval_accumulation_steps"):
+        reading.errs(key, LOW, "gathers every evaluation sample on the GPU, unless eval_accumulation_steps is set")
+
+
 def _note_unmodelled_values(reading: Reading, keys: Keys) -> None:
+    if keys.number("past_index") > 0:
+        reading.errs("past_index", LOW, "keeps one of the model's outputs until the next step")
     if "underflow_overflow" in str(keys.get("debug")):
         reading.errs("debug", LOW, "takes the absolute value of every weight and activation")
     for key in ("half_precision_backend", "fp16_backend"):

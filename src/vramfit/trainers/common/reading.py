@@ -24,6 +24,15 @@ class Origin:
     place: str | None  # the file and line; None for a default
 
 
+@dataclass(frozen=True)
+class Resizing:
+    """Something that may call resize_token_embeddings."""
+
+    about: str
+    cause: str  # opens a sentence
+    remedy: str
+
+
 @dataclass
 class Reading:
     model: Model
@@ -34,6 +43,7 @@ class Reading:
     warnings: list[str] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     rejected: list[str] = field(default_factory=list)  # why the trainer would stop at this file
+    resizing: Resizing | None = None
     lacks_gpu_count: bool = False  # it is set up for several GPUs, and nothing says how many
 
     @property

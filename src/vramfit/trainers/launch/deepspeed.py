@@ -91,6 +91,8 @@ def _read_sizes(reading: Reading, zero: Keys, stage: int) -> None:
         _read_size(reading, zero, option, key)
     gather = zero.first(_GATHER, _GATHER.removeprefix("stage3_"), _GATHER.replace("16bit", "fp16"))
     reading.take("saving", zero, gather, "full" if zero.is_on(gather) else "sharded")
+    if _is_set(zero, key := "memory_efficient_linear") and not zero.boolean(key):  # zero3_linear_wrap
+        reading.errs(zero.prefix + key, LOW, "is off, so autograd keeps each gathered weight until backward")
     if zero.number("zero_hpz_partition_size") > 1:
         reading.errs(zero.prefix + "zero_hpz_partition_size", LOW, "keeps a second shard of the weights")
 

@@ -86,6 +86,8 @@ def _read_transfers(reading: Reading, section: Section, version: int) -> None:
     )
     if config.has(key := spelled(config, "state_dict_type")):
         reading.take("saving", config, key, config.choice(key, STATE_DICTS, ""))
+    if STATE_DICTS.get(config.text(key := spelled(config, "final_state_dict_type"))) == "full":  # Axolotl's last save
+        reading.take("saving", config, key, "full")
     if version == 2:
         return
     if config.boolean(key := spelled(config, "forward_prefetch")):

@@ -17,6 +17,7 @@ from vramfit.trainers.launch.fsdp import (
 )
 
 _SYNC = "gradient_accumulation_kwargs.sync_each_batch"
+_STEPS = "accelerator_config.gradient_accumulation_kwargs.num_steps"
 
 
 def _read_own_fsdp(reading: Reading, keys: Keys, companions: Companions, dialect: Dialect) -> None:
@@ -35,6 +36,8 @@ def _read_own_fsdp(reading: Reading, keys: Keys, companions: Companions, dialect
 def read_sharding(reading: Reading, keys: Keys, companions: Companions, dialect: Dialect) -> None:
     if keys.is_on("deepspeed") and dialect.fsdp.is_on(keys):
         raise keys.refuse("deepspeed", "FSDP is set too, and a run takes one engine. Keep one.")
+    if keys.has(_STEPS) and reading.options.get("grad_accum", 1) == 1:  # Trainer.create_accelerator_and_postprocess
+        reading.take("grad_accum", keys, _STEPS, keys.integer(_STEPS))
     if launcher := companions.launcher(keys):
         read_launcher(reading, launcher, companions, sets_precision=dialect.takes_launchers_precision)
     if count := next((key for key in dialect.gpu_count_keys if keys.get(key) not in (None, "auto", "gpu")), None):

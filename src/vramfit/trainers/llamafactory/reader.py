@@ -6,7 +6,6 @@ import re
 from math import ceil, sqrt
 
 from vramfit.documents.keys import Keys
-from vramfit.models.files.foreign import own_classes
 from vramfit.models.media import has_tower
 from vramfit.options.targets import ALL_LINEAR
 from vramfit.trainers.common import arguments
@@ -201,12 +200,12 @@ def _read_unasked_resume(reading: Reading, keys: Keys) -> None:
         reading.take("resume", keys, "output_dir", True)
 
 
-def _note_other_models(reading: Reading, keys: Keys) -> None:
-    """Keys that make the model that runs differ from the one that was read."""
-    model = reading.model
-    arguments.note_revision(reading, keys, "model_revision")
-    if keys.boolean("trust_remote_code") and model.spec and own_classes(model.config or {}):
-        reading.errs("trust_remote_code", LOW, "runs the repository's code, though transformers has this model")
+def _read_own_optimizers(reading: Reading, keys: Keys) -> None:
+    """create_custom_optimizer. These two ignore optim, which may name something smaller."""
+    if keys.boolean("use_adam_mini") and keys.has("optim"):
+        reading.take("optimizer", keys, "use_adam_mini", "adamw_torch")
+    if keys.boolean("use_badam") and keys.text("badam_mode") == "ratio":
+        reading.errs("badam_mode", LOW, "is ratio, which replaces the optimizer with one of its own")
 
 
 def _read_media(reading: Reading, keys: Keys) -> None:
@@ -241,11 +240,15 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_method(reading, keys)
     _read_precision(reading, keys)
     _read_rows(reading, keys)
-    arguments.read_arguments(reading, keys, evaluates_at_end=keys.boolean("do_eval"))
+    predicts = keys.boolean("do_predict") and reading.options["task"] in ("sft", "reward")
+    arguments.read_arguments(reading, keys, evaluates_at_end=keys.boolean("do_eval") or predicts)
+    _read_own_optimizers(reading, keys)
     _read_unasked_resume(reading, keys)
     _read_checkpointing(reading, keys)
     _read_kernels(reading, keys)
-    _note_other_models(reading, keys)
+    arguments.note_revision(reading, keys, "model_revision")
+    arguments.note_remote_code(reading, keys)
+    arguments.read_ray_workers(reading, keys)
     _read_media(reading, keys)
     reading.note_unmodelled(keys, key_list("llamafactory").unmodelled)
 

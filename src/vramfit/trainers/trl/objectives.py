@@ -26,8 +26,18 @@ def read_sft(reading: Reading, keys: Keys) -> None:
         reading.rejects("TRL", "padding_free without packing, unless max_length is null")
     if keys.section("dataset_kwargs").is_on("skip_prepare_dataset") and "sequence_len" not in reading.flags:
         reading.errs("dataset_kwargs.skip_prepare_dataset", LOW, "turns truncation off, so your longest sample decides")
+    _note_cloned_template(reading, keys)
+
+
+def read_reward(reading: Reading, keys: Keys) -> None:
+    _note_cloned_template(reading, keys)
+    _note_dropout(reading, keys)
+
+
+def _note_cloned_template(reading: Reading, keys: Keys) -> None:
+    """clone_chat_template"""
     if not keys.text("chat_template_path", ".jinja").endswith((".jinja", ".j2")):
-        reading.errs("chat_template_path", LOW, "names a tokenizer, which can add tokens and then trains the head")
+        reading.errs("chat_template_path", LOW, "names a tokenizer, which can add tokens and then trains them")
 
 
 def _read_sft_loss(reading: Reading, keys: Keys, behaviours: Behaviours) -> None:
@@ -116,5 +126,5 @@ READERS = {
     "grpo": read_grpo,
     "kto": read_kto,
     "orpo": _note_dropout,
-    "reward": _note_dropout,
+    "reward": read_reward,
 }

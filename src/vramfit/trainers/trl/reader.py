@@ -150,6 +150,7 @@ def _read_loading(reading: Reading, keys: Keys) -> None:
     attention = attention_key(keys, reading.behaviours)
     arguments.read_attention(reading, keys, attention, keys.text(attention))
     arguments.note_revision(reading, keys, keys.first("model_init_kwargs.revision", "model_revision"))
+    arguments.note_remote_code(reading, keys)
     arguments.note_other_keys(reading, keys.section("model_init_kwargs"), _MODEL_ARGUMENTS)
 
 
