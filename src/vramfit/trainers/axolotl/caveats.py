@@ -11,14 +11,15 @@ _DEGREES = (
     *("tensor_parallel_size", "context_parallel_size", "expert_parallel_size"),
     *("sequence_parallel_degree", "dp_replicate_size"),
 )
+_PARTS = {"unfrozen_parameters": "weights", "lisa_n_layers": "layers at a time"}
 
 
 def _note_trained_weights(reading: Reading, keys: Keys) -> None:
     """freeze_layers_except and LISA turn gradients on as well as off, whatever peft has frozen."""
     is_full = reading.known("method") == "full"
-    for key in filter(keys.is_on, ("unfrozen_parameters", "lisa_n_layers")):
+    for key in filter(keys.is_on, _PARTS):
         if is_full:
-            reading.errs(key, HIGH, "trains only some weights")
+            reading.errs(key, HIGH, f"trains only some {_PARTS[key]}")
         else:
             reading.errs(key, LOW, "can train the model's own weights beside the adapters")
     if is_full or not keys.is_on(key := "peft_ensure_weight_tying"):
