@@ -225,7 +225,7 @@ def test_write_leaves_a_literal_that_another_setting_shares(check):
         "python --quant int8 --checkpointing reentrant --kbit-prep none --modules-to-save lm_head",
         "python --trainer trl --packing --activation-offload",
         *(f"python --task {task}" for task in ("dpo", "kto", "orpo", "reward")),
-        "python --task grpo --generation vllm-sleep --kl --completion-len 300",
+        "python --task grpo --generation vllm-sleep --kl --completion-len 300 --vllm-max-model-length 1k",
         "python --task grpo --prompt-len 100",
         "python --gpus 2 --strategy fsdp2 --method lora",
         "python --gpus 4 --strategy zero3 --method full",

@@ -7,7 +7,7 @@ from math import prod
 from operator import itemgetter
 
 from vramfit.memory.allocator import BLOCK_BYTES
-from vramfit.memory.timeline import WINDOWS, Dim, Point, Section, Timeline, live_counts
+from vramfit.memory.timeline import OWN_POOL, WINDOWS, Dim, Point, Section, Timeline, live_counts
 from vramfit.units import ITEM_BYTES
 
 Runs = list[tuple[Section, int]]  # each section with its number of repeats in a row
@@ -25,7 +25,8 @@ class Pricer:
         self.loading, self.first_step = runs_of(timeline.loading), runs_of(timeline.first_step)
         self.step = runs_of(timeline.step)
         self._resident = list((+live_counts(timeline.loading + timeline.first_step)).items())
-        self.made_in_a_step = {kind for section in set(timeline.step) for kind, _ in section.events}
+        made = {kind for section in set(timeline.step) for kind, _ in section.events}
+        self.made_in_a_step = {kind for kind in made if timeline.kinds[kind].stream != OWN_POOL}
         self._lookups: dict[Section, Callable[[Sequence[int]], Sequence[int]]] = {}
         self._loading_peaks: dict[int, int] = {}
 

@@ -30,6 +30,7 @@ WINDOWS = (
 )
 CATEGORIES = ("weights", "adapters", "optimizer", "activations", "gradients", "temporaries")
 DEFAULT_STREAM = "default"
+OWN_POOL = "own pool"  # in a stream's place: memory that no other tensor can settle in, as a sleeping vLLM's is
 
 
 class Point(NamedTuple):

@@ -10,7 +10,7 @@ from vramfit import values
 from vramfit.errors import VramfitError, either, quoted
 from vramfit.options.aliases import meant
 from vramfit.options.formats import FORMATS
-from vramfit.options.objectives import OBJECTIVES
+from vramfit.options.objectives import OBJECTIVES, RUN_LENGTH
 from vramfit.releases.versions import Versions, parse_versions
 from vramfit.values import boolean, choice, fraction, integer, list_of
 
@@ -72,6 +72,10 @@ def _checkpointing(value: object) -> str | bool:
         return mode if mode in ("reentrant", "nonreentrant", "offloaded") else boolean(value)
     except ValueError:
         raise ValueError("use true, false, reentrant, nonreentrant or offloaded.") from None
+
+
+def _context(value: object) -> int | str:
+    return RUN_LENGTH if value == RUN_LENGTH else values.length(value)
 
 
 def _image_size(value: object) -> str:
@@ -310,7 +314,14 @@ class Run:
         choice("transformers", "vllm", "vllm-sleep", "server", aliases={"vllm_sleep": "vllm-sleep"}), "NAME",
         "What samples: transformers, vllm on the same card, vllm-sleep, or a server.", "transformers", SAMPLING)
     vllm_share: float | None = option(
-        fraction, "SHARE", "vLLM's gpu_memory_utilization.", "0.3; 0.5 for unsloth", SAMPLING)
+        fraction, "SHARE", "vLLM's gpu_memory_utilization.", "0.3; 0.5 for unsloth; 0.9 for a server", SAMPLING)
+    vllm_max_model_length: int | str | None = option(
+        _context, "N", "Tokens of one sequence that vLLM's cache must hold. `sequence` is a prompt and its completion.",
+        "the model's whole context; sequence with --emit", SAMPLING)
+    vllm_gpus: int | None = option(integer(1, 2**10), "N", "vLLM's tensor_parallel_size.", "1", SAMPLING)
+    top_p: float | None = option(values.positive(1), "P", "Below 1, sampling sorts the logits.", "1", SAMPLING)
+    gather_for_generation: bool | None = option(
+        boolean, "BOOL", "TRL's ds3_gather_for_generation: ZeRO-3 gathers the whole model to sample.", "true", SAMPLING)
     reward_model: str | None = option(values.text, "MODEL", "A model that scores the completions.", "none", SAMPLING)
 
     gpus: int = option(integer(1, 2**17), "N", "Number of GPUs.", Is(1), SHARDING)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 USUAL_LENGTH = 512  # TRL's for a completion in GRPO. It has no limit for a prompt.
 ON_THE_CARD = ("vllm", "vllm-sleep")  # the values of --generation that put vLLM beside the model
+USUAL_SHARE = 0.3  # of the card, which TRL gives such a vLLM
+RUN_LENGTH = "sequence"  # as vLLM's context: a prompt and its completion
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,8 @@ _KEYWORDS = {
     "attention": Key("attn_implementation"),
     "sequence_len": Key("max_length"),
     "double_quant": Key("bnb_4bit_use_double_quant"),
+    "vllm_max_model_length": Key("vllm_max_model_length"),
+    "gather_for_generation": Key("ds3_gather_for_generation"),
 }
 _UNSLOTH_KEYWORDS = {"tiled_mlp": Key("unsloth_tiled_mlp"), "vllm_share": Key("gpu_memory_utilization")}
 _INSTRUCTIONS = {

@@ -117,6 +117,12 @@ class Behaviours:
     grpo_has_reference: bool = _holds("trl", before="0.19")  # by default, as are the next two
     grpo_colocates_vllm: bool = _holds("trl", since="1.0")
     grpo_completions_are_longer: bool = _holds("trl", since="1.10")
+    grpo_starts_vllm_on_a_device: bool = _holds("trl", before="0.16")  # vllm_device, from the first process
+    grpo_has_vllm_modes: bool = _holds("trl", since="0.18")
+    grpo_limits_vllm_context: bool = _holds("trl", since="0.18", before="0.26")  # to a prompt and its completion
+    grpo_wakes_vllm_weights_first: bool = _holds("trl", since="0.25")
+    grpo_sends_packed_weights: bool = _holds("trl", before="1.18")  # 1.17.1 does, and 1.20 dequantizes them
+    grpo_quantizes_vllm: bool = _holds("trl", since="0.26", before="1.18")
     # TRL's DPO
     dpo_selects_log_probabilities: bool = _holds("trl", since="0.15")
     dpo_asks_for_hidden_states: bool = _holds("trl", since="0.19", before="0.29")

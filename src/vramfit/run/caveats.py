@@ -9,7 +9,7 @@ from vramfit.run.architecture_caveats import architecture_caveats
 from vramfit.run.images import image_tokens
 from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
-from vramfit.run.sampling import about_share, holds_too_little, least_share
+from vramfit.run.vllm import vllm_notes
 
 
 def caveats(job: Job) -> list[str]:
@@ -40,8 +40,7 @@ def _of_options(job: Job) -> Iterator[str]:
             "int8 also copies each input's outlier columns, whose number depends on the data. The peak has none, "
             "and a run fits only if it has room for every column to be one."
         )
-    if least_share(job) and not holds_too_little(job):
-        yield about_share(job)
+    yield from vllm_notes(job)
     if has_tower(job.model) and not run.images:
         yield "This is for batches of text only. For images, add --images N and --image-size."
     if spec and run.liger and not liger.fuses_loss(spec, run.versions):

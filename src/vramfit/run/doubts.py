@@ -14,7 +14,7 @@ from vramfit.run.checkpoint import unknown_skipped_bytes
 from vramfit.run.fsdp import fsdp_doubts
 from vramfit.run.job import Job
 from vramfit.run.packages import release_doubts
-from vramfit.run.sampling import sampling_doubts
+from vramfit.run.vllm import vllm_doubts
 from vramfit.units import format_bytes
 
 # Keys of the ways to tell positions apart that need no table of a fixed length.
@@ -28,7 +28,7 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
         *_of_images(job),
         *_of_trace(job),
         *fsdp_doubts(job),
-        *sampling_doubts(job),
+        *vllm_doubts(job),
     )
     found = (*job.doubts, *job.model.doubts, *job.trainer.doubts(job), *own)
     return tuple({doubt.reason: doubt for doubt in found}.values())

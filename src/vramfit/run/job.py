@@ -83,6 +83,8 @@ class Job:
         run = replace(self.run, batch_size=point.batch, sequence_len=point.length, lora_r=point.rank or None)
         if run.prompt_len:
             run = replace(run, completion_len=max(1, point.length - run.prompt_len))
+        if self.run.vllm_max_model_length == self.run.sequence_len:
+            run = replace(run, vllm_max_model_length=point.length)
         return replace(self, run=run)
 
     @property

@@ -1,23 +1,19 @@
-"""GRPO's options, and what vLLM needs of the card."""
+"""GRPO's options."""
 
-from collections.abc import Iterator
-from math import ceil, lcm
+from math import lcm
 from typing import TYPE_CHECKING
 
-from vramfit.doubt import Doubt
 from vramfit.errors import VramfitError
-from vramfit.models.layers import layers_of
 from vramfit.options.declared import RUN_OPTIONS, SAMPLING, flag
 from vramfit.options.draft import Draft
-from vramfit.options.objectives import ON_THE_CARD, USUAL_LENGTH
-from vramfit.run.checkpoint import adapter_slot_bytes, stored_bytes, unknown_skipped_bytes
-from vramfit.units import ITEM_BYTES, format_bytes, round_up
+from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH, USUAL_LENGTH, USUAL_SHARE
+from vramfit.run.vllm import vllm_weight_bytes as vllm_weight_bytes
+from vramfit.units import round_up
 
 if TYPE_CHECKING:
     from vramfit.run.job import Job
 
-_VLLM_BATCH_TOKENS = 4096
-_SHARE_STEPS = 20  # a share is advised in twentieths
+VLLM_OPTIONS = ("vllm_share", "vllm_max_model_length", "vllm_gpus")
 
 
 def resolve_lengths(draft: Draft) -> None:
@@ -44,15 +40,18 @@ def resolve_sampling(draft: Draft) -> None:
     run = draft.run
     if not draft.objective.generates:
         return
+    asks_for_vllm = any(run[name] for name in VLLM_OPTIONS)
     draft.default(
-        num_generations=8, kl=bool(run["dpo_reference"]), generation="vllm" if run["vllm_share"] else "transformers"
+        num_generations=8, kl=bool(run["dpo_reference"]), generation="vllm" if asks_for_vllm else "transformers"
     )
-    if run["generation"] in ON_THE_CARD:
-        draft.default(vllm_share=0.3)
-        if run["quant"] == "int8":
-            raise VramfitError("vLLM cannot take int8 weights. Use --quant nf4, or --generation transformers.")
+    if run["generation"] == "transformers":
+        run.update(dict.fromkeys(VLLM_OPTIONS))
     else:
-        run["vllm_share"] = None
+        _resolve_vllm(draft)
+    if run["generation"] == "transformers" and run["strategy"] == "zero3":
+        draft.default(gather_for_generation=True)
+    else:
+        run["gather_for_generation"] = None
     if "grad_accum" not in draft.given and not run["effective_batch"]:  # an update takes whole groups
         rows = run["batch_size"] * run["gpus"]
         run["grad_accum"] = lcm(rows, run["num_generations"]) // rows
@@ -63,69 +62,24 @@ def resolve_sampling(draft: Draft) -> None:
         )
 
 
+def _resolve_vllm(draft: Draft) -> None:
+    run, on_the_card = draft.run, draft.run["generation"] in ON_THE_CARD
+    if run["vllm_max_model_length"] == RUN_LENGTH:
+        is_implied = on_the_card and draft.behaviours.grpo_limits_vllm_context
+        run["vllm_max_model_length"] = None if is_implied else run["sequence_len"]
+    if not on_the_card:
+        return
+    draft.default(vllm_share=USUAL_SHARE)
+    if run["quant"] == "int8":
+        raise VramfitError("vLLM cannot take int8 weights. Use --quant nf4, or --generation transformers.")
+    if run["gpus"] % (run["vllm_gpus"] or 1):
+        raise VramfitError(f"vLLM's tensor parallel size of {run['vllm_gpus']} must divide --gpus {run['gpus']}.")
+
+
 def generated_rows(job: "Job", batch: int) -> int:
-    """The completions that one GPU samples at once: those of a whole update."""
+    """The completions that one GPU samples at once: those of a whole update, or of an evaluation batch."""
     run = job.run
     assert run.num_generations
     steps = -(-run.effective_batch // (batch * run.gpus)) if run.effective_batch else run.grad_accum
-    return max(batch * steps, round_up(batch * steps * run.gpus, run.num_generations) // run.gpus)
-
-
-def _card_bytes(job: "Job") -> int:
-    """TRL's share is of the whole card, and Unsloth's of what is free."""
-    card, free = job.capacity.known_card, job.capacity.free_bytes or 0
-    return (
-        card.total_bytes
-        if card and job.capacity.origin != "simulated" and not job.trainer.shares_vllm_weights
-        else free
-    )
-
-
-def vllm_weight_bytes(job: "Job") -> int:
-    """As it logs them: with its rotary table, and under Unsloth with room for the adapters."""
-    spec, (skipped, is_known) = job.model.spec, unknown_skipped_bytes(job)
-    assert spec
-    own = spec.max_length * spec.head_size * ITEM_BYTES["bf16"]
-    own += adapter_slot_bytes(job) if job.trainer.shares_vllm_weights else 0
-    return stored_bytes(job, "bf16") + skipped * is_known + own
-
-
-def vllm_least_bytes(job: "Job") -> int:
-    """Its weights, one batch's hidden states and MLP, and the keys and values of one sequence."""
-    spec = job.model.spec
-    assert spec
-    attending = [layer.sizes for layer in layers_of(spec) if layer.mixer in ("attention", "latent")]
-    cache = job.run.sequence_len * sum(2 * each.num_kv_heads * each.head_size for each in attending)
-    working = _VLLM_BATCH_TOKENS * (2 * spec.model_dim + 3 * spec.mlp_dim * spec.experts_per_token)
-    return vllm_weight_bytes(job) + (cache + working) * ITEM_BYTES["bf16"]
-
-
-def vllm_bytes(job: "Job") -> int:
-    """What vLLM adds to the card."""
-    share = int((job.run.vllm_share or 0) * _card_bytes(job))
-    return max(0, share - stored_bytes(job, "bf16")) if job.trainer.shares_vllm_weights else share
-
-
-def least_share(job: "Job") -> float | None:
-    """None where vLLM is not on a known card."""
-    if job.run.generation not in ON_THE_CARD or not job.model.spec or not _card_bytes(job):
-        return None
-    return ceil(_SHARE_STEPS * vllm_least_bytes(job) / _card_bytes(job)) / _SHARE_STEPS
-
-
-def holds_too_little(job: "Job") -> bool:
-    return least_share(job) is not None and (job.run.vllm_share or 0) * _card_bytes(job) < vllm_least_bytes(job)
-
-
-def about_share(job: "Job") -> str:
-    least = least_share(job) or 0
-    advice = f"The least is --vllm-share {least:g}." if least < 1 else "No share of this card does: use a server."
-    return (
-        f"vLLM's share of {job.run.vllm_share:g} {'does not hold' if holds_too_little(job) else 'holds'} its weights "
-        f"and one sequence, which take {format_bytes(vllm_least_bytes(job))}. {advice}"
-    )
-
-
-def sampling_doubts(job: "Job") -> Iterator[Doubt]:
-    if holds_too_little(job):
-        yield Doubt("vllm_share", about_share(job))
+    grouped = round_up(batch * steps * run.gpus, run.num_generations) // run.gpus
+    return max(batch * steps, grouped, run.eval_batch_size or 0)

@@ -4,14 +4,16 @@ from dataclasses import replace
 from math import prod
 
 from vramfit.errors import VramfitError
-from vramfit.memory.timeline import LENGTH, WINDOWS
+from vramfit.memory.timeline import LENGTH, OWN_POOL, WINDOWS
 from vramfit.models.lookup import load_model
+from vramfit.options.declared import SHARDS_WEIGHTS
+from vramfit.options.objectives import ON_THE_CARD
 from vramfit.peak_model.core.dims import blocks_of, largest, rounded_up
 from vramfit.peak_model.core.tape import Storage, Tape
 from vramfit.peak_model.layers.network import Network, empty_network
 from vramfit.peak_model.loop.loading import load_weights
 from vramfit.peak_model.loop.sharding.replica import Replica
-from vramfit.run.sampling import vllm_bytes
+from vramfit.run.vllm import vllm_bytes, vllm_weight_bytes
 
 _ROTARY_START, _ROTARY_STEP = 32768, 8192  # positions in Unsloth's tables
 _BLOCK = 64
@@ -30,7 +32,25 @@ def companions_of(model: Replica) -> list[object]:
 
 
 def vllm_share(tape: Tape) -> Storage:
-    return tape.hold("vLLM's share", (vllm_bytes(tape.job),), "uint8", "weights")
+    return _in_own_pool(tape, "vLLM's share", vllm_bytes(tape.job))
+
+
+def vllm_weights(tape: Tape) -> Storage:
+    return _in_own_pool(tape, "vLLM's weights", min(vllm_weight_bytes(tape.job), vllm_bytes(tape.job)))
+
+
+def _in_own_pool(tape: Tape, label: str, size: int) -> Storage:
+    with tape.changed(stream=OWN_POOL):
+        return tape.hold(label, (size,), "uint8", "weights")
+
+
+def vllm_before_sharding(tape: Tape) -> Storage | None:
+    """GRPOTrainer starts vLLM as it is built, and the model is sharded only when training begins."""
+    if tape.run.generation not in ON_THE_CARD or tape.run.strategy not in SHARDS_WEIGHTS:
+        return None
+    tape.enter(WINDOWS[0])
+    is_on_card = tape.run.generation == "vllm" or tape.run.quant  # asleep, it has met only a quantized model
+    return vllm_share(tape) if is_on_card else None
 
 
 def _own_buffers(network: Network) -> list[Storage]:

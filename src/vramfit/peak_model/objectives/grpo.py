@@ -15,7 +15,7 @@ from vramfit.peak_model.kernels.lean_losses import chunked_log_probabilities
 from vramfit.peak_model.layers.network import Network
 from vramfit.peak_model.layers.projections import dora_weight_norm, whole_weight
 from vramfit.peak_model.layers.stack import decode
-from vramfit.peak_model.loop.companions import vllm_share
+from vramfit.peak_model.loop.companions import vllm_share, vllm_weights
 from vramfit.peak_model.loop.sharding.replica import Replica
 from vramfit.peak_model.objectives.dpo import selective_log_softmax, without_graph
 from vramfit.peak_model.objectives.forward import Output
@@ -26,6 +26,7 @@ from vramfit.units import ITEM_BYTES
 
 WINDOW = "generation"
 _SAMPLING = ("next token's logits", "scaled logits", "probabilities", "random draws")
+_TOP_P = {"sorted logits": "fp32", "their order": "int64", "cumulative probabilities": "fp32"}  # TopPLogitsWarper
 
 
 @cache
@@ -68,11 +69,7 @@ def before_update(policy: Replica, reference: Replica | None) -> list[Storage]:
         if run.generation == "transformers":
             _generate(policy, rows)
         else:
-            _hand_weights_over(policy.network)
-            if run.generation == "vllm-sleep":  # it wakes into an emptied cache, and gives its share back to the driver
-                tape.recorder.empty_cache()
-                briefly(vllm_share(tape))
-                tape.recorder.empty_cache()
+            _sample_with_vllm(policy)
         if policy.judge:
             with tape.changed(run=replace(run, images=0)):
                 decode(policy.judge, tape.new("ids for the reward model", (rows, LENGTH), "int64"), None)
@@ -87,10 +84,26 @@ def before_update(policy: Replica, reference: Replica | None) -> list[Storage]:
     return samples
 
 
-def _hand_weights_over(network: Network) -> None:
-    """TRL merges each adapter into its weight for vLLM, and takes it out again."""
+def _sample_with_vllm(policy: Replica) -> None:
+    """One that sleeps wakes into an emptied cache, and gives its share back to the driver."""
+    tape = policy.tape
+    sleeps = tape.run.generation == "vllm-sleep"
+    if sleeps:
+        tape.recorder.empty_cache()
+    if not tape.trainer.shares_vllm_weights:
+        woken = vllm_weights if tape.behaviours.grpo_wakes_vllm_weights_first else vllm_share
+        with keep_alive(sleeps and woken(tape), policy.gather_for_vllm(WINDOW)):
+            _merge_adapters(policy.network)
+    if sleeps:
+        tape.recorder.empty_cache()
+        briefly(vllm_share(tape))
+        tape.recorder.empty_cache()
+
+
+def _merge_adapters(network: Network) -> None:
+    """vLLM is sent each weight with its adapter merged in."""
     tape = network.tape
-    for weights in () if tape.trainer.shares_vllm_weights else network.each(WINDOW):
+    for weights in network.each(WINDOW):
         if weights.lora_a:
             dora_weight_norm(
                 whole_weight(tape, weights), tape.new("adapter as one matrix", weights.module.shape, "fp32")
@@ -103,7 +116,8 @@ def _generate(policy: Replica, rows: Dim) -> None:
     assert prompt
     cache: list[Storage] = []
     # Unsloth's inference path is counted as transformers' own.
-    with policy.forward(), tape.changed(run=replace(tape.run, padded=True, checkpointing=False), kernels=Kernels()):
+    plain = replace(tape.run, padded=True, checkpointing=False)
+    with policy.generating(WINDOW), tape.changed(run=plain, kernels=Kernels()):
         decode(network, tape.new("prompt ids", (rows, prompt), "int64"), cache)
         grown = [(each.allocation[3], each.kind) for each in cache]
         tape.enter(WINDOW)
@@ -127,7 +141,8 @@ def _last_step(network: Network, rows: Dim, grown: list[tuple[Layers, Kind]]) ->
     tape.enter(WINDOW)
     tape.recorder.work("memory", steps, stored_bytes(tape.job, tape.run.dtype))
     with tape.grad_mode(False), keep_alive(cache, ops.autocast(whole_weight(tape, network.after["head"]))):
-        briefly([tape.hold(label, (rows, spec.vocab_size), "fp32") for label in _SAMPLING])
+        made = dict.fromkeys(_SAMPLING, "fp32") | (_TOP_P if (tape.run.top_p or 1) < 1 else {})
+        briefly([tape.hold(label, (rows, spec.vocab_size), dtype) for label, dtype in made.items()])
 
 
 def _attend_once(spec: ModelSpec, rows: Dim, dtype: str, tape: Tape) -> None:

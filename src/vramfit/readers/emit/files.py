@@ -18,6 +18,7 @@ from vramfit.models.model import Model, checkpoint_of
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
 from vramfit.options.declared import CARD, RUN_OPTIONS, TRAINER_NAMES, Run, flag
+from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import ALL_LINEAR, SWITCHES, adapted_modules, for_peft
 from vramfit.readers.emit.refusals import refuse_other_rows, refuse_other_weights
@@ -25,6 +26,7 @@ from vramfit.readers.emit.script import python_script
 from vramfit.readers.training_file import TrainingFile, write_options
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
+from vramfit.run.sampling import VLLM_OPTIONS
 from vramfit.run.zero import ZERO_SIZES
 from vramfit.trainers import DIALECT_NAMES, dialect_named
 from vramfit.trainers.common.language import Dialect
@@ -58,6 +60,8 @@ def under(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
     launched = given.get("gpus", 1) > 1 or given.get("strategy", "").startswith("zero")
     if target == "llamafactory" and launched and given.get("platform", "linux") == "linux":  # its launcher sets this
         given = {"expandable_segments": True, **given}
+    if given.get("generation", "vllm" if "vllm_share" in given else None) in ON_THE_CARD:
+        given = {"vllm_max_model_length": RUN_LENGTH, **given}  # or vLLM wants cache for the model's whole context
     return {"trainer": trainers[0], **given}
 
 
@@ -123,6 +127,7 @@ def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: st
     body = "\n".join(as_yaml_lines(values)) + "\n"
     flags = {each: given[each] for each in _CIRCUMSTANCES if each in given}
     flags |= {"images": run.images} if has_tower(job.model) else {}
+    flags |= {each: getattr(run, each) for each in VLLM_OPTIONS if each in given and run.generation == "server"}
     flags |= {"prompt_len": run.prompt_len} if run.prompt_len else {}
     document = parse_document(Path(f"the file for {trainer.title}"), body)
     model = replace(job.model, defaults=saved_quantization(job.model))

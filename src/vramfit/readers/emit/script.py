@@ -90,7 +90,7 @@ def _arguments(job: Job) -> Mapping[str, Any]:
         said = {name: value for name, value in vars(run).items() if value is not None}
         if _is_unsloth(job) and run.generation != "server":
             said = {name: value for name, value in said.items() if name not in ("generation", "vllm_share")}
-        arguments |= write_sampling(said, Keys.of(blank_document("trl"), "none"))
+        arguments |= write_sampling(said, Keys.of(blank_document("trl"), "none"), behaviours)
     elif _uses_trl(job):
         older = run.task == "sft" and not behaviours.trl_reads_max_length
         arguments["max_seq_length" if older else "max_length"] = run.sequence_len

@@ -42,6 +42,7 @@ _SUPPLIED_BY = {
     **{"attn_implementation": "attention", "bnb_4bit_quant_type": "quant", "bnb_4bit_compute_dtype": "compute_dtype"},
     **{"max_completion_length": "completion_len", "max_prompt_length": "prompt_len", "use_liger_kernel": "liger"},
     **{"gpu_memory_utilization": "vllm_share", "prepare_model_for_kbit_training": "kbit_prep", "beta": "kl"},
+    **{"vllm_tensor_parallel_size": "vllm_gpus", "ds3_gather_for_generation": "gather_for_generation"},
     **{"resume_from_checkpoint": "resume", "max_pixels": "image_size", "fast_inference": "generation"},
     **dict.fromkeys(("words", "added_words"), "set vocab_size=N"),
 }

@@ -9,8 +9,8 @@ from vramfit.memory.timeline import WINDOWS
 from vramfit.options.declared import FLASH
 from vramfit.run.checkpoint import loading_outruns_quantization
 from vramfit.run.job import Job
-from vramfit.run.sampling import least_share
 from vramfit.run.savers import SAVERS, has_plain_layers
+from vramfit.run.vllm import least_share
 from vramfit.search.fixes.advice import Change
 from vramfit.trainers import DIALECT_NAMES, trainer_named
 
@@ -159,6 +159,8 @@ def _saver_levers(job: Job) -> Iterator[Lever]:
         yield _switch("tiled_mlp", "the MLP in slices", {"tiled_mlp": True}, _passing)
     if (share := least_share(job)) and share < 1 and share != run.vllm_share:
         yield _switch("vllm_share", "a share of {vllm_share:g} for vLLM", {"vllm_share": share}, _anything)
+    if run.gather_for_generation:
+        yield _switch("gather_for_generation", "sampling from the shards", {"gather_for_generation": False}, _anything)
     if run.generation == "vllm":
         yield _switch("generation", "vLLM asleep during training", {"generation": "vllm-sleep"}, _anything)
 

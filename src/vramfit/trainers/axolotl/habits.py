@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from vramfit.errors import VramfitError
 from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
-from vramfit.options.objectives import OBJECTIVES
+from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
 from vramfit.releases.versions import Versions
 from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
@@ -33,6 +33,23 @@ def prefers_reentrant(versions: Versions, strategy: str | None) -> bool:
     return versions.release("axolotl") < (0, 21) or strategy == "zero3"
 
 
+def limits_vllm_context(versions: Versions) -> bool:
+    """GRPOStrategy.get_vllm_kwargs passes vllm.max_model_len on, and leaves an unset share to TRL."""
+    return versions.release("axolotl") >= (0, 21)
+
+
+def _set_sampling_defaults(draft: Draft) -> None:
+    run = draft.run
+    if run["gather_for_generation"] is False:
+        raise VramfitError("Axolotl has no key for --gather-for-generation false. Drop it, or use --trainer trl.")
+    if run["generation"] not in ON_THE_CARD or limits_vllm_context(run["versions"]):
+        return
+    draft.default(vllm_share=0.9)
+    if isinstance(run["vllm_max_model_length"], int):
+        draft.notes.append("Before 0.21, Axolotl gives max_model_len only to a server, and not to this vLLM.")
+    run["vllm_max_model_length"] = None
+
+
 def embedding_upcast(
     versions: Versions, method: str, strategy: str, *, needs_16_bits: bool, cuts_loss: bool = False
 ) -> str:
@@ -53,6 +70,7 @@ def _set_defaults(draft: Draft) -> None:
     run = draft.run
     draft.default(expandable_segments=run["platform"] == "linux")
     draft.default(scan_kernels=_requires_scan_kernels(draft) or None)
+    _set_sampling_defaults(draft)
     if run["checkpointing"] in (None, True):
         reentrant = run["task"] == "sft" and prefers_reentrant(run["versions"], run["strategy"])
         run["checkpointing"] = "reentrant" if reentrant else "nonreentrant"

@@ -2,7 +2,7 @@
 
 from vramfit.documents.keys import Keys
 from vramfit.options.declared import FLASH
-from vramfit.options.objectives import OBJECTIVES
+from vramfit.options.objectives import OBJECTIVES, USUAL_SHARE
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import ALL_LINEAR, modules_for
 from vramfit.trainers.axolotl.caveats import note_unmodelled
@@ -15,10 +15,14 @@ from vramfit.trainers.common.adapters import read_parameters, read_saved_modules
 from vramfit.trainers.common.images import read_images
 from vramfit.trainers.common.key_lists import LOW, key_list, known_keys
 from vramfit.trainers.common.reading import Reading, note_unknown, unsupported_task
-from vramfit.trainers.common.sampling import read_sampling
+from vramfit.trainers.common.sampling import COMPLETION, read_sampling, take_vllm
 from vramfit.trainers.common.table import LORA, names_in
 
-VLLM_SHARE = "vllm.gpu_memory_utilization"
+VLLM_SECTION = {
+    "vllm_share": "vllm.gpu_memory_utilization",
+    "vllm_max_model_length": "vllm.max_model_len",
+    "vllm_gpus": "vllm.tensor_parallel_size",
+}
 _ASYNC_GRPO = dict.fromkeys(("async_prefetch", "use_data_producer"), (LOW, "samples ahead of training"))
 SWITCHED_BY = {
     "resume": ("resume_from_checkpoint", "auto_resume_from_checkpoints"),
@@ -61,13 +65,29 @@ def _read_grpo(reading: Reading, keys: Keys) -> None:
     """Axolotl hands sequence_len to no GRPO trainer. A reward's name is a function's path, or a model's."""
     del reading.options["sequence_len"], reading.origins["sequence_len"]
     section = keys.section("trl")
-    read_sampling(reading, section, (keys, VLLM_SHARE))
+    read_sampling(reading, section)
+    if keys.has(beta := keys.first("rl_beta", "dpo_beta")) and not section.has("beta"):
+        reading.take("kl", keys, beta, keys.number(beta) != 0)
+    if section.boolean("use_vllm"):
+        _read_vllm(reading, keys, section)
     reading.note_unmodelled(section, {**key_list("trl_grpo").unmodelled, **_ASYNC_GRPO})
     models = [name for name in section.names("reward_funcs") if "/" in name]
     if models:
         reading.take("reward_model", section, "reward_funcs", models[0])
     if models[1:]:
         reading.errs("trl.reward_funcs", LOW, "names more than one reward model")
+
+
+def _read_vllm(reading: Reading, keys: Keys, section: Keys) -> None:
+    """GRPOStrategy passes vLLM's settings on only where the mode is written. Its server reads the same section."""
+    if not section.has(COMPLETION):
+        reading.errs(f"trl.{COMPLETION}", LOW, "is unset, so vLLM samples until its context is full")
+    if section.has("vllm_mode") or reading.known("generation") == "server":
+        take_vllm(reading, keys, VLLM_SECTION)
+        return
+    reading.take("generation", section, "use_vllm", "vllm")
+    reading.take("vllm_share", section, "vllm_mode", USUAL_SHARE)
+    reading.note_idle(keys, (*VLLM_SECTION.values(), "trl.vllm_enable_sleep_mode"), "without trl.vllm_mode")
 
 
 def _read_precision(reading: Reading, keys: Keys) -> None:

@@ -8,10 +8,10 @@ from vramfit.options.declared import FLASH
 from vramfit.options.targets import ALL_LINEAR
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.axolotl.kernels import write_kernels
-from vramfit.trainers.axolotl.reader import OLDER_ATTENTION, SWITCHED_BY, VLLM_SHARE, task_of
+from vramfit.trainers.axolotl.reader import OLDER_ATTENTION, SWITCHED_BY, VLLM_SECTION, task_of
 from vramfit.trainers.axolotl.table import KEYS
 from vramfit.trainers.common import arguments
-from vramfit.trainers.common.sampling import SHARE, write_sampling
+from vramfit.trainers.common.sampling import GATHER, VLLM_KEYS, write_sampling
 from vramfit.trainers.common.table import renamed
 
 
@@ -42,15 +42,16 @@ def _write_loop(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     return edits
 
 
-def _write_task(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+def _write_task(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
     edits: dict[str, Any] = {}
     if (task := options.get("task", task_of(keys))) != task_of(keys):
         edits = {"rl": None if task in ("sft", "reward") else task, "reward_model": task == "reward" or None}
         edits |= {"num_labels": 1, "model_type": "AutoModelForSequenceClassification"} if task == "reward" else {}
         edits |= {"remove_unused_columns": False} if task in ("kto", "orpo", "reward") else {}
     if task == "grpo":
-        sampling = write_sampling(options, keys.section("trl"))
-        edits |= {VLLM_SHARE if key == SHARE else f"trl.{key}": value for key, value in sampling.items()}
+        sampling = write_sampling(options, keys.section("trl"), behaviours)
+        moved = {VLLM_KEYS[name]: key for name, key in VLLM_SECTION.items()}
+        edits |= {moved.get(key, f"trl.{key}"): value for key, value in sampling.items() if key != GATHER}
     return edits
 
 
@@ -98,7 +99,7 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
         edits["quantize_moe_experts"] = True
     if options.get("upcast_linears"):
         edits["load_in_4bit"] = True
-    edits |= write_kernels(options, keys) | _write_task(options, keys)
+    edits |= write_kernels(options, keys) | _write_task(options, keys, behaviours)
     if options.get("dpo_reference") == "precomputed":
         edits["precompute_ref_log_probs"] = True
     return {key: value for key, value in edits.items() if value is not None or keys.has(key)}

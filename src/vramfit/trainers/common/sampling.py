@@ -4,16 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from vramfit.documents.keys import Keys
-from vramfit.options.objectives import ON_THE_CARD, USUAL_LENGTH
-from vramfit.trainers.common.key_lists import HIGH
+from vramfit.doubt import Doubt
+from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH, USUAL_LENGTH
+from vramfit.releases.behaviours import Behaviours
+from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.common.reading import Reading
 
 COMPLETION, PROMPT, SHARE = "max_completion_length", "max_prompt_length", "vllm_gpu_memory_utilization"
-_OLD_BETA, _OLD_COMPLETION = 0.04, 256
+VLLM_KEYS = {
+    "vllm_share": SHARE,
+    "vllm_max_model_length": "vllm_max_model_length",
+    "vllm_gpus": "vllm_tensor_parallel_size",
+}
+GATHER = "ds3_gather_for_generation"
+_DEVICE_KEYS = {"vllm_share": SHARE, "vllm_max_model_length": "vllm_max_model_len"}  # of a vLLM on vllm_device
+_OLD_BETA, _OLD_COMPLETION, _OLD_SHARE = 0.04, 256, 0.9
 
 
-def read_sampling(reading: Reading, keys: Keys, share: tuple[Keys, str] | None = None) -> None:
-    """Call it once the batch is known. `share` is where vLLM's share is, if not under its usual key."""
+def read_sampling(reading: Reading, keys: Keys) -> None:
+    """Call it once the batch is known."""
     behaviours = reading.behaviours
     usual = USUAL_LENGTH if behaviours.grpo_completions_are_longer else _OLD_COMPLETION
     reading.take("completion_len", keys, COMPLETION, keys.integer(COMPLETION, usual))
@@ -21,15 +30,52 @@ def read_sampling(reading: Reading, keys: Keys, share: tuple[Keys, str] | None =
         reading.take("prompt_len", keys, PROMPT, keys.integer(PROMPT))
     reading.take("num_generations", keys, "num_generations", keys.integer("num_generations", 8))
     reading.take("kl", keys, "beta", keys.number("beta", _OLD_BETA * behaviours.grpo_has_reference) != 0)
-    mode = "server" if keys.text("vllm_device", "auto") != "auto" else ""
-    usual_mode = mode or ("colocate" if behaviours.grpo_colocates_vllm else "server")
-    colocated = "vllm-sleep" if keys.boolean("vllm_enable_sleep_mode") else "vllm"
-    generation = keys.choice("vllm_mode", {"server": "server", "colocate": colocated}, usual_mode)
-    reading.take("generation", keys, "use_vllm", generation if keys.boolean("use_vllm") else "transformers")
-    section, key = share or (keys, SHARE)
-    if reading.known("generation") in ON_THE_CARD and section.has(key):
-        reading.take("vllm_share", section, key, section.number(key))
+    if keys.has("top_p"):
+        reading.take("top_p", keys, "top_p", keys.number("top_p"))
+    reading.take("generation", keys, "use_vllm", _generation(reading, keys))
     _read_sampled_rows(reading, keys)
+
+
+def _generation(reading: Reading, keys: Keys) -> str:
+    if not keys.boolean("use_vllm"):
+        return "transformers"
+    device = keys.text("vllm_device", "auto")
+    if reading.behaviours.grpo_starts_vllm_on_a_device and not keys.has("vllm_mode"):
+        return "vllm" if device in (f"cuda:{index}" for index in range(reading.known("gpus", 1))) else "server"
+    usual = "colocate" if reading.behaviours.grpo_colocates_vllm and device == "auto" else "server"
+    colocated = "vllm-sleep" if keys.boolean("vllm_enable_sleep_mode") else "vllm"
+    return keys.choice("vllm_mode", {"server": "server", "colocate": colocated}, usual)
+
+
+def take_vllm(reading: Reading, keys: Keys, table: Mapping[str, str]) -> None:
+    """`table` gives each of vLLM's options its key."""
+    for option, key in table.items():
+        if keys.has(key):
+            reading.take(option, keys, key, keys.number(key) if option == "vllm_share" else keys.integer(key))
+
+
+def read_vllm(reading: Reading, keys: Keys) -> None:
+    """Under TRL's own names. A server is set up elsewhere, and ignores them."""
+    behaviours, generation, spec = reading.behaviours, reading.known("generation"), reading.model.spec
+    if generation != "transformers" and behaviours.grpo_starts_vllm_on_a_device:
+        _read_vllm_device(reading, keys)
+    elif generation in ON_THE_CARD:
+        take_vllm(reading, keys, VLLM_KEYS)
+        if behaviours.grpo_limits_vllm_context and spec and keys.is_written(PROMPT) and not keys.has(PROMPT):
+            reading.take("vllm_max_model_length", keys, PROMPT, spec.max_length)
+
+
+def _read_vllm_device(reading: Reading, keys: Keys) -> None:
+    reading.take("vllm_share", keys, SHARE, _OLD_SHARE)
+    take_vllm(reading, keys, _DEVICE_KEYS)
+    if keys.text("vllm_dtype") in ("float32", "float"):
+        reading.errs("vllm_dtype", LOW, "doubles vLLM's weights and cache")
+    if keys.text("vllm_device", "auto") == "auto" and reading.known("gpus", 1) == 1:
+        reason = (
+            f"vllm_device is auto, so vLLM takes {reading.known('vllm_share'):g} of the next GPU, or of this one if "
+            "there is no other. Set it to cuda:1 or cuda:0."
+        )
+        reading.doubts.append(Doubt("vllm_device", reason))
 
 
 def _read_sampled_rows(reading: Reading, keys: Keys) -> None:
@@ -39,11 +85,14 @@ def _read_sampled_rows(reading: Reading, keys: Keys) -> None:
     sampled = -(-(keys.integer(key) or 0) // each)
     if sampled > steps:
         reading.take("grad_accum", keys, key, sampled)
+    grows_to_sample = reading.known("generation") in ("transformers", "vllm-sleep")
+    if sampled * keys.integer("num_iterations", 1) % steps and grows_to_sample and reading.known("method") == "full":
+        reading.errs(key, LOW, "samples in the middle of an update, beside its gradients")
     elif 0 < sampled < steps:
         reading.errs(key, HIGH, "samples fewer completions at once than an update takes")
 
 
-def write_sampling(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+def write_sampling(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
     edits = {}
     prompt = options.get("prompt_len") or keys.integer(PROMPT) or USUAL_LENGTH
     if (completion := options.get("completion_len") or options.get("sequence_len", 0) - prompt) > 0:
@@ -56,7 +105,12 @@ def write_sampling(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
         edits["beta"] = _OLD_BETA if options["kl"] else 0.0
     if generation := options.get("generation"):
         edits["use_vllm"] = generation != "transformers"
-        edits |= {"vllm_mode": "server" if generation == "server" else "colocate"} if edits["use_vllm"] else {}
+        if edits["use_vllm"] and behaviours.grpo_has_vllm_modes:
+            edits["vllm_mode"] = "server" if generation == "server" else "colocate"
+        elif edits["use_vllm"] and behaviours.grpo_starts_vllm_on_a_device:
+            edits["vllm_device"] = f"cuda:{options.get('gpus', 1) if generation == 'server' else 0}"
         if generation == "vllm-sleep" or keys.has("vllm_enable_sleep_mode"):
             edits["vllm_enable_sleep_mode"] = generation == "vllm-sleep"
-    return edits | ({SHARE: options["vllm_share"]} if "vllm_share" in options else {})
+    table = _DEVICE_KEYS if behaviours.grpo_starts_vllm_on_a_device else VLLM_KEYS
+    table = table | {"top_p": "top_p", "gather_for_generation": GATHER}
+    return edits | {key: options[name] for name, key in table.items() if options.get(name, RUN_LENGTH) != RUN_LENGTH}

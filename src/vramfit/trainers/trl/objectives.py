@@ -4,7 +4,7 @@ from vramfit.documents.keys import Keys
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.sampling import read_sampling
+from vramfit.trainers.common.sampling import GATHER, read_sampling, read_vllm
 from vramfit.trainers.trl.task import DPO_LOSSES, SFT_LOSSES
 
 _PACKING = {"bfd": True, "bfd_split": True, "bfd-requeue": True, "ffd": True, "wrapped": False}
@@ -76,6 +76,9 @@ def read_kto(reading: Reading, keys: Keys) -> None:
 
 def read_grpo(reading: Reading, keys: Keys) -> None:
     read_sampling(reading, keys)
+    read_vllm(reading, keys)
+    if keys.has(GATHER):
+        reading.take("gather_for_generation", keys, GATHER, keys.boolean(GATHER))
     if keys.has(key := "reward_model_name_or_path"):
         reading.take("reward_model", keys, key, keys.text(key))
 

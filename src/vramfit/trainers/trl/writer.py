@@ -44,7 +44,8 @@ def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dic
         edits[STORAGE] = "uint8"
     edits |= renamed(options, KEYS)
     if OBJECTIVES[task].generates:
-        edits |= write_sampling(options, keys) | renamed(options, {"reward_model": Key("reward_model_name_or_path")})
+        edits |= write_sampling(options, keys, behaviours)
+        edits |= renamed(options, {"reward_model": Key("reward_model_name_or_path")})
     else:
         edits |= renamed(options, {"sequence_len": Key(length_key(keys, behaviours, task))})
     edits |= arguments.write_arguments(options, keys)

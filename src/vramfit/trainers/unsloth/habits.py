@@ -80,6 +80,8 @@ def _set_defaults(draft: Draft) -> None:
             run["batch_size"] = run["num_generations"]
             draft.notes.append("Unsloth raises the batch to the number of generations, which must divide an update.")
         draft.default(kl=True, vllm_share=0.5 if run["generation"] in ON_THE_CARD else None)
+        if run["generation"] in ON_THE_CARD:  # its loader has started vLLM, before TRL's keys are read
+            run.update(vllm_max_model_length=None, vllm_gpus=None)
         if run["generation"] == "vllm-sleep" and draft.capacity.free_bytes:
             run["vllm_share"] = _standby_share(draft.capacity)
     if run["method"] != "full":

@@ -108,16 +108,24 @@ class Fsdp1(FullySharded):
             self.keep_reduced(flat)
             del self._unreduced[flat], converted
 
-    def _unshard_in_full_precision(self, window: str) -> None:
+    def _in_full_precision(self, group: Group, what: str) -> list[Storage]:
+        return [flat.whole(what, dtype=self.shards[flat].dtype) for flat in self.units[group]]
+
+    def _unshard_in_full_precision(self, window: str, what: str = "in a state dict") -> None:
         """state_dict and load_state_dict gather the root unit, and beside it one layer at a time."""
-
-        def whole(group: Group) -> list[Storage]:
-            return [flat.whole("in a state dict", dtype=self.shards[flat].dtype) for flat in self.units[group]]
-
         self.tape.enter(window)
-        with keep_alive(whole(self.network.before)):
+        with keep_alive(self._in_full_precision(self.network.before, what)):
             for group in self.network.groups(window, [*self.network.towers, *self.network.layers]):
-                whole(group)
+                self._in_full_precision(group, what)
+
+    @contextmanager
+    def generating(self, window: str) -> Iterator[None]:
+        """TRL summons the root unit alone, and the layers gather themselves."""
+        with keep_alive(self._in_full_precision(self.network.before, "summoned")), super().forward():
+            yield
+
+    def gather_for_vllm(self, window: str) -> None:
+        self._unshard_in_full_precision(window, "for vLLM")
 
     def save(self) -> None:
         """Whether the state dict is full or sharded, _allgather_orig_param_states gathers each unit's moments."""

@@ -179,6 +179,11 @@ class Fsdp2(FullySharded):
                 self._accumulated[flat] = flat.whole("accumulated gradient", "gradients", self.reduce_dtype(flat))
                 flat.drop_gradients()
 
+    def gather_for_vllm(self, window: str) -> None:
+        """One full_tensor at a time."""
+        for flat in self.each_flat(window):
+            self.largest_whole(flat, "for vLLM")
+
     def save(self) -> None:
         """get_model_state_dict gathers a full state dict one tensor at a time."""
         for flat in self.each_flat(SAVING) if self.tape.run.saving == "full" else ():

@@ -1,7 +1,7 @@
 """A model on a GPU of its own. Each sharding engine overrides the moments at which it steps in."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from vramfit.memory.lifetimes import briefly
 from vramfit.memory.timeline import WINDOWS
@@ -64,6 +64,14 @@ class Replica:
         autocast = self.tape.run.autocast
         with self.tape.autocasting(None if autocast == "none" else autocast):
             yield
+
+    def generating(self, window: str) -> AbstractContextManager[None]:
+        """Around transformers' generate."""
+        return self.forward()
+
+    def gather_for_vllm(self, window: str) -> object:
+        """Make the weights whole as VLLMGeneration.sync_weights does. Returns what is held until the last is sent."""
+        return None
 
     def widened(self, logits: Tensor) -> Tensor:
         """Under mixed precision, accelerate wraps the model in convert_outputs_to_fp32."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 
+from vramfit.memory.lifetimes import keep_alive
 from vramfit.memory.timeline import Dim, Point, Shape
 from vramfit.peak_model.core.dims import blocks_of, count_at, largest, smallest, total
 from vramfit.peak_model.core.tape import Leaf, Storage
@@ -128,6 +129,28 @@ class Zero3(Zero):
             yield
         if not awaits_backward:
             self._gathered = None
+
+    def _gather_all(self, window: str) -> list[Storage]:
+        """GatheredParameters on the whole model, which makes one tensor for each weight."""
+        return [
+            self.tape.hold("whole model, gathered", shape, flat.dtype, "weights")
+            for group in self.network.groups(window)
+            for flat in self.units[group]
+            for shape in flat.shapes
+        ]
+
+    @contextmanager
+    def generating(self, window: str) -> Iterator[None]:
+        """unwrap_model_for_generation also takes off the hooks that prefetch."""
+        gathers = self.tape.run.gather_for_generation
+        with keep_alive(gathers and self._gather_all(window)), super().forward() if gathers else self.forward():
+            yield
+
+    def gather_for_vllm(self, window: str) -> object:
+        """Adapters are merged with the whole model gathered. Without them, one weight goes at a time."""
+        if self.tape.run.method != "full" or self.tape.behaviours.grpo_starts_vllm_on_a_device:
+            return self._gather_all(window)
+        return self.tape.hold("weight for vLLM, gathered", (self._weights.largest,), self.dtype)
 
     def after_layers(self) -> None:
         self._unpack_prefetched()

@@ -1,0 +1,142 @@
+"""What vLLM needs in order to start, beside the model or on cards of its own."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+
+from vramfit.doubt import Doubt
+from vramfit.models.layers import LayerSpec, layers_of
+from vramfit.options.objectives import ON_THE_CARD
+from vramfit.run.checkpoint import adapter_slot_bytes, stored_bytes, unknown_skipped_bytes
+from vramfit.run.job import Job
+from vramfit.units import ITEM_BYTES, format_bytes
+
+_BATCH_TOKENS = 4096  # the max_num_batched_tokens that TRL gives it
+_BATCHES_IN_FLIGHT = 2  # with asynchronous scheduling
+_SERVER_SHARE = 0.9
+_SHARE_STEPS = 20  # a share is advised in twentieths
+
+
+def _card_bytes(job: Job) -> int:
+    """TRL's share is of the whole card, and Unsloth's of what is free."""
+    card, free = job.capacity.known_card, job.capacity.free_bytes or 0
+    is_whole = job.capacity.origin != "simulated" and not job.trainer.shares_vllm_weights
+    return card.total_bytes if card and is_whole else free
+
+
+def _share(job: Job) -> float:
+    return job.run.vllm_share or _SERVER_SHARE
+
+
+def _is_unquantized(job: Job) -> bool:
+    """Whether vLLM loads in 16 bits a model that bitsandbytes quantizes for training."""
+    spec, behaviours, on_the_card = job.model.spec, job.behaviours, job.run.generation in ON_THE_CARD
+    if not job.format or job.format.saved_only or (on_the_card and job.trainer.shares_vllm_weights):
+        return False
+    if spec and spec.prequantized:
+        return not behaviours.grpo_sends_packed_weights
+    return not (on_the_card and behaviours.grpo_quantizes_vllm)
+
+
+def vllm_weight_bytes(job: Job) -> int:
+    """On each of its cards, as it logs them: with its rotary table, and under Unsloth with room for the adapters."""
+    spec = job.model.spec
+    assert spec
+    loaded = replace(job, run=replace(job.run, quant=None)) if _is_unquantized(job) else job
+    skipped, is_known = unknown_skipped_bytes(loaded)
+    own = spec.max_length * spec.head_size * ITEM_BYTES["bf16"]
+    own += adapter_slot_bytes(job) if job.trainer.shares_vllm_weights else 0
+    return (stored_bytes(loaded, "bf16") + skipped * is_known) // (job.run.vllm_gpus or 1) + own
+
+
+def _context(job: Job) -> int:
+    """Its max_model_len. Unsloth gives it the run's own length."""
+    run = job.run
+    assert job.model.spec
+    if run.vllm_max_model_length:
+        return int(run.vllm_max_model_length)
+    is_limited = job.trainer.shares_vllm_weights or job.behaviours.grpo_limits_vllm_context
+    return run.sequence_len if is_limited and run.generation in ON_THE_CARD else job.model.spec.max_length
+
+
+def _cached_elements(layer: LayerSpec, context: int, gpus: int) -> int:
+    """Of one sequence, on each card: KVCacheGroup.max_memory_usage_bytes."""
+    spec = layer.sizes
+    if layer.mixer not in ("attention", "latent") or layer.keys == "reuses":
+        return 0
+    if layer.slides and spec.sliding_window:
+        context = min(context, spec.sliding_window + _BATCHES_IN_FLIGHT * _BATCH_TOKENS)
+    if spec.latent:  # the compressed keys and values, which every card holds whole
+        return context * (spec.latent.kv_rank + (spec.rotary_dim or spec.head_size))
+    return context * 2 * ceil(spec.num_kv_heads / gpus) * spec.head_size
+
+
+def vllm_least_bytes(job: Job) -> int:
+    """Its weights, one batch's hidden states and MLP, and the cache without which it refuses to start."""
+    spec, gpus, context = job.model.spec, job.run.vllm_gpus or 1, _context(job)
+    assert spec
+    cache = sum(_cached_elements(layer, context, gpus) for layer in layers_of(spec))
+    working = _BATCH_TOKENS * (2 * spec.model_dim + 3 * spec.mlp_dim * spec.experts_per_token // gpus)
+    return vllm_weight_bytes(job) + (cache + working) * ITEM_BYTES["bf16"]
+
+
+def vllm_bytes(job: Job) -> int:
+    """What vLLM adds to the training card."""
+    share = int(_share(job) * _card_bytes(job))
+    return max(0, share - stored_bytes(job, "bf16")) if job.trainer.shares_vllm_weights else share
+
+
+def _is_sized(job: Job) -> bool:
+    return job.run.generation in (*ON_THE_CARD, "server") and bool(job.model.spec and _card_bytes(job))
+
+
+def _as_share(job: Job, size: int) -> float:
+    return ceil(_SHARE_STEPS * size / _card_bytes(job)) / _SHARE_STEPS
+
+
+def least_share(job: Job) -> float | None:
+    """None where vLLM is not beside the model on a known card."""
+    return _as_share(job, vllm_least_bytes(job)) if _is_sized(job) and job.run.generation in ON_THE_CARD else None
+
+
+def _holds_too_little(job: Job) -> bool:
+    """A server of which nothing is said may have any number of cards."""
+    is_described = bool(job.run.vllm_share or job.run.vllm_gpus)
+    return is_described and _is_sized(job) and _share(job) * _card_bytes(job) < vllm_least_bytes(job)
+
+
+def _about_share(job: Job) -> str:
+    run, needed = job.run, vllm_least_bytes(job)
+    least = _as_share(job, needed)
+    is_short = _share(job) * _card_bytes(job) < needed
+    verb = "does not hold" if is_short else "holds"
+    if run.generation == "server":
+        whose = f"vLLM has its own {'cards' if run.vllm_gpus else 'card'}. If like this one, a share"
+        otherwise = "Divide it among more cards, and give --vllm-gpus."
+    else:
+        whose, otherwise = "vLLM's share", "No share of this card does: use a server."
+    words = (
+        f"{whose} of {_share(job):g} {verb} its {'unquantized ' * _is_unquantized(job)}weights and cache for "
+        f"{_context(job):,} tokens, which take {format_bytes(needed)}. "
+    )
+    words += f"The least is --vllm-share {least:g}." if least < 1 else otherwise
+    if is_short and _context(job) > run.sequence_len:
+        shorter = vllm_least_bytes(replace(job, run=replace(run, vllm_max_model_length=run.sequence_len)))
+        words += f" With a context of {run.sequence_len:,} (vllm_max_model_length) they take {format_bytes(shorter)}."
+    return words
+
+
+def vllm_notes(job: Job) -> Iterator[str]:
+    if _is_sized(job) and not _holds_too_little(job):
+        yield _about_share(job)
+
+
+def vllm_doubts(job: Job) -> Iterator[Doubt]:
+    if _holds_too_little(job):
+        yield Doubt("vllm_share", _about_share(job))
+    if job.run.generation in ON_THE_CARD and _is_unquantized(job) and job.behaviours.grpo_sends_packed_weights:
+        yield Doubt(
+            "versions",
+            f"TRL {job.run.versions.trl} sends packed 4-bit weights to a vLLM that holds 16-bit ones, which cannot "
+            "load them. Upgrade TRL, or start from a checkpoint that is already quantized.",
+        )
