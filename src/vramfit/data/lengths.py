@@ -8,6 +8,15 @@ from math import ceil
 
 
 @dataclass(frozen=True)
+class Preparation:
+    """How a trainer makes its rows, where that differs from TRL's way."""
+
+    as_chat: bool = False  # a prompt and an answer of plain text go through the chat template
+    keeps_thinking: bool = False  # of earlier turns, which a model's own template may drop
+    fills_rows: bool = False  # it pads or joins them to the full length
+
+
+@dataclass(frozen=True)
 class Summary:
     samples: int
     tokens: int
@@ -23,6 +32,8 @@ class Lengths:
 
     counts: tuple[tuple[int, int], ...]  # each length with its number of samples, shortest first
     shape: str  # of the first row: messages, conversations, text, prompt, alpaca, pairs or input_ids
+    unused: tuple[str, ...] = ()  # the long columns that are no part of a sample, longest first
+    with_unused: "Lengths | None" = None  # the lengths, were those a part
 
     @cached_property
     def samples(self) -> int:

@@ -1,31 +1,31 @@
-"""From a row to the texts that a trainer tokenizes, as TRL's SFTTrainer and DPOTrainer prepare them."""
+"""From a row to the texts that a trainer tokenizes, and to the parts of it that are left over."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vramfit.data.columns import SHAPES, shapes_of
+from vramfit.data.lengths import Preparation
 from vramfit.errors import VramfitError, quoted
 
 if TYPE_CHECKING:
     from vramfit.data.tokenizer import Tokenizer
 
-# Each shape of row, with the keys that mark it. The first that a row has wins.
-SHAPES = {
-    "input_ids": ("input_ids",),
-    "pairs": ("chosen", "rejected"),
-    "prompt": ("prompt", "completion"),
-    "messages": ("messages",),
-    "conversations": ("conversations",),
-    "text": ("text",),
-    "alpaca": ("instruction", "output"),
-    "prompts": ("prompt",),  # alone, for GRPO
-}
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+LABEL_CHARACTERS = 200  # an unused value up to this long is taken for an id, a source or a score
+_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "user"}  # ShareGPT's
+_PROMPTS = ("prompt", "conversations", "instruction", "question", "messages")  # where a pair may have its own
+_CONTEXTS = ("input", "context")
+_FOR_REWARDS = ("solution", "answer", "ground_truth", "reward_model")  # beside a prompt, these never reach the model
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 # The prompt of Stanford Alpaca (Taori et al., 2023), which Axolotl and most tutorials put around such a row.
 _ALPACA = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
     "\n\n### Instruction:\n{}{}\n\n### Response:\n{}"
 )
+
+Message = dict[str, Any]
 
 
 class Text(NamedTuple):
@@ -33,19 +33,12 @@ class Text(NamedTuple):
     is_chat: bool  # a template writes its own special tokens
 
 
-def shape_of(row: object) -> str:
-    if not isinstance(row, Mapping):
-        raise VramfitError(f'it is {quoted(row)}, and a row must be an object such as {{"text": "..."}}.')
-    for shape, keys in SHAPES.items():
-        if all(row.get(key) is not None for key in keys):
-            return shape
-    known = "; ".join(" and ".join(keys) for keys in SHAPES.values())
-    names = [f"{key} (null)" if value is None else str(key) for key, value in row.items()]
-    found = f"its keys are {quoted(', '.join(names))}" if names else "it is empty"
-    raise VramfitError(f"{found}. A row needs one of: {known}.")
+class Sample(NamedTuple):
+    texts: list[Text]  # it is as long as the longest of these
+    unused: dict[str, str]  # the words of each long column that none of them holds
 
 
-def _message(message: object) -> dict[str, Any]:
+def _message(message: object) -> Message:
     if not isinstance(message, Mapping) or not {"role", "from"} & message.keys():
         raise VramfitError(f"a message needs a role and content, and one is {quoted(message)}.")
     found = {
@@ -61,44 +54,139 @@ def _message(message: object) -> dict[str, Any]:
     return found | {"role": _ROLES.get(str(found.get("role")), found.get("role"))}
 
 
-def _joined(row: Mapping[str, Any], tokenizer: "Tokenizer", *keys: str) -> Text:
-    parts = [row[key] for key in keys]
-    if all(isinstance(part, str) for part in parts):
-        end = tokenizer.special["eos_token"]
+def _turns(value: object, role: str) -> list[Message]:
+    """Text is one turn in this role."""
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return [_message(each) for each in (value if isinstance(value, list) else [value])]
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, (dict, list, tuple)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _strings(each)
+
+
+def _without_earlier_thinking(messages: list[Message]) -> tuple[list[Message], str]:
+    """The thinking before the last question, as TRL's training templates and LLaMA-Factory's write it in each turn."""
+    last_question = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
+    bare, thinking = [dict(each) for each in messages], ""
+    for message in bare[:last_question]:
+        if message["role"] == "assistant":
+            thought = "".join(str(message.pop(key, "")) for key in _THOUGHTS)
+            if isinstance(message.get("content"), str):
+                inline, _, message["content"] = message["content"].rpartition("</think>")
+                thought += inline.replace("<think>", "", 1).strip("\n")
+            thinking += f"<think>\n{thought}\n</think>\n\n"
+    return bare, thinking
+
+
+class _Row:
+    """Remembers which of its columns were taken, so that none is dropped unnoticed."""
+
+    def __init__(self, columns: Mapping[str, Any], tokenizer: "Tokenizer", preparation: Preparation) -> None:
+        self._columns, self._tokenizer, self._preparation = columns, tokenizer, preparation
+        self.left = dict(columns)
+
+    def _take(self, column: str) -> Any:
+        self.left.pop(column, None)
+        return self._columns.get(column)
+
+    def _words(self, *columns: str) -> str:
+        return "\n".join(str(value) for column in columns if (value := self._take(column)) not in (None, ""))
+
+    def _plain(self, *parts: str) -> Text:
+        end = self._tokenizer.special["eos_token"]
         return Text("".join(parts) + ("" if parts[-1].endswith(end) else end), False)
-    if not all(isinstance(part, list) for part in parts):
-        raise VramfitError(f"{' and '.join(keys)} must hold text, or a list of messages{', alike' * (len(keys) > 1)}.")
-    tools, more = row.get("tools"), row.get("chat_template_kwargs")
-    try:
-        tools = json.loads(tools) if tools and isinstance(tools, str) else tools
-    except ValueError:
-        raise VramfitError("its tools are not valid JSON.") from None
-    more = {"tools": tools or None, **(more if isinstance(more, Mapping) else {})}
-    return Text(tokenizer.chat([_message(each) for part in parts for each in part], **more), True)
+
+    def _variables(self) -> dict[str, Any]:
+        tools, more = self._columns.get("tools"), self._take("chat_template_kwargs")
+        try:
+            tools = json.loads(tools) if tools and isinstance(tools, str) else tools
+        except (ValueError, RecursionError):
+            raise VramfitError("its tools are not valid JSON.") from None
+        return {"tools": tools or None, **(more if isinstance(more, Mapping) else {})}
+
+    def _chat(self, messages: list[Message]) -> Text:
+        if messages and messages[0]["role"] != "system" and (system := self._words("system")):
+            messages = _turns(system, "system") + messages
+        variables, thinking = self._variables(), ""
+        template = self._tokenizer.template(tools=bool(variables["tools"]))
+        if "tools" in template:
+            self._take("tools")
+        for key in {key for message in messages for key in message if key not in template} - {"role", "content"}:
+            self.left[f"{key} of a message"] = [message.get(key) for message in messages]
+        if self._preparation.keeps_thinking and re.search("think|reasoning", template):
+            messages, thinking = _without_earlier_thinking(messages)
+        return Text(self._tokenizer.chat(messages, variables) + thinking, True)
+
+    def _exchange(self, prompt: object, answer: object) -> list[Text]:
+        if not (isinstance(prompt, str) and isinstance(answer, str)):
+            return [self._chat((_turns(prompt, "user") if prompt else []) + _turns(answer, "assistant"))]
+        if self._preparation.as_chat:
+            return self._instruction(prompt, "", answer, in_alpacas_prompt=not self._tokenizer.template())
+        return [self._plain(self._words("system"), prompt, answer)]
+
+    def _instruction(self, task: str, context: str, answer: str, *, in_alpacas_prompt: bool) -> list[Text]:
+        texts, history = [], self._columns.get("history") or []
+        if in_alpacas_prompt:
+            paired = ", paired with an input that provides further context" if context else ""
+            prompt = _ALPACA.format(paired, task, context and f"\n\n### Input:\n{context}", answer)
+            texts.append(self._plain(self._words("system"), prompt))
+        if self._tokenizer.template():
+            turns = []
+            if isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history):
+                turns = [str(words) for exchange in self._take("history") or () for words in exchange]
+            turns += [f"{task}\n{context}" if context else task, answer]
+            roles = ("user", "assistant")
+            texts.append(self._chat([{"role": roles[at % 2], "content": words} for at, words in enumerate(turns)]))
+        return texts
+
+    def _pairs(self) -> list[Text]:
+        answers = [self._take(column) for column in SHAPES["pairs"]]
+        column = next((each for each in _PROMPTS if self._columns.get(each)), "prompt")
+        first = _turns(answers[0], "assistant")[:1]
+        has_own_prompt = first and first[0]["role"] != "assistant"
+        if has_own_prompt and not (column == "prompt" and isinstance(self._columns.get(column), list)):
+            return [self._chat(_turns(answer, "assistant")) for answer in answers]
+        is_text = isinstance(self._columns.get(column, ""), str)
+        prompt = self._words(column, *_CONTEXTS) if is_text else self._take(column)
+        return [text for answer in answers for text in self._exchange(prompt, answer)]
+
+    def texts(self, shape: str) -> list[Text]:
+        if shape == "pairs":
+            return self._pairs()
+        if shape == "alpaca":  # trainers write it in Alpaca's prompt or as a conversation
+            parts = self._words("instruction"), self._words(*_CONTEXTS), self._words("output")
+            return self._instruction(*parts, in_alpacas_prompt=True)
+        values = [self._take(column) for column in SHAPES[shape]]
+        if shape in ("messages", "conversations") and not isinstance(values[0], list):
+            raise VramfitError(f"{shape} must hold a list of messages, and it holds {quoted(values[0])}.")
+        if not all(isinstance(value, (str, list)) for value in values):
+            raise VramfitError(f"{' and '.join(SHAPES[shape])} must hold text, or a list of messages.")
+        if shape == "prompt":
+            return self._exchange(*values)
+        if shape == "prompts":  # an empty answer covers the template's cue for one
+            self.left = {column: value for column, value in self.left.items() if column not in _FOR_REWARDS}
+            return self._exchange(values[0], "")
+        return [self._plain(values[0]) if isinstance(values[0], str) else self._chat(_turns(values[0], "user"))]
 
 
-def _alpaca(row: Mapping[str, Any], tokenizer: "Tokenizer") -> list[Text]:
-    """Trainers write such a row in Alpaca's prompt or as a conversation, so the longer of the two counts."""
-    task, context, answer = (str(row.get(key) or "") for key in ("instruction", "input", "output"))
-    paired = ", paired with an input that provides further context" if context else ""
-    prompt = _ALPACA.format(paired, task, context and f"\n\n### Input:\n{context}", answer)
-    turns = [("system", row["system"])] if row.get("system") else []
-    for earlier in row.get("history") or ():
-        turns += zip(("user", "assistant"), earlier, strict=False)
-    turns += [("user", f"{task}\n{context}".strip()), ("assistant", answer)]
-    forms = {"text": prompt, "messages": [{"role": role, "content": words} for role, words in turns]}
-    return [_joined(forms, tokenizer, key) for key in forms if key == "text" or tokenizer.template]
-
-
-def texts_of(row: Mapping[str, Any], shape: str, tokenizer: Callable[[], "Tokenizer"]) -> list[Text]:
-    """The row is as long as the longest of these."""
-    if shape == "alpaca":
-        return _alpaca(row, tokenizer())
-    if shape == "pairs":  # without a prompt of their kind, the answers begin with it
-        prompt = ("prompt",) if isinstance(row.get("prompt"), type(row["chosen"])) else ()
-        return [_joined(row, tokenizer(), *prompt, key) for key in SHAPES[shape]]
-    if shape == "prompts" and isinstance(row["prompt"], list):  # an empty answer covers the template's cue for one
-        return [_joined({**row, "cue": [{"role": "assistant", "content": ""}]}, tokenizer(), "prompt", "cue")]
-    if shape in ("messages", "conversations") and not isinstance(row[shape], list):
-        raise VramfitError(f"{shape} must hold a list of messages, and it holds {quoted(row[shape])}.")
-    return [_joined(row, tokenizer(), *SHAPES[shape])]
+def sample_of(columns: Mapping[str, Any], tokenizer: "Tokenizer", preparation: Preparation) -> Sample:
+    """A row of several shapes counts as the longest, since trainers differ in which they take."""
+    row, (shape, *others) = _Row(columns, tokenizer, preparation), shapes_of(columns)
+    texts = row.texts(shape)
+    for other in (each for each in others if each != "prompts"):
+        left = dict(row.left)
+        with suppress(VramfitError):  # its columns then stay unused
+            texts += row.texts(other)
+            left = row.left
+        row.left = left
+    unused = {}
+    for column, value in row.left.items():
+        new = [words for words in _strings(value) if not any(words.strip() in text.words for text in texts)]
+        if sum(map(len, new)) > LABEL_CHARACTERS:  # a column that only repeats the sample has none
+            unused[column] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return Sample(list(dict.fromkeys(texts)), unused)

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,6 +35,7 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+@cache
 def _compiled(source: str) -> Template:
     """With the settings and helpers that transformers gives a template."""
     sandbox = ImmutableSandboxedEnvironment(
@@ -60,7 +61,7 @@ def _finder(name: str) -> Callable[[str], Path | None]:
         try:
             return fetch(name, file, _DOWNLOAD_SECONDS if file == "tokenizer.json" else None)
         except VramfitError as error:
-            if isinstance(error, NoSuchFile) or file.startswith(("chat_template", "special")):
+            if isinstance(error, NoSuchFile) or file.startswith(("chat_template", "additional", "special")):
                 return None
             raise VramfitError(f"Cannot get the tokenizer of {name}: {error} {_REMEDY}") from None
 
@@ -99,27 +100,39 @@ class Tokenizer:
         return {"eos_token": next(usual, "")} | found
 
     @cached_property
-    def template(self) -> Template | None:
+    def _sources(self) -> dict[str, str]:
+        """Its chat templates, by name."""
         source = self._config.get("chat_template")
         if path := self._find("chat_template.jinja"):
             source = read_text(path)
         elif not source and (path := self._find("chat_template.json")):
             source = read_json_object(path).get("chat_template")
         if isinstance(source, list):
-            source = next((each.get("template") for each in source if each.get("name") == "default"), None)
-        try:
-            return _compiled(source) if isinstance(source, str) else None
-        except TemplateError as error:
-            raise VramfitError(f"{self.name}'s chat template is not valid ({error}). {_REMEDY}") from None
+            source = {each.get("name"): each.get("template") for each in source if isinstance(each, Mapping)}
+        named = source if isinstance(source, Mapping) else {"default": source}
+        return {name: each for name, each in named.items() if isinstance(each, str)}
 
-    def chat(self, messages: list[Any], **more: Any) -> str:
-        if self.template is None:
+    @cached_property
+    def _source_for_tools(self) -> str | None:
+        path = self._find("additional_chat_templates/tool_use.jinja")
+        return read_text(path) if path else self._sources.get("tool_use")
+
+    def template(self, *, tools: bool = False) -> str:
+        """Its text, or nothing. PreTrainedTokenizerBase.get_chat_template takes tool_use for a row with tools."""
+        return (tools and self._source_for_tools) or self._sources.get("default", "")
+
+    def chat(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
+        if not (source := self.template(tools=bool(variables.get("tools")))):
             raise VramfitError(
                 f"it is a conversation, and {self.name} has no chat template. Name the model's instruction-tuned "
                 "version with --tokenizer."
             )
         try:
-            return self.template.render({"add_generation_prompt": False, **self.special, **more, "messages": messages})
+            template = _compiled(source)
+        except TemplateError as error:
+            raise VramfitError(f"{self.name}'s chat template is not valid ({error}). {_REMEDY}") from None
+        try:
+            return template.render({"add_generation_prompt": False, **self.special, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and fails in any way that its input makes it
             raise VramfitError(f"{self.name}'s chat template refuses it ({error}).") from None
 

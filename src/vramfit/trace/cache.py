@@ -24,7 +24,7 @@ _MAX_ENTRY_BYTES = 256 * MIB
 # These only say what a timeline is replayed against. Kernels follow the card's capability, not its name.
 _IRRELEVANT = (
     *("gpu", "test_set_gpu_mem_capacity", "headroom", "expandable_segments", "platform", "engine"),
-    *("dataset", "tokenizer", "epochs", "price", "effective_batch"),
+    *("dataset", "tokenizer", "keep_thinking", "full_rows", "epochs", "price", "effective_batch"),
 )
 
 _in_memory: dict[Path, Timeline] = {}  # a plan asks for each row twice, and the disk may be read-only

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from vramfit.data.lengths import Preparation
 from vramfit.doubt import Doubt
 from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
@@ -65,6 +66,7 @@ class Trainer:
     finish: Callable[[Draft], None] = lambda draft: None
     casts_before_adapters: Callable[["Job"], Iterable[Cast]] = lambda job: ()
     casts_after_adapters: Callable[["Job"], Iterable[Cast]] = lambda job: ()  # in full training too
+    preparation: Callable[["Job"], Preparation] = lambda job: Preparation()  # of a data set's rows
     pads_to_multiple: Callable[["Job"], int] = lambda job: 1
     loads_with_device_map: bool = False  # even without quantization, so transformers warms the allocator up
     # The type of a DPO reference that the trainer freezes; None where it is loaded like the trained model.

@@ -3,6 +3,7 @@
 from vramfit.trainers.axolotl.data import boilerplate, data_steps, local_data
 from vramfit.trainers.axolotl.fsdp import FSDP
 from vramfit.trainers.axolotl.reader import finish, read, refuse_task
+from vramfit.trainers.axolotl.rows import read_rows
 from vramfit.trainers.axolotl.table import KEYS
 from vramfit.trainers.axolotl.writer import write
 from vramfit.trainers.common.language import Dialect
@@ -22,6 +23,7 @@ DIALECT = Dialect(
     boilerplate=boilerplate,
     data_steps=data_steps,
     local_data=local_data,
+    read_rows=read_rows,
     command=lambda run: "axolotl train",
     revision_keys=("revision_of_model", "model_revision"),
     config_key="base_model_config",

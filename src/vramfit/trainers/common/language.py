@@ -39,6 +39,7 @@ class Dialect:
     command: Callable[[Run], str] = lambda _: ""
     # The one local file of data that a file names, where its rows are prepared as vramfit prepares them.
     local_data: Callable[[Keys], str | None] = lambda _: None
+    read_rows: Callable[[Keys, Reading], None] = lambda *_: None  # runs last, and only with a data set
     hosts: tuple[str, ...] = ()  # the other trainers that one of its keys hands the run to
     describes_run: bool = True  # false for a file that has only the adapters
     gpu_count_keys: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 from vramfit.trainers.common.language import Dialect
 from vramfit.trainers.llamafactory.data import boilerplate, data_steps, local_data
 from vramfit.trainers.llamafactory.reader import finish, read, refuse_task
+from vramfit.trainers.llamafactory.rows import read_rows
 from vramfit.trainers.llamafactory.table import KEYS
 from vramfit.trainers.llamafactory.writer import write
 
@@ -21,5 +22,6 @@ DIALECT = Dialect(
     boilerplate=boilerplate,
     data_steps=data_steps,
     local_data=local_data,
+    read_rows=read_rows,
     command=lambda run: "FORCE_TORCHRUN=1 " * run.strategy.startswith("zero") + "llamafactory-cli train",
 )

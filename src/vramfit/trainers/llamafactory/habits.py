@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from vramfit.data.lengths import Preparation
 from vramfit.errors import VramfitError
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.models.model import Model
@@ -131,6 +132,8 @@ TRAINER = Trainer(
     turns_cache_off=lambda behaviours: True,
     scores_whole_logits=True,
     masks_packed_rows=True,
+    # Its templates drop earlier thinking only from pairs, and packed rows are padded to cutoff_len.
+    preparation=lambda job: Preparation(as_chat=True, keeps_thinking=True, fills_rows=job.run.packing),
     # from_pretrained loads efficiently only if ACCELERATE_USE_FSDP is set, which TrainingArguments once did.
     fsdp=FsdpHabits(
         places_model=True,

@@ -1,0 +1,57 @@
+"""The rows of a JSON document: a list of them, an object around such a list, or one object after another."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TextIO
+
+import ijson
+
+from vramfit.data.columns import MARKS
+from vramfit.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LONG
+from vramfit.errors import VramfitError
+from vramfit.units import KIB
+
+_WRAPPERS = ("data", "rows", "examples", "records", "instances", "items", "train", "validation", "eval", "test")
+_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+
+
+def wrapper_of(start: str) -> str | None:
+    """The key that holds the rows, where the document's first object is not itself a row."""
+    depth, key, found = 0, "", None
+    with suppress(ijson.JSONError):  # only its start is here
+        for event, value in ijson.basic_parse(start.encode(errors="replace")):
+            depth += _STEPS.get(event, 0)
+            if depth == 1 and event == "map_key":
+                key = value
+            elif depth == 2 and event == "start_array" and key in _WRAPPERS:
+                found = found or key
+            if key in MARKS:
+                return None
+    return found
+
+
+def document_rows(text: TextIO, name: str, *, row_depth: int) -> Iterator[tuple[str, Any]]:
+    """`row_depth` brackets lie around each row. Inside a wrapper, the rows of all its lists count."""
+    number, depth, key, pending, row = 1, 0, "", 0, ijson.ObjectBuilder()
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal pending
+        while chunk := text.read(64 * KIB):
+            if (pending := pending + len(chunk)) > MAX_ROW_BYTES:
+                raise VramfitError(f"{name}, row {number}: {TOO_LONG}")
+            yield chunk.lstrip("\ufeff").encode(errors="replace")
+
+    try:  # ijson.items keeps the path to every open bracket, which grows with the square of the depth
+        for event, value in ijson.basic_parse(ijson.from_iter(chunks()), use_float=True, multiple_values=True):
+            before, depth = depth, depth + _STEPS.get(event, 0)
+            if depth - row_depth > MAX_DEPTH:
+                raise VramfitError(f"{name}, row {number}: {TOO_DEEP}")
+            key = value if depth == 1 and event == "map_key" else key
+            if min(before, depth) < row_depth or (row_depth == 2 and key not in _WRAPPERS):
+                continue
+            row.event(event, value)
+            if depth == row_depth:
+                yield f"row {number}", row.value
+                number, pending, row = number + 1, 0, ijson.ObjectBuilder()
+    except ijson.JSONError as error:
+        raise VramfitError(f"{name}, row {number}: not valid JSON ({str(error).splitlines()[0]}).") from None
