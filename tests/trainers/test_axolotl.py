@@ -55,7 +55,8 @@ def test_axolotl_took_every_emitted_file(release):
 def test_no_key_passes_in_silence(read):
     keys, schema = key_list("axolotl"), {key for release in RELEASES for key in RESULTS[f"schema {release}"]["keys"]}
     assert key_checks.against_schema([keys], schema) == []
-    assert {*refusals.EXCLUDES, *refusals.NEEDS, *refusals.REMOVED} <= schema
+    tables = (refusals.EXCLUDES, refusals.NEEDS, refusals.REMOVED)
+    assert {key for table in tables for keys in table.values() for key in keys} <= schema
     plain = read("axolotl")
     assert key_checks.passed_in_silence([plain], keys.unmodelled) == []
     assert key_checks.not_harmless(plain, keys.harmless) == []

@@ -1,12 +1,14 @@
 """What Axolotl does to a run. benchmarks/axolotl_reference holds this to the real one."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vramfit.errors import VramfitError
 from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
+from vramfit.releases.behaviours import is_within
 from vramfit.releases.versions import Versions
 from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
@@ -97,11 +99,15 @@ def _set_quantized_defaults(draft: Draft) -> None:
         draft.default(adapter_dtype="bf16")
     if run["strategy"] == "fsdp2":
         draft.default(efficient_loading=not _cannot_stage(draft))
-        if run["efficient_loading"] and (cause := _cannot_stage(draft)):
+        # Only 0.12 and the releases from 0.19 on check this.
+        is_checked = run["versions"].release("axolotl") == (0, 12) or is_within(str(run["versions"].trainer), "0.19")
+        if run["efficient_loading"] and is_checked and (cause := _cannot_stage(draft)):
             raise VramfitError(
                 f"Axolotl {run['versions'].trainer} refuses --efficient-loading under FSDP2 with {cause}. "
                 "Turn that off, and each GPU loads the whole model."
             )
+        if not stages_nf4(run["versions"]):  # each GPU quantizes the whole model all the same
+            run["efficient_loading"] = False
 
 
 def _cannot_stage(draft: Draft) -> str | None:
@@ -122,11 +128,12 @@ def _refusals(draft: Draft) -> Iterator[str]:
         yield "FSDP1, which it dropped in 0.20. Use --strategy fsdp2, or --versions axolotl=0.19."
     if run["strategy"] == "fsdp" and "8bit" in run["optimizer"] and run["cpu_offload"] == "all":
         yield "8-bit optimizers with FSDP1's offloading. Use --optimizer adamw_torch."
-    if run["strategy"] == "fsdp2" and run["optimizer"] == "adamw_8bit":
+    since = partial(is_within, str(run["versions"].trainer))
+    if run["strategy"] == "fsdp2" and run["optimizer"] == "adamw_8bit" and since("0.8.1"):
         yield "adamw_8bit with FSDP2. Use another --optimizer."
-    if run["strategy"] == "fsdp2" and dpo and run["quant"]:
+    if run["strategy"] == "fsdp2" and dpo and run["quant"] and since("0.12"):
         yield f"quantized weights in {draft.objective.title} with FSDP2. Use --method lora, or --strategy ddp."
-    if dpo and four_bits and run["gpus"] > 1 and run["checkpointing"] == "reentrant":
+    if dpo and four_bits and run["gpus"] > 1 and run["checkpointing"] == "reentrant" and since("0.8"):
         yield f"reentrant checkpointing in QLoRA {draft.objective.title} on several GPUs. Make it nonreentrant."
 
 

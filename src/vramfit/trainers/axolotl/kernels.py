@@ -15,6 +15,14 @@ _CUT_PLUGIN = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
 _LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_layer_norm", "liger_swiglu", "liger_glu_activation")
 _LOSSES = ("cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy", LIGER_LOSS)  # it allows one
 OFFLOADING = "activation_offloading"
+OLDER_ATTENTION = {
+    "xformers_attention": "xformers",
+    "sage_attention": "sage",
+    "flex_attention": "flex_attention",
+    "flash_attention": "flash_attention_2",
+    "sdp_attention": "sdpa",
+    "eager_attention": "eager",
+}
 
 
 def _read_plugins(reading: Reading, keys: Keys) -> None:

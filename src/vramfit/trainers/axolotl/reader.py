@@ -7,7 +7,7 @@ from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import ALL_LINEAR, modules_for
 from vramfit.trainers.axolotl.caveats import note_unmodelled
 from vramfit.trainers.axolotl.habits import embedding_upcast, prefers_reentrant
-from vramfit.trainers.axolotl.kernels import read_kernels
+from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels
 from vramfit.trainers.axolotl.refusals import note_refusals
 from vramfit.trainers.axolotl.table import KEYS
 from vramfit.trainers.common import arguments
@@ -27,14 +27,6 @@ _ASYNC_GRPO = dict.fromkeys(("async_prefetch", "use_data_producer"), (LOW, "samp
 SWITCHED_BY = {
     "resume": ("resume_from_checkpoint", "auto_resume_from_checkpoints"),
     "neftune": ("neftune_noise_alpha", "noisy_embedding_alpha"),
-}
-OLDER_ATTENTION = {
-    "xformers_attention": "xformers",
-    "sage_attention": "sage",
-    "flex_attention": "flex_attention",
-    "flash_attention": "flash_attention_2",
-    "sdp_attention": "sdpa",
-    "eager_attention": "eager",
 }
 
 
@@ -195,10 +187,13 @@ def _read_checkpointing(reading: Reading, keys: Keys) -> None:
 
 def _read_attention(reading: Reading, keys: Keys) -> None:
     older = [key for key in OLDER_ATTENTION if keys.is_on(key)]
-    if older and keys.has("attn_implementation"):
-        raise keys.refuse(older[0], "Axolotl refuses that beside attn_implementation. Keep one.")
-    key = older[0] if older else "attn_implementation"
-    arguments.read_attention(reading, keys, key, OLDER_ATTENTION.get(key) or keys.text(key))
+    # Up to 0.16 both may be set, and attn_implementation wins from 0.12, which brought it.
+    is_named = keys.has("attn_implementation") and reading.versions.release("axolotl") >= (0, 12)
+    key = older[0] if older and not is_named else "attn_implementation"
+    if keys.is_on("gemma4_hybrid_attn_impl"):  # its wide heads take SDPA with a mask, and the others FlashAttention
+        reading.take("attention", keys, "gemma4_hybrid_attn_impl", "sdpa_efficient")
+    else:
+        arguments.read_attention(reading, keys, key, OLDER_ATTENTION.get(key) or keys.text(key))
 
 
 def _read_packing(reading: Reading, keys: Keys) -> None:
@@ -210,12 +205,8 @@ def _read_packing(reading: Reading, keys: Keys) -> None:
         reading.take("padding_free", keys, "multipack_real_batches", joined)
         if attention in FLASH and keys.boolean("pad_to_sequence_len", True):
             reading.take("padded", keys, "sample_packing", False)  # every batch has the full length, and no mask
-        if keys.is_on("batch_flattening") and keys.get("batch_flattening") != "auto":
-            raise keys.refuse("batch_flattening", "Axolotl refuses that beside sample_packing. Keep one.")
     elif keys.is_on("batch_flattening") and separates:
         reading.take("padding_free", keys, "batch_flattening", True)
-    elif keys.is_on("batch_flattening") and keys.get("batch_flattening") != "auto":
-        raise keys.refuse("batch_flattening", "Axolotl then needs attn_implementation: flash_attention_2.")
 
 
 def _read_model(reading: Reading, keys: Keys) -> None:

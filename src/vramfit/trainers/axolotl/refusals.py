@@ -4,108 +4,161 @@ A file that names no data is still read, so that a run can be sized before its d
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 from vramfit.documents.keys import Keys
-from vramfit.trainers.axolotl.habits import has_fsdp1
-from vramfit.trainers.axolotl.kernels import KERNELS
+from vramfit.releases.behaviours import is_within
+from vramfit.trainers.axolotl.kernels import KERNELS, OLDER_ATTENTION
 from vramfit.trainers.common.reading import Reading
 
 _LOSSES = ("cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy", "liger_fused_linear_cross_entropy")
-# Each key, with those that may not be on beside it.
-EXCLUDES = {
-    "test_datasets": ("val_set_size",),
-    "warmup_steps": ("warmup_ratio",),
-    "saves_per_epoch": ("save_steps",),
-    "evals_per_epoch": ("eval_steps",),
-    "noisy_embedding_alpha": ("neftune_noise_alpha",),
-    "lr_groups": ("loraplus_lr_ratio",),
-    "sample_packing": ("rl",),
-    "flash_attn_fuse_mlp": ("adapter",),
-    "use_onebitllms": ("adapter",),
-    "max_memory": ("gpu_memory_limit",),
-    "model_quantization_config": ("load_in_4bit", "load_in_8bit"),
-    "qat": ("load_in_4bit", "load_in_8bit"),
-    "relora": ("deepspeed", "fsdp", "fsdp_config"),
-    "gptq": ("revision_of_model",),
-    "val_set_size": ("pretraining_dataset", "streaming"),
-    "dataset_exact_deduplication": ("pretraining_dataset", "streaming", "skip_prepare_dataset"),
-    "quantize_moe_experts": ("lora_target_linear",),
-    "lora_target_parameters": ("lora_dropout",),
-    "tokenizer_use_mistral_common": ("added_tokens_overrides", "special_tokens", "tokens", "chat_template"),
-    **dict.fromkeys(KERNELS[:3], ("load_in_8bit", "trust_remote_code")),
-    **{key: _LOSSES[at + 1 :] for at, key in enumerate(_LOSSES)},
+# By the first release that refuses them: each key, with those that may not be on beside it.
+EXCLUDES: dict[str, dict[str, tuple[str, ...]]] = {
+    "0.5": {
+        "test_datasets": ("val_set_size",),
+        "warmup_steps": ("warmup_ratio",),
+        "saves_per_epoch": ("save_steps",),
+        "evals_per_epoch": ("eval_steps",),
+        "sample_packing": ("rl",),
+        "flash_attn_fuse_mlp": ("adapter",),
+        "max_memory": ("gpu_memory_limit",),
+        "gptq": ("revision_of_model",),
+    },
+    "0.7": dict.fromkeys(KERNELS[:3], ("load_in_8bit",)),
+    "0.8": {"lr_groups": ("loraplus_lr_ratio",)},
+    "0.10": {
+        "qat": ("load_in_4bit", "load_in_8bit"),
+        "tokenizer_use_mistral_common": ("added_tokens_overrides", "special_tokens", "tokens", "chat_template"),
+    },
+    "0.11": {"noisy_embedding_alpha": ("neftune_noise_alpha",)},
+    "0.12": {
+        "model_quantization_config": ("load_in_4bit", "load_in_8bit"),
+        "relora": ("deepspeed", "fsdp", "fsdp_config"),
+    },
+    "0.13": {
+        "val_set_size": ("pretraining_dataset", "streaming"),
+        "dataset_exact_deduplication": ("pretraining_dataset", "streaming"),
+        **{key: _LOSSES[at + 1 :] for at, key in enumerate(_LOSSES)},
+    },
+    "0.15": {
+        "dataset_exact_deduplication": ("skip_prepare_dataset",),
+        "quantize_moe_experts": ("lora_target_linear",),
+        "lora_target_parameters": ("lora_dropout",),
+        **dict.fromkeys(KERNELS[:3], ("trust_remote_code",)),
+    },
+    "0.17": {"use_onebitllms": ("adapter",)},
 }
 # Each key, with the one that it cannot do without.
 NEEDS = {
-    "activation_offloading": "gradient_checkpointing",
-    "selective_checkpointing": "gradient_checkpointing",
-    "peft_layers_pattern": "peft_layers_to_transform",
-    "pretraining_dataset": "max_steps",
-    "streaming": "max_steps",
-    "deepcompile": "deepspeed",
-    "push_dataset_to_hub": "hf_use_auth_token",
-    "relora": "jagged_restart_steps",
-    "quantize_moe_experts": "adapter",
-    "dpo_loss_type": "rl",
-    "dpo_loss_weights": "dpo_loss_type",
+    "0.5": {
+        "peft_layers_pattern": "peft_layers_to_transform",
+        "pretraining_dataset": "max_steps",
+        "push_dataset_to_hub": "hf_use_auth_token",
+    },
+    "0.12": {
+        "activation_offloading": "gradient_checkpointing",
+        "deepcompile": "deepspeed",
+        "relora": "jagged_restart_steps",
+    },
+    "0.13": {"streaming": "max_steps"},
+    "0.15": {"quantize_moe_experts": "adapter"},
+    "0.17": {"dpo_loss_type": "rl", "dpo_loss_weights": "dpo_loss_type"},
+    "0.18": {"selective_checkpointing": "gradient_checkpointing"},
 }
-REMOVED = (
-    *("max_packed_sequence_len", "rope_scaling", "s2_attention", "flash_attn_rms_norm", "rpo_alpha"),
-    *("dpo_use_logits_to_keep", "dpo_generate_during_eval", "dpo_norm_loss"),
-)
+REMOVED = {
+    "0.5": ("max_packed_sequence_len", "rope_scaling"),
+    "0.15": ("dpo_use_logits_to_keep", "dpo_generate_during_eval"),
+    "0.16": ("dpo_norm_loss", "rpo_alpha"),
+    "0.17": ("s2_attention", "flash_attn_rms_norm"),
+}
+_NOT_WITH_DEEPSPEED = {"muon": "0.8", "flash_": "0.16", "q_galore": "0.17", "polora": "0.19"}
+
+# What is refused, the first release that does so, and the first that no longer does.
+Refusal = tuple[str, str] | tuple[str, str, str]
 
 
-def _of_any_release(keys: Keys, reading: Reading) -> Iterator[str]:
-    strategy, optimizer, on = reading.known("strategy", ""), keys.text("optimizer"), keys.is_on
-    if strategy.startswith("zero") and optimizer.startswith(("muon", "polora", "q_galore", "flash_")):
-        yield f"{optimizer[:80]} with DeepSpeed"
-    if strategy == "fsdp" and "8bit" in optimizer and reading.known("cpu_offload") == "all":
-        yield "8-bit optimizers with FSDP1's offload_params"
-    if on("unfrozen_parameters") and on("gradient_checkpointing_kwargs.use_reentrant"):
-        yield "unfrozen_parameters with use_reentrant: true"
+def _of_tables(keys: Keys) -> Iterator[Refusal]:
+    on = keys.is_on
+    for since, pairs in EXCLUDES.items():
+        yield from ((f"{key} beside {other}", since) for key in filter(on, pairs) for other in filter(on, pairs[key]))
+    for since, needs in NEEDS.items():
+        yield from ((f"{key} without {needs[key]}", since) for key in filter(on, needs) if not on(needs[key]))
+    for since, removed in REMOVED.items():
+        yield from ((f"{key}, which it has removed", since) for key in filter(on, removed))
+
+
+def _of_schedule(keys: Keys) -> Iterator[Refusal]:
+    on = keys.is_on
     for schedule, steps in (
         ("save_strategy", "save_steps"),
         ("eval_strategy", "eval_steps"),
         ("eval_strategy", "evals_per_epoch"),
     ):
         if on(steps) and keys.get(schedule) not in (None, False, "steps"):
-            yield f"{steps} unless {schedule} is steps"
+            yield f"{steps} unless {schedule} is steps", "0.5"
     scheduled = (on("eval_steps") or on("eval_strategy")) and keys.get("eval_strategy") != "no"
     if scheduled and keys.get("val_set_size") == 0 and not on("test_datasets"):
-        yield "eval_steps and eval_strategy with val_set_size: 0"
+        yield "eval_steps and eval_strategy with val_set_size: 0", "0.5"
     if on("early_stopping_patience") and not (on("save_steps") and on("eval_steps")):
-        yield "early_stopping_patience without save_steps and eval_steps"
-    if keys.has("liger_swiglu") and keys.has("liger_glu_activation") and "LigerPlugin" in str(keys.get("plugins")):
-        yield "liger_swiglu beside liger_glu_activation"
-
-
-def _of_recent_releases(keys: Keys) -> Iterator[str]:
-    on = keys.is_on
-    yield from (f"{key} beside {other}" for key in filter(on, EXCLUDES) for other in filter(on, EXCLUDES[key]))
-    yield from (f"{key} without {needed}" for key, needed in NEEDS.items() if on(key) and not on(needed))
-    yield from (f"{key}, which it has removed" for key in filter(on, REMOVED))
+        yield "early_stopping_patience without save_steps and eval_steps", "0.5"
     if on("batch_size") and not on("micro_batch_size"):
-        yield "batch_size without micro_batch_size"
-    if keys.get("rl") == "kto" and keys.get("remove_unused_columns") is not False:
-        yield "rl: kto without remove_unused_columns: false"
+        yield "batch_size without micro_batch_size", "0.5"
     if keys.get("save_safetensors") is False:
-        yield "save_safetensors: false"
+        yield "save_safetensors: false", "0.14"
 
 
-def _of_fsdp1(keys: Keys) -> Iterator[str]:
+def _of_training(keys: Keys, reading: Reading) -> Iterator[Refusal]:
+    strategy, optimizer, on = reading.known("strategy", ""), keys.text("optimizer"), keys.is_on
+    for start, since in _NOT_WITH_DEEPSPEED.items():
+        if strategy.startswith("zero") and optimizer.startswith(start):
+            yield f"{optimizer[:80]} with DeepSpeed", since
+    if strategy == "fsdp" and "8bit" in optimizer and reading.known("cpu_offload") == "all":
+        yield "8-bit optimizers with FSDP1's offload_params", "0.5"
+    if on("unfrozen_parameters") and on("gradient_checkpointing_kwargs.use_reentrant"):
+        yield "unfrozen_parameters with use_reentrant: true", "0.5"
+    if keys.get("rl") == "kto" and keys.get("remove_unused_columns") is not False:
+        yield "rl: kto without remove_unused_columns: false", "0.6"
+    if on("deepspeed") and on("torch_compile"):
+        yield "torch_compile with DeepSpeed", "0.5", "0.13"
+    if on("tiled_mlp") and not strategy.startswith("zero"):
+        yield "tiled_mlp without DeepSpeed", "0.11", "0.12"
+
+
+def _of_kernels(keys: Keys, reading: Reading) -> Iterator[Refusal]:
+    on = keys.is_on
+    if keys.has("liger_swiglu") and keys.has("liger_glu_activation") and "LigerPlugin" in str(keys.get("plugins")):
+        yield "liger_swiglu beside liger_glu_activation", "0.5"
+    for kernel in filter(on, KERNELS[:3]):
+        if on("rl"):
+            yield f"{kernel} beside rl", "0.10", "0.16"
+        if on("peft_use_dora"):
+            yield f"{kernel} beside peft_use_dora", "0.12", "0.16"
+    older = [key for key in OLDER_ATTENTION if on(key)]
+    if older and keys.has("attn_implementation"):
+        yield f"{older[0]} beside attn_implementation. Keep one", "0.17"
+    if len(rivals := [key for key in older if key != "eager_attention"]) > 1:
+        yield f"{rivals[0]} beside {rivals[1]}. Keep one", "0.8.1", "0.17"
+    if on("batch_flattening") and keys.get("batch_flattening") != "auto":
+        if on("sample_packing"):
+            yield "batch_flattening beside sample_packing. Keep one", "0.7"
+        elif not reading.known("padding_free"):
+            yield "batch_flattening without attn_implementation: flash_attention_2", "0.7"
+
+
+def _of_fsdp1(keys: Keys) -> Iterator[Refusal]:
     names = [
         f"fsdp_config.{start}{name}" for name in ("sharding_strategy", "forward_prefetch") for start in ("", "fsdp_")
     ]
     for key in [*filter(keys.is_on, ["fsdp"]), *filter(keys.has, names)][:1]:
-        yield f"{key}, since FSDP1 went in 0.20. Remove it and use fsdp_version: 2, or add --versions axolotl=0.19"
+        yield (
+            f"{key}, since FSDP1 went in 0.20. Remove it and use fsdp_version: 2, or add --versions axolotl=0.19",
+            "0.20",
+        )
 
 
 def note_refusals(reading: Reading, keys: Keys) -> None:
-    versions = reading.versions
-    refused = list(_of_any_release(keys, reading))
-    if versions.release("axolotl") >= (0, 19):  # the oldest that the tables have been held to
-        refused += _of_recent_releases(keys)
-    if not has_fsdp1(versions):
-        refused += _of_fsdp1(keys)
-    for what in refused:
-        reading.rejects(f"Axolotl {versions.trainer}", what)
+    release = str(reading.versions.trainer)
+    found = (_of_tables(keys), _of_schedule(keys), _of_training(keys, reading), _of_kernels(keys, reading))
+    for what, *releases in chain(*found, _of_fsdp1(keys)):
+        if is_within(release, *releases):
+            reading.rejects(f"Axolotl {release}", what)

@@ -100,7 +100,7 @@ def _set_defaults(draft: Draft) -> None:
 
 def _finish(draft: Draft) -> None:
     run, family = draft.run, family_of(draft.model)
-    if run["dora"] and run["method"] == "qlora" and is_from(run["versions"], "0.9.5"):
+    if run["dora"] and run["method"] == "qlora" and is_from(run["versions"], "0.9.3"):
         raise VramfitError(f"LLaMA-Factory {run['versions'].trainer} refuses --dora on quantized weights. Drop one.")
     widened = run["upcast_norms"] or (run["saved_modules_dtype"] == "fp32" and run["modules_to_save"])
     if widened and run["autocast"] == "none" and run["dtype"] != "fp32" and not run["strategy"].startswith("zero"):

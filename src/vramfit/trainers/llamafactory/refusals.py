@@ -34,17 +34,33 @@ NOT_IN_5_6 = """
     per_gpu_eval_batch_size per_gpu_train_batch_size push_to_hub_model_id push_to_hub_organization push_to_hub_token
     ray_scope save_safetensors split_batches torchdynamo tpu_metrics_debug tpu_num_cores use_ipex
     use_legacy_prediction_loop use_mps_device"""
-# Pairs of switches that exclude each other.
+# Pairs of switches that exclude each other, and the first release in which they do.
 _EXCLUSIVE = (
-    ("mask_history", "train_on_prompt"),
-    ("predict_with_generate", "compute_accuracy"),
-    ("streaming", "max_samples"),
-    ("val_size", "eval_dataset"),
-    ("use_galore", "use_apollo"),
-    ("use_galore", "use_badam"),
-    ("use_apollo", "use_badam"),
-    *((key, "quantization_bit") for key in ("pissa_init", "resize_vocab", "fp8")),
+    ("mask_history", "train_on_prompt", "0.9.0"),
+    ("predict_with_generate", "compute_accuracy", "0.8.3"),
+    ("streaming", "max_samples", "0.7"),
+    ("val_size", "eval_dataset", "0.8.3"),
+    ("use_galore", "use_apollo", "0.9.2"),
+    ("use_galore", "use_badam", "0.7"),
+    ("use_apollo", "use_badam", "0.9.2"),
+    ("resize_vocab", "quantization_bit", "0.7"),
+    ("pissa_init", "quantization_bit", "0.8.2"),
+    ("fp8", "quantization_bit", "0.9.4"),
 )
+# Switches with the first release that refuses each: outside SFT, with LoRA, without it, and under ZeRO-3.
+_ONLY_SFT = {"predict_with_generate": "0.7", "neat_packing": "0.8.3", "train_on_prompt": "0.9", "mask_history": "0.9"}
+_NOT_LORA = {"use_galore": "0.7", "use_badam": "0.8", "use_apollo": "0.9.2"}
+_ONLY_LORA = {
+    **dict.fromkeys(("adapter_name_or_path", "loraplus_lr_ratio"), "0.7"),
+    **dict.fromkeys(("use_rslora", "use_dora", "pissa_init"), "0.8.3"),
+}
+_NOT_ZERO3 = {
+    "use_unsloth": "0.8",
+    "pure_bf16": "0.8.3",
+    "pissa_init": "0.8.3",
+    "predict_with_generate": "0.9",
+    "use_kt": "0.9.4",
+}
 _INTERPOLATION = re.compile(r"\$\{\s*([\w.]+)\s*\}")
 
 
@@ -78,26 +94,27 @@ def _unknown_keys(reading: Reading, keys: Keys) -> Iterator[str]:
             yield f"the unknown key {key[:80]} ({keys.place(key)}).{did_you_mean(key[:80], sorted(known))}".rstrip(".")
 
 
-def _combinations(reading: Reading, keys: Keys) -> Iterator[str]:
-    def on(*names: str) -> Iterator[str]:
-        return filter(keys.is_on, names)
+def _refused(switches: dict[str, str], reading: Reading, keys: Keys) -> list[str]:
+    return [key for key, since in switches.items() if keys.is_on(key) and is_from(reading.versions, since)]
 
-    stage, kind = keys.text("stage", "sft"), keys.text("finetuning_type", "lora")
-    yield from (f"{first} with {second}" for first, second in _EXCLUSIVE if keys.is_on(first) and keys.is_on(second))
+
+def _combinations(reading: Reading, keys: Keys) -> Iterator[str]:
+    versions, stage, kind = reading.versions, keys.text("stage", "sft"), keys.text("finetuning_type", "lora")
+    for first, second, since in _EXCLUSIVE:
+        if keys.is_on(first) and keys.is_on(second) and is_from(versions, since):
+            yield f"{first} with {second}"
     if stage != "sft":
-        for key in on("predict_with_generate", "neat_packing", "train_on_prompt", "mask_history"):
-            yield f"{key} with stage: {stage}"
+        yield from (f"{key} with stage: {stage}" for key in _refused(_ONLY_SFT, reading, keys))
     elif keys.is_on("do_predict") and not keys.is_on("predict_with_generate"):
         yield "do_predict without predict_with_generate"
     if stage == "dpo":
         loss = keys.text("pref_loss", "sigmoid")
-        if keys.is_on("pissa_init") and loss not in ("orpo", "simpo"):
+        if keys.is_on("pissa_init") and loss not in ("orpo", "simpo") and is_from(versions, "0.8.3"):
             yield "pissa_init with a reference model"
         if keys.is_on("dpo_label_smoothing") and loss != "sigmoid":
             yield "dpo_label_smoothing unless pref_loss is sigmoid"
-    for_lora = ("adapter_name_or_path", "loraplus_lr_ratio", "use_rslora", "use_dora", "pissa_init")
-    unsuited = ("use_galore", "use_apollo", "use_badam") if kind == "lora" else for_lora
-    for key in on(*unsuited, *["use_llama_pro"] * (kind == "full")):
+    unsuited = _NOT_LORA if kind == "lora" else _ONLY_LORA | ({"use_llama_pro": "0.7"} if kind == "full" else {})
+    for key in _refused(unsuited, reading, keys):
         yield f"{key} with finetuning_type: {kind}"
     several_adapters = keys.is_on("create_new_adapter") or "," in keys.text("adapter_name_or_path")
     if keys.has("quantization_bit") and keys.has("adapter_name_or_path") and several_adapters:
@@ -112,14 +129,14 @@ def _combinations(reading: Reading, keys: Keys) -> Iterator[str]:
         yield "streaming without max_steps"
     if keys.is_on("streaming") and 0 < keys.number("val_size") < 1:
         yield "streaming with a val_size below 1"
-    if keys.has("interleave_probs") and keys.text("mix_strategy", "concat") == "concat":
+    if keys.has("interleave_probs") and keys.text("mix_strategy", "concat") == "concat" and is_from(versions, "0.8.3"):
         yield "interleave_probs with mix_strategy: concat"
 
 
 def _of_the_launch(reading: Reading, keys: Keys) -> Iterator[str]:
     strategy = reading.known("strategy", "")
     if strategy == "zero3":
-        for key in filter(keys.is_on, ("pure_bf16", "pissa_init", "use_unsloth", "use_kt", "predict_with_generate")):
+        for key in _refused(_NOT_ZERO3, reading, keys):
             yield f"{key} with ZeRO-3"
     if strategy.startswith("zero"):
         yield from (f"{key} with DeepSpeed" for key in filter(keys.is_on, ("use_galore", "use_apollo")))
@@ -127,8 +144,14 @@ def _of_the_launch(reading: Reading, keys: Keys) -> Iterator[str]:
         for name in ("galore", "apollo"):
             if keys.is_on(f"use_{name}") and keys.is_on(f"{name}_layerwise"):
                 yield f"{name}_layerwise on several GPUs"
-        if keys.is_on("use_badam") and (strategy != "zero3" or keys.get("badam_mode") == "ratio"):
+        by_ratio = keys.get("badam_mode") == "ratio"
+        if keys.is_on("use_badam") and is_from(reading.versions, "0.8.3") and (strategy != "zero3" or by_ratio):
             yield "use_badam on several GPUs, except by layer under ZeRO-3"
+        elif keys.is_on("use_badam") and not (by_ratio or is_from(reading.versions, "0.8.3")):
+            yield "use_badam by layer on several GPUs"
+    checks_packing = is_within(str(reading.versions.trainer), "0.9.4", "0.9.5")
+    if keys.is_on("neat_packing") and checks_packing and is_within(reading.versions.transformers, "4.53"):
+        yield "neat_packing from transformers 4.53 on"
     joins = keys.is_on("neat_packing") and reading.known("attention") in FLASH
     if joins and is_from(reading.versions, "0.9.5") and reading.known("batch_size") > 1:  # its collator asserts this
         yield "neat_packing with fa2 unless per_device_train_batch_size is 1"
