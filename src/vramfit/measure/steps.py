@@ -102,7 +102,7 @@ def _trainer(job: Job, base: Any, device: str, folder: str) -> Any:
     lora = None if run.method == "full" else adapters.lora_config(base, job)
     samples = {"train_dataset": STEPS * _micro_steps(run) * run.batch_size}
     if run.eval_batch_size:
-        samples["eval_dataset"] = run.eval_samples or run.eval_batch_size
+        samples["eval_dataset"] = max(run.eval_samples or 0, run.eval_batch_size)
     parts: dict[str, Any] = {name: [{"input_ids": [0]}] * count for name, count in samples.items()}
     common: dict[str, Any] = {
         "data_collator": partial(_collate, job, base.config),

@@ -292,7 +292,9 @@ class Run:
     eval_batch_size: int | None = option(
         integer(1, 2**16), "N", "Sequences per evaluation step.", "no evaluation", LOOP)
     eval_samples: int | None = option(
-        integer(1, 2**30), "N", "Evaluation samples whose logits compute_metrics gathers on the GPU.", "none", LOOP)
+        integer(1, 2**30), "N",
+        "Evaluation samples whose logits compute_metrics gathers on the GPU; 1 if each batch's are reduced at once.",
+        "none", LOOP)
     dpo_reference: str | None = option(
         choice("model", "adapters", "precomputed"), "NAME",
         "The reference: model (a frozen copy), adapters (the same model with them off) or precomputed.",

@@ -21,7 +21,7 @@ def evaluate(device: Device, task: Supervised | Preference, run: Run, batch_of: 
     if not run.eval_samples:
         task.loss(batch_of(size))
         return
-    whole, rest = divmod(run.eval_samples, size)
+    whole, rest = divmod(max(run.eval_samples, size), size)
     gathered: list[torch.Tensor] = []
     for index, samples in enumerate([size] * min(whole, 3) + [rest] * bool(rest)):
         if index == 2 and whole > 3:

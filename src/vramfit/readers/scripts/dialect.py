@@ -23,6 +23,9 @@ from vramfit.trainers.trl.task import SUBCOMMAND
 
 PREPARED, CHECKPOINTING = "prepare_model_for_kbit_training", "use_gradient_checkpointing"
 _HEADS = {"SequenceClassification": "classification", "MaskedLM": "mlm"}
+_OTHER_HEADS = re.compile(
+    r"^AutoModel$|(Classification|QuestionAnswering|MultipleChoice|PreTraining|Prediction|CTC|SpeechSeq2Seq|Encoding)$"
+)
 _PEFT_DEFAULTS = {"lora_r": 8, "lora_dropout": 0.0}
 _UNSLOTH_DEFAULTS = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "optim": "adamw_8bit"}
 _UNSLOTH_IMAGE_SIDE = 512  # to which its collator shrinks an image, where the model's config names no size
@@ -106,6 +109,12 @@ def _read_loading(keys: Keys, reading: Reading, trainer: str) -> None:
         reading.take("head", keys, "loader", head)
         if head == "classification":
             reading.take("num_labels", keys, "num_labels", keys.integer("num_labels", 2))
+    elif _OTHER_HEADS.search(loader) and reading.options["task"] == "sft":
+        raise keys.refuse(
+            "loader", f"vramfit sizes language models and text classifiers, and not what {loader} builds."
+        )
+    elif (reading.model.saved_as or "head" in reading.model.defaults) and loader.endswith("CausalLM"):
+        reading.take("head", keys, "loader", "lm")
     if keys.text("bias", "none") != "none":
         reading.errs("bias", LOW, "trains the model's biases")
     note_initialization(reading, keys, "init_lora_weights")
@@ -163,6 +172,19 @@ def _read_images(keys: Keys, reading: Reading, trainer: str) -> None:
         reading.take("train_vision", keys, "finetune_vision_layers", keys.boolean("finetune_vision_layers", True))
 
 
+def _read_metrics(keys: Keys, reading: Reading) -> None:
+    """Trainer.evaluation_loop makes each batch's logits for compute_metrics, however few it keeps."""
+    if reading.options.get("head") == "classification":
+        return
+    if key := next(filter(keys.is_on, ("preprocess_logits_for_metrics", "batch_eval_metrics")), None):
+        reading.take("eval_samples", keys, key, 1)
+    elif steps := keys.integer("eval_accumulation_steps"):
+        samples = steps * reading.known("eval_batch_size") * reading.known("gpus", 1)
+        reading.take("eval_samples", keys, "eval_accumulation_steps", samples)
+    else:
+        reading.errs("compute_metrics", LOW, "gathers every evaluation sample's logits; give --eval-samples")
+
+
 def _read(trainer: str, half: str, keys: Keys, reading: Reading) -> None:
     TRL.read(_for_trl(keys, reading, trainer, half), reading)
     _read_loading(keys, reading, trainer)
@@ -174,9 +196,7 @@ def _read(trainer: str, half: str, keys: Keys, reading: Reading) -> None:
     if keys.has("foreach"):
         reading.take("optimizer_foreach", keys, "foreach", keys.boolean("foreach"))
     if keys.has("compute_metrics") and "eval_batch_size" in reading.options and "eval_samples" not in reading.flags:
-        is_small = reading.options.get("head") == "classification" or keys.is_on("batch_eval_metrics")
-        if not (is_small or keys.has("eval_accumulation_steps")):
-            reading.errs("compute_metrics", LOW, "gathers every evaluation sample's logits; give --eval-samples")
+        _read_metrics(keys, reading)
 
 
 def _write(trainer: str, options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:

@@ -168,8 +168,9 @@ def _take_arguments(found: Found, trainer: Thing) -> None:
     own = _thing_in(found, pair[0] if is_list(pair) and pair else trainer.fields.get("optimizers"), "optimizers")
     if own and own.kind == "optimizer":
         _take_optimizer(found, own)
-    if trainer.get("compute_metrics") is not None and trainer.get("preprocess_logits_for_metrics") is None:
-        found.put("compute_metrics", trainer.fields["compute_metrics"]._replace(data=True))
+    for key in ("compute_metrics", "preprocess_logits_for_metrics"):
+        if trainer.get(key) is not None:
+            found.put(key, trainer.fields[key]._replace(data=True))
     if trainer.get("compute_loss_func") is not None:
         found.unknowns["compute_loss_func"] = found.start, "is a loss of your own"
 

@@ -131,8 +131,8 @@ def neutral_levers(job: Job) -> Iterator[Lever]:
             yield _switch("attention", "SDPA attention", {"attention": "sdpa"}, scores)
     if sizes := _doublings(1, run.eval_batch_size or 0):
         yield _dial("eval_batch_size", "evaluation batch {eval_batch_size:,}", sizes, _in_evaluation)
-    if run.eval_samples:
-        yield _switch("eval_samples", "no gathered logits", {"eval_samples": None}, _in_evaluation)
+    if (run.eval_samples or 0) > (run.eval_batch_size or 0):
+        yield _switch("eval_samples", "no gathered logits", {"eval_samples": 1}, _in_evaluation)
     if run.dpo_reference == "model":
         change = {"dpo_reference": "precomputed"}
         yield _switch("dpo_reference", "precomputed reference scores", change, _anything)
