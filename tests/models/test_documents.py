@@ -118,10 +118,6 @@ def test_a_config_passes_on_its_kernel_dtype_and_cache(load):
     )
 
 
-def test_a_classifier_is_warned_of(load):
-    assert "as a language model" in load(LLAMA | {"architectures": ["LlamaForSequenceClassification"]}).warnings[0]
-
-
 @pytest.mark.parametrize(
     ("config", "reason"),
     [

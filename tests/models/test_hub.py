@@ -22,7 +22,7 @@ for name in sys.argv[1:]:
     hub.DEADLINE_SECONDS = 1 if name == "org/silent" else 30
     try:
         model = lookup.load_model(name)
-        answers[name] = [model.name, model.origin, model.spec.num_layers]
+        answers[name] = model.saved_as or [model.name, model.origin, model.spec.num_layers]
     except VramfitError as error:
         answers[name] = str(error)
 print(json.dumps(answers))
@@ -40,7 +40,9 @@ def session(tmp_path_factory):
             if name == "silent":
                 done.wait()
                 return
-            status, code = (200, "") if name == "open" else REFUSALS.get(name, (404, "RepoNotFound"))
+            status, code = (200, "") if name in ("open", "pooled") else REFUSALS.get(name, (404, "RepoNotFound"))
+            if name == "open" and self.path.endswith("modules.json"):
+                status, code = REFUSALS["bare"]
             self.send_response(status)
             headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": '"1"', "Content-Length": len(CONFIG)}
             for header, value in headers.items():
@@ -76,14 +78,20 @@ def session(tmp_path_factory):
     server.server_close()
 
 
-def test_only_the_config_is_fetched_and_only_once(session):
+def test_only_small_files_are_fetched_and_only_once(session):
     ask, asked = session
     asked.clear()
     assert ask("org/open") == {"org/open": ["org/open", "org/open", 3]}
-    assert {path for path in asked if path.startswith("/org/")} == {"/org/open/resolve/main/config.json"}
+    assert {path for path in asked if path.startswith("/org/")} == {
+        f"/org/open/resolve/main/{file}.json" for file in ("config", "modules")
+    }
     asked.clear()
     assert ask("org/open")["org/open"][2] == 3
     assert asked == []
+
+
+def test_a_sentence_transformer_is_known_by_its_files(session):
+    assert "sentence-transformers" in session[0]("org/pooled")["org/pooled"]
 
 
 def test_each_failure_has_its_reason_and_a_way_out(session):

@@ -18,6 +18,8 @@ def decoder_spec(model: Model, command: str, *, any_layers: bool) -> ModelSpec:
     remedy = "`vramfit explain --method full --gpus N --strategy zero3` may cover it."
     if (spec := model.spec) is None:
         raise VramfitError(f"{model.unmodelled} `vramfit {command}` needs a spec. `vramfit explain` can trace it.")
+    if model.saved_as:
+        raise VramfitError(f"{model.name} is {model.saved_as}, and `vramfit {command}` plans only language models.")
     kinds = {
         f"is an {spec.architecture.replace('_', '-')}": spec.architecture != "decoder",
         "has layers other than plain attention": not any_layers and _is_unusual(spec),

@@ -16,11 +16,19 @@ class Model:
     origin: str | None = None  # the folder or Hub id of that config, which is where remote code lives
     revision: str | None = None  # on the Hub, where it is not the main branch
     unmodelled: str | None = None  # why there is no spec
+    saved_as: str | None = None  # what the checkpoint is, where no head that vramfit builds is its own
     defaults: Mapping[str, object] = field(default_factory=dict, compare=False)  # run options that it carries
     warnings: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
     dataset_bytes: int | None = None  # a data set that the file mentions; it sits in host memory
     stands_for: "Model | None" = field(default=None, compare=False)  # what the user named, where a trainer swapped it
+
+
+def is_saved_quantized(model: Model) -> bool:
+    """In any format, whether or not it is trained in that."""
+    if spec := model.spec:
+        return spec.prequantized or spec.checkpoint_dtype == "mxfp4"
+    return bool((model.config or {}).get("quantization_config"))
 
 
 def checkpoint_of(model: Model) -> str:

@@ -46,6 +46,7 @@ class Behaviours:
     experts_are_fused: bool = _holds("transformers", since="5.0")
     experts_are_weighed_while_sorted: bool = _holds("transformers", before="5.26")
     soft_capped_attention_takes_sdpa: bool = _holds("transformers", since="4.48", before="5.21")
+    image_masks_refuse_flash: bool = _holds("transformers", since="5.24")
     layers_checkpoint_themselves: bool = _holds("transformers", since="4.52")
     # transformers: Trainer
     trainer_skips_liger_logits: bool = _holds("transformers", since="5.15")
@@ -69,6 +70,7 @@ class Behaviours:
     experts_keep_former_names: bool = _holds("peft", since="0.19")  # so gate_proj reaches a stack of them
     merged_experts_are_cached: bool = _holds("peft", since="0.19")
     expert_adapters_make_a_delta: bool = _holds("peft", before="0.21")
+    mamba_outputs_refuse_adapters: bool = _holds("peft", since="0.20")
     kbit_prep_empties_cache: bool = _holds("peft", since="0.20")
 
     # bitsandbytes

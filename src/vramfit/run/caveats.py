@@ -11,6 +11,8 @@ from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
 from vramfit.run.vllm import vllm_notes
 
+_VOLTA, _TURING = (7, 0), (7, 5)
+
 
 def caveats(job: Job) -> list[str]:
     notices = job.run.versions.notices(packages_of(job.run))
@@ -30,6 +32,9 @@ def _of_options(job: Job) -> Iterator[str]:
         yield f"{title} is counted as TRL's {title}Trainer runs it with whole logits. For that, use --trainer trl."
     if not job.capacity.has_bf16 and "bf16" in (run.dtype, run.autocast, run.compute_dtype):
         yield f"{run.gpu} has no native bf16: it is emulated, and attention falls back to the math kernel."
+    if job.capacity.capability < _TURING:
+        since = "2.8" if job.capacity.capability < _VOLTA else "2.11"
+        yield f"From {since} on, torch's default build cannot run on {run.gpu}. Install a CUDA 12.6 build, up to 2.14."
     if run.versions == NEWEST and _older_torch_takes_math(job):
         yield (
             "Before torch 2.14, a batch without padding gets the math attention kernel here, which needs far more "

@@ -8,7 +8,6 @@ from vramfit.gpus.capacity import Capacity
 from vramfit.models.model import Model
 from vramfit.models.weights.modules import Module, modules_of
 from vramfit.options.declared import (
-    FLASH,
     RUN_OPTIONS,
     SHARDS_WEIGHTS,
     TRAINER_NAMES,
@@ -28,6 +27,7 @@ from vramfit.run.collation import resolve_collation
 from vramfit.run.fsdp import resolve_fsdp
 from vramfit.run.images import resolve_images
 from vramfit.run.job import Job, leaves_cache_on
+from vramfit.run.refusals import require_a_start
 from vramfit.run.sampling import resolve_lengths, resolve_sampling
 from vramfit.run.savers import resolve_kernels
 from vramfit.run.zero import resolve_zero
@@ -35,12 +35,7 @@ from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Trainer
 
 _USUAL_NODE_GPUS = 8
-_HOPPER = (9, 0)
-_FLASH_CARDS = {
-    "flash_attention_2": ((8, 0), "an Ampere or newer"),
-    "flash_attention_3": ((8, 0), "an Ampere, Ada or Hopper"),
-    "flash_attention_4": (_HOPPER, "a Hopper or newer"),
-}
+_TEXT_HEADS = ("lm", "mlm", "classification")
 _DEFAULTS = fixed_defaults(RUN_OPTIONS)
 
 
@@ -125,12 +120,14 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
     _resolve_loop(run, behaviours)
     resolve_kernels(draft, trainer)
     resolve_collation(draft)
-    _resolve_attention(run, model, capacity, behaviours)
+    _resolve_attention(run, model, behaviours)
     _resolve_cache(draft, trainer)
     _resolve_task(run)
     _resolve_engine(run, model)
     trainer.finish(draft)
-    return Job(model, Run(**run), capacity, notes=tuple(draft.notes))
+    job = Job(model, Run(**run), capacity, notes=tuple(draft.notes))
+    require_a_start(job)
+    return job
 
 
 def _default(run: dict[str, Any], **defaults: object) -> None:
@@ -161,6 +158,11 @@ def _resolve_head(run: dict[str, Any], model: Model) -> None:
     heads = ("mlm", "classification") if architecture == "encoder" else ("lm",)
     if OBJECTIVES[run["task"]].scores and not trainer_named(run["trainer"]).scores_whole_logits:
         heads = ("score",)
+    if model.saved_as and run["head"] is None and not OBJECTIVES[run["task"]].scores:
+        raise VramfitError(
+            f"{model.name} is {model.saved_as}, and vramfit does not size that. If you train it with a language or "
+            f"classification head in its place, say so with --head {either(heads if model.spec else _TEXT_HEADS)}."
+        )
     _default(run, head=heads[0])
     if run["head"] not in heads:
         raise VramfitError(f"--head {run['head']} does not apply to {model.name}. Use {' or '.join(heads)}.")
@@ -185,11 +187,6 @@ def _resolve_precision(run: dict[str, Any], capacity: Capacity) -> None:
     # DeepSpeed keeps fp32 master weights and a scaler of its own.
     scales_gradients = run["method"] == "full" and run["autocast"] == "fp16" and not run["strategy"].startswith("zero")
     _default(run, dtype="fp32" if scales_gradients else half)
-    if scales_gradients and run["dtype"] != "fp32":
-        raise VramfitError(
-            f"--method full cannot use --dtype {run['dtype']} under fp16 autocast: the gradient scaler "
-            "rejects 16-bit weights. Use --dtype fp32 --autocast fp16, or --autocast none."
-        )
 
 
 def _resolve_adapters(run: dict[str, Any], model: Model, behaviours: Behaviours) -> None:
@@ -231,22 +228,12 @@ def _resolve_loop(run: dict[str, Any], behaviours: Behaviours) -> None:
         )
 
 
-def _resolve_attention(run: dict[str, Any], model: Model, capacity: Capacity, behaviours: Behaviours) -> None:
+def _resolve_attention(run: dict[str, Any], model: Model, behaviours: Behaviours) -> None:
     spec = model.spec
     has_sdpa = (
         not spec or spec.supports_sdpa or (spec.attention_softcap and behaviours.soft_capped_attention_takes_sdpa)
     )
     _default(run, attention="sdpa" if has_sdpa else "eager")
-    name = run["attention"]
-    if name not in FLASH:
-        return
-    least, generation = _FLASH_CARDS[name]
-    too_new = name == "flash_attention_3" and capacity.capability >= (10, 0)
-    if capacity.card and (capacity.capability < least or too_new):
-        remedy = "sdpa" if has_sdpa else "eager or flex_attention"
-        raise VramfitError(f"--attention {name} needs {generation} card, and {capacity.card} is not one. Use {remedy}.")
-    if run["dtype"] == "fp32" and run["autocast"] == "none":
-        raise VramfitError(f"--attention {name} cannot run in fp32. Use a 16-bit --dtype or --autocast.")
 
 
 def _resolve_cache(draft: Draft, trainer: Trainer) -> None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vramfit.errors import VramfitError
+from vramfit.models.model import is_saved_quantized
 from vramfit.options.declared import Run, flag
 from vramfit.options.draft import Draft
 from vramfit.releases.behaviours import is_within
@@ -46,5 +47,6 @@ def resolve_zero(draft: Draft) -> None:
     draft.default(**ZERO_SIZES, zero_overlap=run["strategy"] == "zero3")
     if run["strategy"] == "zero3":
         draft.default(efficient_loading=True, saving="full")
-        if run["method"] == "qlora":  # from_pretrained does not build a quantized model under zero.Init
+        # get_init_context leaves out zero.Init wherever there is a quantizer, even one that only dequantizes.
+        if run["method"] == "qlora" or is_saved_quantized(draft.model):
             run["efficient_loading"] = False

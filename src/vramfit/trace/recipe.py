@@ -11,6 +11,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vramfit.errors import VramfitError, did_you_mean, quoted
+from vramfit.models.files.saved_head import saved_class
 from vramfit.options.declared import FLASH, Run
 from vramfit.run.job import Job
 from vramfit.trace.document import config_document
@@ -18,16 +19,16 @@ from vramfit.trace.hollow.storage import DTYPES
 from vramfit.trainers import trainer_named
 
 # For each head: what a model with it is called, and the Auto classes to try, each with its table of configs.
-_CAUSAL = ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING")
+# Those that keep a model's towers come first: the causal class of Mllama is its decoder alone.
 _BUILDERS = {
     "lm": (
         "a causal language model",
-        [_CAUSAL, ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING")],
+        [
+            ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING"),
+            ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"),
+        ],
     ),
-    "seq2seq": (
-        "a text-to-text model",
-        [("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"), _CAUSAL],
-    ),
+    "seq2seq": ("a text-to-text model", [("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING")]),
     "mlm": ("a masked language model", [("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING")]),
     "classification": (
         "a text classifier",
@@ -72,14 +73,27 @@ def _builder(job: Job, config: Any, native: bool) -> Any:
     head = "seq2seq" if job.run.head == "lm" and is_encoder_decoder(config) else job.run.head
     # XLNet predicts masked words with its one language head.
     kind, builders = _BUILDERS["lm" if (head, config.model_type) == ("mlm", "xlnet") else head]
-    if job.model.spec and job.model.spec.vision_tower:  # the causal class of some would leave the tower out
-        builders = builders[-1:]
-    for builder, table in builders:
-        if not native or type(config) in getattr(transformers, table, ()):
+    if not native:
+        return getattr(transformers, builders[-1][0])
+    tables = {builder: getattr(transformers, table, {}) for builder, table in builders}
+    classes = {builder: table[type(config)] for builder, table in tables.items() if type(config) in table}
+    classes = {builder: each for builder, each in classes.items() if each.main_input_name == "input_ids"}
+    if not classes:
+        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        remedy = "Use --head mlm." if masked else "vramfit sizes only models that are trained on text."
+        raise VramfitError(
+            f"transformers cannot build {job.model.name}, a {config.model_type} model, as {kind}. {remedy}"
+        )
+    saved = saved_class(config_document(job))
+    if job.model.spec or job.model.saved_as or head != "lm" or "head" in job.model.defaults or not saved:
+        return getattr(transformers, next(iter(classes)))
+    for builder, each in classes.items():
+        if each.__name__.lower() == saved.lower().removeprefix("fsdp"):  # FSDP2 puts its name in front
             return getattr(transformers, builder)
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    remedy = "Use --head mlm." if masked else "Use another --head, or another model."
-    raise VramfitError(f"transformers cannot build {job.model.name}, a {config.model_type} model, as {kind}. {remedy}")
+    raise VramfitError(
+        f"{job.model.name} is saved as {quoted(saved)}, and from its config transformers builds "
+        f"{next(iter(classes.values())).__name__} as {kind}. If that is the one you train, name it under architectures."
+    )
 
 
 def _fill_token_ids(config: Any, run: Run) -> None:
@@ -100,6 +114,8 @@ def build(job: Job) -> Any:
         config.num_labels, config.problem_type = run.num_labels, None
     trusted = run.trust_remote_code and not native
     model = builder.from_config(config, trust_remote_code=trusted, **loading_options(config, run))
+    if run.attention == "flex_attention" and not getattr(model, "_supports_flex_attn", False):
+        raise VramfitError(f"transformers has no --attention flex_attention for {job.model.name}. Use sdpa or eager.")
     if config_document(job).get("tie_word_embeddings") is False:
         _untie(model)
     return model

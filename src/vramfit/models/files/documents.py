@@ -12,9 +12,9 @@ from vramfit.models.files import older_formats
 from vramfit.models.files.foreign import foreign_parts
 from vramfit.models.files.hf_config import spec_of
 from vramfit.models.files.quantized import quantization_defaults, with_skipped_modules
+from vramfit.models.files.saved_head import with_saved_head
 from vramfit.models.files.spec_file import read_spec
 from vramfit.models.model import Model
-from vramfit.models.spec import ModelSpec
 
 # No config.json of transformers has these, though T5's has num_layers and Gemma's a head_dim.
 _SPEC_KEYS = ("format", "model_dim", "num_query_heads")
@@ -58,29 +58,7 @@ def model_of_config(config: Mapping[str, Any], name: str, origin: str | None = N
         spec = with_skipped_modules(config, spec_of(config, name))
     except Unmodelled as reason:
         doubts = foreign_parts(config, None)
-        return Model(name, None, config, origin, unmodelled=str(reason), defaults=defaults, doubts=doubts)
-    defaults |= _saved_head(config, spec)
-    warnings, doubts = _other_head(config, spec), foreign_parts(config, spec)
-    return Model(name, spec, config, origin, defaults=defaults, warnings=warnings, doubts=doubts)
-
-
-def _saved_class(config: Mapping[str, Any]) -> str:
-    saved = config.get("architectures")
-    return str(saved[0]) if isinstance(saved, list) and saved else ""
-
-
-def _saved_head(config: Mapping[str, Any], spec: ModelSpec) -> dict[str, object]:
-    is_classifier = spec.architecture == "encoder" and _saved_class(config).endswith("SequenceClassification")
-    if not is_classifier:
-        return {}
-    labels = config.get("id2label")
-    count = config.get("num_labels") or (len(labels) if isinstance(labels, dict) else None)
-    return {"head": "classification"} | ({"num_labels": count} if count else {})
-
-
-def _other_head(config: Mapping[str, Any], spec: ModelSpec) -> tuple[str, ...]:
-    saved = _saved_class(config)
-    if saved.endswith(("Classification", "QuestionAnswering")) and not _saved_head(config, spec):
-        head = "with the head that --head names" if spec.architecture == "encoder" else "as a language model"
-        return (f"{spec.name} was saved as {quoted(saved)}. The estimate is for training it {head}.",)
-    return ()
+        model = Model(name, None, config, origin, unmodelled=str(reason), defaults=defaults, doubts=doubts)
+    else:
+        model = Model(name, spec, config, origin, defaults=defaults, doubts=foreign_parts(config, spec))
+    return with_saved_head(model, config)

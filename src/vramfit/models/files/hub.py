@@ -22,10 +22,24 @@ class NoSuchFile(VramfitError):
     """The repository is there, and lacks the file."""
 
 
-def is_cached(hub_id: str, file: str) -> bool:
+def is_cached(hub_id: str, file: str, revision: str | None = None) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    return isinstance(try_to_load_from_cache(hub_id, file), str)
+    return isinstance(try_to_load_from_cache(hub_id, file, revision=revision), str)
+
+
+def has_file(hub_id: str, file: str, revision: str | None, *, ask: bool) -> bool | None:
+    """None where that is not known. Without `ask`, only the cache is read."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not ask and try_to_load_from_cache(hub_id, file, revision=revision) is None:
+        return None
+    try:
+        return bool(fetch(hub_id, file, revision=revision))
+    except NoSuchFile:
+        return False
+    except VramfitError:
+        return None
 
 
 def fetch(hub_id: str, file: str, seconds: float | None = None, *, revision: str | None = None) -> Path:

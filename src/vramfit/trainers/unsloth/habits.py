@@ -37,6 +37,8 @@ def _dynamic_checkpoints() -> dict[str, int | None]:
 def _checkpoint_for(model: Model, run: Mapping[str, Any]) -> Model:
     """A name that it knows becomes a repository that is already quantized."""
     spec = model.spec
+    if spec and spec.prequantized and run["method"] == "full" and not model.origin:  # and the other way round
+        return replace(model, spec=replace(spec, prequantized=False, dynamic=False), stands_for=model)
     if spec is None or run["method"] != "qlora" or run["quant"] not in (None, "nf4") or model.origin:
         return model
     name, sizes = own_name(model.name).removesuffix("-unsloth-bnb-4bit"), _dynamic_checkpoints()
