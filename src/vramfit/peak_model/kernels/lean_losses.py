@@ -13,15 +13,19 @@ _MOST_BUDGET = 4 * GIB
 _ROW_CHUNKS = 4  # at least, for each row of GRPO's log-probabilities
 
 
+def _bias(network: Network) -> Tensor | None:
+    return network.after["head"].bias
+
+
 def cut_cross_entropy(network: Network, hidden: Tensor) -> Tensor:
     """LinearCrossEntropyFunction. Its logits never leave the kernel, and its gradients may be summed in fp32."""
     tape, head = hidden.tape, network.after["head"].weight
     assert head
-    inputs, words = [ops.autocast(hidden), ops.autocast(head)], (network.spec.vocab_size,)
+    inputs, words = [ops.autocast(each) for each in (hidden, head, _bias(network)) if each], (network.spec.vocab_size,)
     dtype, sizes = inputs[0].dtype, (*hidden.shape, *words)
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
-        tape.multiplies(dtype, *sizes, times=1 + sum(map(bool, edges)))
+        tape.multiplies(dtype, *sizes, times=1 + sum(map(bool, edges[:2])))
         sums = [edge and tape.gradient(edge, "fp32") for edge in edges]
         with keep_alive(sums, tape.hold("order of the words", words, "int64")):
             return selection.zeros_for(edges, gradient)
@@ -63,7 +67,7 @@ def chunks_by_free_memory(network: Network, hidden: Tensor) -> Tensor:
     with tape.grad_mode(False), keep_alive(ops.cast(head, tape.autocast or head.dtype), _one_chunk(tape, rows, words)):
         briefly(head in wanted and tape.hold("head gradient of one chunk", head.shape, head.dtype))
     tape.multiplies(tape.autocast or hidden.dtype, *hidden.shape, words, times=1 + len(wanted))
-    return tape.apply("loss", (1,), "fp32", [hidden, head], selection.zeros_for, saved)
+    return tape.apply("loss", (1,), "fp32", [hidden, head, _bias(network)], selection.zeros_for, saved)
 
 
 def chunked_log_probabilities(network: Network, hidden: Tensor) -> Tensor:
@@ -73,10 +77,11 @@ def chunked_log_probabilities(network: Network, hidden: Tensor) -> Tensor:
     dtype = tape.autocast or hidden.dtype
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
-        tape.multiplies(dtype, *sizes, times=1 + sum(map(bool, edges)))
+        tape.multiplies(dtype, *sizes, times=1 + sum(map(bool, edges[:2])))
         with keep_alive(_one_chunk(tape, rows, words)):
             return selection.zeros_for(edges, gradient)
 
     tape.multiplies(dtype, *sizes)
     briefly(_one_chunk(tape, rows, words))
-    return tape.apply("log-probabilities of the labels", hidden.shape[:-1], "fp32", [hidden, head], backward, [hidden])
+    inputs = [hidden, head, _bias(network)]
+    return tape.apply("log-probabilities of the labels", hidden.shape[:-1], "fp32", inputs, backward, [hidden])

@@ -104,9 +104,11 @@ class Network:
 
     def groups(self, window: str, order: list[Group] | None = None) -> Iterator[Group]:
         """Every group, with the recorder told which layers it stands for."""
+        previous = None
         for group in order or [*self.towers, self.before, *self.layers, self.after]:
-            if group not in self.layers:
+            if group not in self.layers or (previous and previous.in_tower):  # a tower numbers its layers apart
                 self.tape.enter(window)
+            previous = group
             self.tape.enter(window, group.layers)
             yield group
         self.tape.enter(window)

@@ -19,7 +19,7 @@ def evaluate(policy: Replica, reference: Replica | None) -> None:
     tape, run = policy.tape, policy.tape.run
     assert run.eval_batch_size
     run = replace(run, use_cache=tape.job.evaluation_uses_cache, loss=_loss(tape))
-    if run.loss == "chunked":  # it has no logits to hand to compute_metrics
+    if run.loss == "chunked" or tape.objective.scores:  # it has no logits to hand to compute_metrics
         run = replace(run, eval_samples=None)
     tape.enter(WINDOW)
     with tape.changed(run=run, training=False, forward_window=WINDOW), tape.grad_mode(False):

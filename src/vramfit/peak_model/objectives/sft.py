@@ -28,6 +28,6 @@ def compute_loss(model: Replica, reference: Replica | None, ids: Tensor) -> Outp
         output.logits, *output.others = [model.widened(each) for each in (output.logits, *output.others)]
         if run.label_smoothing:
             output.loss = smoothed_loss(output.logits, shift=model.network.spec.architecture == "decoder")
-        if model.tape.trainer.uses_trl_loss and not run.liger:
+        if model.tape.trainer.uses_trl_loss and not run.liger and run.head != "classification":
             measure_accuracy(output.logits)
     return output

@@ -64,7 +64,8 @@ def tensors_of(weights: Weights) -> list[Tensor]:
 
 
 def packed_weight(weights: Weights) -> Storage | None:
-    parts = weights.quantized.parts if weights.quantized else []
+    """The largest part but for the fp32 scales and codes, which can outweigh a very small weight."""
+    parts = [part for part in weights.quantized.parts if part.kind.dtype != "fp32"] if weights.quantized else []
     return max(parts, key=lambda part: part.kind.bytes_at(_ANYWHERE), default=None)
 
 
