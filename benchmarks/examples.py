@@ -1,12 +1,15 @@
 """How many of a folder's training files get a verdict, offline and without torch, and why the others do not.
 
 python -m benchmarks.examples FOLDER [--gpu NAME] [--versions LIST]
+
+It exits 1 if any file crashes vramfit.
 """
 
 import argparse
 import os
 import sys
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -17,11 +20,14 @@ from vramfit.readers.training_file import open_training_file
 
 
 def outcome_of(path, options):
-    """The verdict, `uncertain`, or the error."""
+    """The verdict, `uncertain`, `crashed`, or the error."""
     try:
         estimate = assess(open_training_file(path, options).job)
     except VramfitError as error:
         return error
+    except Exception:
+        print(f"{path} crashes vramfit:", traceback.format_exc(), sep="\n")
+        return "crashed"
     return "uncertain" if estimate.uncertain else estimate.verdict
 
 
@@ -41,8 +47,10 @@ def main():
         counts[outcome if isinstance(outcome, str) else "refused"] += 1
         if not isinstance(outcome, str):
             print(str(outcome).replace(f"{path.parent}{os.sep}", ""))
-    print(f"{counts.total() - counts['refused']} of {counts.total()} get a verdict: {dict(counts)}")
+    answered = counts.total() - counts["refused"] - counts["crashed"]
+    print(f"{answered} of {counts.total()} get a verdict: {dict(counts)}")
     print("Slowest:", *(f"{name} {seconds[name]:.1f} s" for name in sorted(seconds, key=seconds.get)[-3:]))
+    sys.exit(counts["crashed"] > 0)
 
 
 if __name__ == "__main__":

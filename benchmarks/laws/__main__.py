@@ -4,6 +4,7 @@ python -m benchmarks.laws [--runs 5000] [--seed FIRST]
 """
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -20,6 +21,8 @@ def main():
     estimated = refused = failed = 0
     for seed in range(arguments.seed, arguments.seed + arguments.runs):
         run = None
+        gc.collect()
+        gc.freeze()  # or each collection would walk all of torch and transformers
         try:
             run = draw(seed)
             refused += run.refused

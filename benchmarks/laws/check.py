@@ -45,7 +45,7 @@ def holds_the_floor(job, timeline, peaks):
 
 def unfolded(job):
     """The timeline with every layer run, and the trained parameters that got no gradient in it."""
-    networks, reached = [], set()
+    missed, reached = [], set()
     store, finish = autograd._store, engine._finished
 
     def stored(tape, edge, leaf):
@@ -54,7 +54,7 @@ def unfolded(job):
         store(tape, edge, leaf)
 
     def finished(network):
-        networks.extend(
+        missed.extend(
             f"{weights.module.group} {weights.module.path}: {each.label}"
             for weights, _ in network.counted()
             for each in weights.trainable()
@@ -63,7 +63,7 @@ def unfolded(job):
         return finish(network)
 
     with mock.patch.object(autograd, "_store", stored), mock.patch.object(engine, "_finished", finished):
-        return engine.simulate(job, fold=False)[1], networks
+        return engine.simulate(job, fold=False)[1], missed
 
 
 def folds_layers_exactly(peaks, whole_peaks):

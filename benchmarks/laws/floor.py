@@ -23,6 +23,8 @@ _SHARDS_WEIGHTS = ("fsdp", "fsdp2", "zero3")
 _TOWER = re.compile(r"vision|visual|audio|projector|connector")
 # Parameters that no loss depends on: the pooler under a masked-LM head, and XLNet's for inputs that are not given.
 _UNUSED = re.compile(r"pooler|mask_emb|seg_embed|r_s_bias")
+# An encoder-decoder's stacks call embeddings of their own, so what peft wraps around this one never runs.
+_SHARED_TABLE = re.compile(r"\bshared\b")
 
 
 class Parameter(NamedTuple):
@@ -96,6 +98,8 @@ def is_reached(name, job):
         is_cut_off = run.checkpointing in ("reentrant", "offloaded") and run.method != "full"
         is_cut_off &= not job.trainer.checkpoints_force_gradients
         return bool(run.images and run.train_vision) and "audio" not in name and not is_cut_off
+    if run.method != "full" and _SHARED_TABLE.search(name):
+        return False
     return not (_UNUSED.search(name) or (job.objective.scores and "lm_head" in name))
 
 
@@ -113,6 +117,7 @@ def _trained_elements(job, parameters):
         if not is_reached(each.name, job):
             continue
         is_target = _is_named(each.name, bare) if each.kind == "experts" else _is_named(each.module, run.lora_targets)
+        is_target &= run.lora_attn is not False or "attention" not in each.name  # BERT's output.dense is in both
         if run.method == "full" or _is_named(each.module, run.modules_to_save):
             total += each.elements
         elif is_target and each.kind != "other":

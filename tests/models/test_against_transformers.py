@@ -6,10 +6,9 @@ import json
 from collections import Counter
 
 import pytest
-import torch
-import transformers
 from transformers import AutoConfig
 
+from benchmarks.laws.floor import build
 from benchmarks.scenarios import FAMILIES as SCENARIOS
 from benchmarks.scenarios import small_model
 from vramfit.errors import VramfitError
@@ -31,22 +30,6 @@ LEAST = {
     "nemotron_h": {"hybrid_override_pattern": "ME*-"},
     "deberta": {"relative_attention": True, "position_biased_input": False, "pos_att_type": "c2p|p2c"},
 }
-
-
-def build(config, head=None):
-    """Without a head, an encoder is bare."""
-    spec = spec_of(config, "m")
-    if spec.architecture == "encoder":
-        masked = "AutoModelForCausalLM" if spec.model_type == "xlnet" else "AutoModelForMaskedLM"
-        builder = {None: "AutoModel", "mlm": masked, "classification": "AutoModelForSequenceClassification"}[head]
-    else:
-        builder = "AutoModelForSeq2SeqLM" if spec.decoder_layers else "AutoModelForCausalLM"
-    builder = "AutoModelForImageTextToText" if spec.model_type in (*WRAPPERS, "mistral4") else builder
-    with torch.device("meta"):
-        model = getattr(transformers, builder).from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
-    if spec.model_type == "t5" and not spec.tied_embeddings:  # as from_pretrained does, given the checkpoint's own head
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-    return model
 
 
 def shapes(spec):
