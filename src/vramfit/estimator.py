@@ -41,7 +41,8 @@ def _data_of(job: Job) -> Lengths | None:
     from vramfit.data.measure import lengths_of
 
     by_class = job.run.versions.release("transformers") >= (5, 0)
-    return lengths_of(job.run.dataset, job.run.tokenizer or checkpoint_of(job.model), by_class=by_class)
+    tokenizer = job.run.tokenizer or checkpoint_of(job.model)
+    return lengths_of(job.run.dataset, tokenizer, by_class=by_class, preparation=job.preparation)
 
 
 def timeline_of(job: Job) -> Timeline:

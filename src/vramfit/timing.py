@@ -72,7 +72,7 @@ def step_seconds(job: Job, card: Card, work: Mapping[str, float], reached: Mappi
 def _usual_batch(job: Job) -> tuple[Point, float]:
     """A batch of the usual size, and the real tokens in one of its rows."""
     run, data, worst = job.run, job.data, job.point
-    if data is None or run.packing:
+    if data is None or run.packing or job.preparation.fills_rows:
         return worst, min(worst.length, run.sequence_len)
     mean = data.tokens(run.sequence_len) / data.samples
     length = ceil(mean) if run.padding_free else data.usual_padded_length(worst.batch, run.sequence_len)
@@ -86,5 +86,6 @@ def timing_of(job: Job, timeline: Timeline) -> Timing:
     point, row_tokens = _usual_batch(job)
     seconds = step_seconds(job, card, work_of(job, timeline, point), figure("efficiencies"))
     rate = point.batch * run.grad_accum * run.gpus * row_tokens / seconds
-    whole = job.data.tokens(run.sequence_len) * run.epochs / rate if job.data else None
+    data = job.data if run.packing or not job.preparation.fills_rows else None  # else the share of padding is unknown
+    whole = data.tokens(run.sequence_len) * run.epochs / rate if data else None
     return Timing(seconds, rate, whole, whole * run.gpus * run.price / 3600 if whole and run.price else None)

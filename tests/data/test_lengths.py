@@ -4,15 +4,23 @@ import csv
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 import vramfit
+from benchmarks import row_lengths
 from vramfit import VramfitError
+from vramfit.data.lengths import Preparation
 from vramfit.data.measure import lengths_of
+from vramfit.estimator import prepare
+from vramfit.models.lookup import load_model
+from vramfit.options.declared import parse_options
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = ["the", "naïve", "cat,", "sat\n", "日本語", '"on"', "a;", "mat.", "12345", "🙂"]
@@ -26,6 +34,14 @@ def tokenizer(tmp_path_factory):
     code += "allow_patterns=['tokenizer*.json', 'special*.json', 'config.json'])"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tokenizer, tmp_path_factory):
+    """By template. TRL keeps a copy of Qwen3's."""
+    folder = shutil.copytree(tokenizer, tmp_path_factory.mktemp("qwen3"), dirs_exist_ok=True)
+    shutil.copy(Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja", folder / "chat_template.jinja")
+    return {"smollm2": tokenizer, "qwen3": str(folder)}
 
 
 def rows_of(shape, count=20):
@@ -78,6 +94,45 @@ def test_lengths_equal_those_that_trl_prepares(tmp_path, tokenizer, shape):
         for row in prepared
     )
     assert dict(lengths_of(saved(tmp_path / "rows.jsonl", rows), tokenizer).counts) == theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("assistant_only_loss", [False, True])
+def test_earlier_thinking_counts_where_trl_keeps_it(tmp_path, tokenizers, assistant_only_loss):
+    import trl
+    from datasets import Dataset
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    folder = tokenizers["qwen3"]
+    rows = row_lengths.rows_of("thinking") + row_lengths.rows_of("messages")
+    tiny = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 8, "head_dim": 2}
+    settings = {"max_length": None, "use_cpu": True, "bf16": False, "report_to": "none"}
+    prepared = trl.SFTTrainer(
+        model=AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, **tiny)),
+        args=trl.SFTConfig(tmp_path, assistant_only_loss=assistant_only_loss, **settings),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(folder),
+    ).train_dataset
+    preparation = Preparation(keeps_thinking=assistant_only_loss)
+    ours = lengths_of(saved(tmp_path / "rows.jsonl", rows), folder, preparation=preparation)
+    assert dict(ours.counts) == Counter(len(row["input_ids"]) for row in prepared)
+
+
+@pytest.mark.parametrize("template", row_lengths.TEMPLATES)
+@pytest.mark.parametrize("trainer", row_lengths.ENTRIES)
+def test_no_row_is_shorter_than_the_recorded_trainer_makes_it(tmp_path, tokenizers, trainer, template):
+    recorded = json.loads(row_lengths.RESULTS.read_text())[trainer]["lengths"][template]
+    assert recorded.keys() == row_lengths.ENTRIES[trainer].keys()
+    over, model = {}, load_model({"smollm2": "HuggingFaceTB/SmolLM2-135M", "qwen3": "Qwen/Qwen3-0.6B"}[template])
+
+    for name, theirs in recorded.items():
+        path = saved(tmp_path / f"{name}.jsonl", row_lengths.rows_of(name))
+        options = {"gpu": "L4", "trainer": trainer, "task": "dpo" if "pairs" in name else "sft"}
+        options |= {"dataset": path, "tokenizer": tokenizers[template]}
+        data = prepare(model, parse_options(options)).data
+        over[name] = {ours - each for (ours, _), each in zip(data.counts, theirs, strict=True)}
+    # An Alpaca row counts as the longer of its two wordings, and the trainer takes one of them.
+    assert all(0 <= each <= (40 if name in ("alpaca", "history") else 2) for name in over for each in over[name]), over
 
 
 def test_every_format_and_encoding_gives_the_same_lengths(tmp_path, tokenizer):

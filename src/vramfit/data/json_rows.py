@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 import ijson
 
-from vramfit.data.columns import MARKS
+from vramfit.data.columns import MARKS, shapes_of
 from vramfit.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LONG
 from vramfit.errors import VramfitError
 from vramfit.units import KIB
@@ -31,7 +31,7 @@ def wrapper_of(start: str) -> str | None:
 
 
 def document_rows(text: TextIO, name: str, *, row_depth: int) -> Iterator[tuple[str, Any]]:
-    """`row_depth` brackets lie around each row. Inside a wrapper, the rows of all its lists count."""
+    """`row_depth` brackets lie around each row. Inside a wrapper, rows count under any key."""
     number, depth, key, pending, row = 1, 0, "", 0, ijson.ObjectBuilder()
 
     def chunks() -> Iterator[bytes]:
@@ -47,11 +47,15 @@ def document_rows(text: TextIO, name: str, *, row_depth: int) -> Iterator[tuple[
             if depth - row_depth > MAX_DEPTH:
                 raise VramfitError(f"{name}, row {number}: {TOO_DEEP}")
             key = value if depth == 1 and event == "map_key" else key
-            if min(before, depth) < row_depth or (row_depth == 2 and key not in _WRAPPERS):
+            if row_depth == 2 and key in MARKS:
+                raise VramfitError(f"{name} has {key} beside a list of rows. Keep the list alone.")
+            if min(before, depth) < row_depth or (event == "map_key" and depth == row_depth):
                 continue
             row.event(event, value)
             if depth == row_depth:
-                yield f"row {number}", row.value
-                number, pending, row = number + 1, 0, ijson.ObjectBuilder()
+                if row_depth < 2 or key in _WRAPPERS or (isinstance(row.value, dict) and shapes_of(row.value)):
+                    yield f"row {number}", row.value
+                    number += 1
+                pending, row = 0, ijson.ObjectBuilder()
     except ijson.JSONError as error:
         raise VramfitError(f"{name}, row {number}: not valid JSON ({str(error).splitlines()[0]}).") from None

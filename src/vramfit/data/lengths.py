@@ -13,6 +13,7 @@ class Preparation:
 
     as_chat: bool = False  # a prompt and an answer of plain text go through the chat template
     keeps_thinking: bool = False  # of earlier turns, which a model's own template may drop
+    default_system: str = ""  # for a conversation that has none
     fills_rows: bool = False  # it pads or joins them to the full length
 
 

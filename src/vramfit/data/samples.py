@@ -110,8 +110,9 @@ class _Row:
         return {"tools": tools or None, **(more if isinstance(more, Mapping) else {})}
 
     def _chat(self, messages: list[Message]) -> Text:
-        if messages and messages[0]["role"] != "system" and (system := self._words("system")):
-            messages = _turns(system, "system") + messages
+        if messages and messages[0]["role"] != "system":
+            system = self._words("system") or self._preparation.default_system
+            messages = _turns(system, "system") + messages if system else messages
         variables, thinking = self._variables(), ""
         template = self._tokenizer.template(tools=bool(variables["tools"]))
         if "tools" in template:

@@ -190,6 +190,10 @@ class Run:
         values.text, "PATH", "Your data, as JSON Lines, JSON, CSV or Parquet. Its lengths then decide the worst batch.",
         "every sample has the full length", DATA)
     tokenizer: str | None = option(values.text, "NAME", "A Hub id or a folder.", "the model's", DATA)
+    keep_thinking: bool | None = option(
+        boolean, "BOOL", "Earlier turns keep their thinking, as under TRL's assistant_only_loss.", "by trainer", DATA)
+    full_rows: bool | None = option(
+        boolean, "BOOL", "Rows are padded or joined to the full length, whatever the data.", "by trainer", DATA)
     epochs: float = option(values.positive(10**6), "N", "Passes over the data set.", Is(1), DATA)
     price: float | None = option(values.positive(10**6), "X", "What one GPU costs for an hour.", "", DATA)
 

@@ -81,6 +81,7 @@ class TrainingFile:
         self.document, self.trainer, self.model, self.companions = document, trainer, model, companions
         self._given_edits = given_edits
         self.flags = dict(flags)
+        self._data: dict[str, Any] = {}
         if model.spec and any(name in flags for name in SWITCHES):  # files name their targets
             bare_weights = not trainer.describes_run or trainer_named(trainer.name).adapts_bare_weights
             self.flags |= resolve_targets(model.spec, {"trainer": trainer.name, **flags}, bare_weights=bare_weights)
@@ -89,7 +90,6 @@ class TrainingFile:
         if (method := layered(self.reading.options, self.flags)["method"]) != self.reading.known("method"):
             self.flags["method"] = method
             self.reading, self.edits = self._read(self.flags)
-        self._data: dict[str, Any] = {}
         self.job = self._job(self.reading, self.flags)
         if reads_data and "dataset" not in flags:
             self._use_own_data()
@@ -104,7 +104,8 @@ class TrainingFile:
             path = next(filter(os.path.isfile, places), None)
             if path and not has_tower(self.model):
                 self._data = {"dataset": str(path)} | self._epochs(keys)
-                self.job = self._job(self.reading, self.flags)
+                reading = self._read(self.flags)[0]
+                self.job, self.reading = self._job(reading, self.flags), reading
         except VramfitError as error:
             self._data = {}
             self.reading.warnings.append(f"The data is not used, so every sample counts at the full length. {error}")
@@ -124,6 +125,8 @@ class TrainingFile:
         self.trainer.read(keys, reading)
         read_sharding(reading, keys, self.companions, self.trainer)
         self.trainer.finish(keys, reading)
+        if self._data or "dataset" in options:
+            self.trainer.read_rows(keys, reading)
         if self.trainer.describes_run:
             reading.options.setdefault("trainer", self.trainer.name)
         return reading, edits

@@ -11,6 +11,7 @@ from vramfit.models.media import TOWER_PATH, has_tower
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import modules_for
 from vramfit.run.checkpoint import unknown_skipped_bytes
+from vramfit.run.data import data_doubts
 from vramfit.run.fsdp import fsdp_doubts
 from vramfit.run.job import Job
 from vramfit.run.packages import release_doubts
@@ -28,6 +29,7 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
         *_of_images(job),
         *_of_trace(job),
         *fsdp_doubts(job),
+        *data_doubts(job),
         *vllm_doubts(job),
     )
     found = (*job.doubts, *job.model.doubts, *job.trainer.doubts(job), *own)

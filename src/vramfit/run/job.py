@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from vramfit.data.lengths import Lengths
+from vramfit.data.lengths import Lengths, Preparation
 from vramfit.doubt import Doubt
 from vramfit.gpus.capacity import Capacity
 from vramfit.memory.timeline import Point
@@ -49,12 +49,18 @@ class Job:
         return history_of(self.model.spec.model_type if self.model.spec else "", self.run.versions.transformers)
 
     @property
+    def preparation(self) -> Preparation:
+        said = {"keeps_thinking": self.run.keep_thinking, "fills_rows": self.run.full_rows}
+        return replace(self.trainer.preparation(self), **{name: on for name, on in said.items() if on is not None})
+
+    @property
     def point(self) -> Point:
         return self.collated(Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0))
 
     def collated(self, point: Point) -> Point:
         """The worst batch that reaches the model under these limits."""
-        if (data := self.data) and not self.objective.generates:
+        data = None if self.objective.generates or self.preparation.fills_rows else self.data
+        if data and not (data.shape == "text" and data.longest > point.length):  # which may be split into many rows
             point = point._replace(batch=min(point.batch, data.samples))
             if self.run.packing:
                 length = min(point.length, data.tokens_of_longest(point.length, point.length))

@@ -10,6 +10,7 @@ from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
 from vramfit.releases.behaviours import is_within
 from vramfit.releases.versions import Versions
+from vramfit.trainers.axolotl.rows import preparation
 from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
 
@@ -184,6 +185,7 @@ def _casts_after_adapters(job: "Job") -> Iterator[Cast]:
 TRAINER = Trainer(
     name="axolotl",
     title="Axolotl",
+    preparation=preparation,
     objectives=tuple(OBJECTIVES),
     savers=("loss", "checkpointing", "lora_kernels", "tiled_mlp", "activation_offload"),
     own_options=("upcast_embeddings", "upcast_linears", "quantize_experts"),

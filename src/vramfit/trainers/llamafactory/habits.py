@@ -123,6 +123,12 @@ def _reference_dtype(job: "Job") -> str:
     return _loaded_dtype(job.model, job.run.versions, compute_dtype)
 
 
+def _preparation(job: "Job") -> Preparation:
+    from vramfit.trainers.llamafactory.rows import preparation  # which imports this file
+
+    return preparation(job)
+
+
 TRAINER = Trainer(
     name="llamafactory",
     title="LLaMA-Factory",
@@ -132,8 +138,7 @@ TRAINER = Trainer(
     turns_cache_off=lambda behaviours: True,
     scores_whole_logits=True,
     masks_packed_rows=True,
-    # Its templates drop earlier thinking only from pairs, and packed rows are padded to cutoff_len.
-    preparation=lambda job: Preparation(as_chat=True, keeps_thinking=True, fills_rows=job.run.packing),
+    preparation=_preparation,
     # from_pretrained loads efficiently only if ACCELERATE_USE_FSDP is set, which TrainingArguments once did.
     fsdp=FsdpHabits(
         places_model=True,
