@@ -150,6 +150,17 @@ def test_axolotls_other_names_for_beta_load_a_reference(check, key):
     assert check(f"{AXOLOTL}{key}: 0.04\ntrl: {{num_generations: 4}}")["run"]["dpo_reference"] == "model"
 
 
+def test_an_option_of_vllms_brings_the_trainers_share(vramfit):
+    line = LONG.replace("--generation vllm", "--vllm-gpus 1 --trainer axolotl --versions axolotl=0.19 --format json")
+    assert vramfit(line).json["run"]["vllm_share"] == 0.9
+
+
+def test_a_limit_that_is_null_is_no_limit(check):
+    text = f"{TRL}use_vllm: true\nvllm_mode: colocate\n"
+    assert "until its context is full" in doubts(check(f"{text}max_completion_length: null"))
+    assert check(f"{text}max_prompt_length: null", "--versions trl=0.25")["run"]["vllm_max_model_length"] == 32768
+
+
 def test_axolotl_does_not_limit_completions_by_itself(check):
     assert "until its context is full" in doubts(check(f"{AXOLOTL}{LORA}trl: {{use_vllm: true, num_generations: 4}}"))
 

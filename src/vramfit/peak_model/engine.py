@@ -15,7 +15,7 @@ from vramfit.peak_model.core.dims import count_at
 from vramfit.peak_model.core.tape import Condition, Tape
 from vramfit.peak_model.kernels.choice import kernels_of
 from vramfit.peak_model.layers.network import Network, empty_network
-from vramfit.peak_model.loop.companions import companions_of
+from vramfit.peak_model.loop.companions import companions_of, vllm_before_sharding
 from vramfit.peak_model.loop.loading import load_weights, warm_up_bytes
 from vramfit.peak_model.loop.preparation import apply_casts, prepare_for_training, prepare_quantized
 from vramfit.peak_model.loop.sharding.replica import Replica
@@ -67,7 +67,8 @@ def simulate(job: Job, *, fold: bool = True) -> Regime:
     _set_up_offloading(tape)
     network = empty_network(tape, spec, fold=fold)
     model = _replica_of(network)
-    model.load(partial(_load_for_training, network))
+    with keep_alive(vllm_before_sharding(tape)):
+        model.load(partial(_load_for_training, network))
     reference = model if run.dpo_reference == "adapters" else None
     if run.dpo_reference == "model":
         reference = _load_reference(empty_network(tape, spec, fold=fold))

@@ -1,7 +1,8 @@
 """GRPO's options."""
 
+from collections.abc import Mapping
 from math import lcm
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vramfit.errors import VramfitError
 from vramfit.options.declared import RUN_OPTIONS, SAMPLING, flag
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 VLLM_OPTIONS = ("vllm_share", "vllm_max_model_length", "vllm_gpus")
 
 
+def generation_of(options: Mapping[str, Any]) -> str:
+    """Any of vLLM's options asks for vLLM."""
+    return options.get("generation") or ("vllm" if any(map(options.get, VLLM_OPTIONS)) else "transformers")
+
+
 def resolve_lengths(draft: Draft) -> None:
     """A length that is given is the prompt's and the completion's together."""
     run = draft.run
@@ -23,6 +29,7 @@ def resolve_lengths(draft: Draft) -> None:
         if stray := [name for name, each in RUN_OPTIONS.items() if each.group == SAMPLING and run[name] is not None]:
             raise VramfitError(f"{flag(stray[0])} applies to --task grpo. Drop it, or add that.")
         return
+    draft.default(generation=generation_of(run))  # before the trainer's defaults, which depend on it
     if (whole := run["sequence_len"]) is None:
         whole = (run["prompt_len"] or USUAL_LENGTH) + (run["completion_len"] or USUAL_LENGTH)
     if run["prompt_len"] is None:
@@ -40,10 +47,7 @@ def resolve_sampling(draft: Draft) -> None:
     run = draft.run
     if not draft.objective.generates:
         return
-    asks_for_vllm = any(run[name] for name in VLLM_OPTIONS)
-    draft.default(
-        num_generations=8, kl=bool(run["dpo_reference"]), generation="vllm" if asks_for_vllm else "transformers"
-    )
+    draft.default(num_generations=8, kl=bool(run["dpo_reference"]))
     if run["generation"] == "transformers":
         run.update(dict.fromkeys(VLLM_OPTIONS))
     else:

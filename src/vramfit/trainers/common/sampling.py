@@ -57,19 +57,29 @@ def take_vllm(reading: Reading, keys: Keys, table: Mapping[str, str]) -> None:
 def read_vllm(reading: Reading, keys: Keys) -> None:
     """Under TRL's own names. A server is set up elsewhere, and ignores them."""
     behaviours, generation, spec = reading.behaviours, reading.known("generation"), reading.model.spec
+    if generation != "transformers" and keys.is_null(COMPLETION):
+        note_endless(reading, keys)
     if generation != "transformers" and behaviours.grpo_starts_vllm_on_a_device:
         _read_vllm_device(reading, keys)
     elif generation in ON_THE_CARD:
         take_vllm(reading, keys, VLLM_KEYS)
-        if behaviours.grpo_limits_vllm_context and spec and keys.is_written(PROMPT) and not keys.has(PROMPT):
+        if behaviours.grpo_limits_vllm_context and spec and keys.is_null(PROMPT):
             reading.take("vllm_max_model_length", keys, PROMPT, spec.max_length)
+
+
+def note_endless(reading: Reading, keys: Keys) -> None:
+    reading.errs(keys.prefix + COMPLETION, LOW, "has no value, so vLLM samples until its context is full")
+
+
+def note_vllm_dtype(reading: Reading, keys: Keys, key: str) -> None:
+    if keys.text(key) in ("float32", "float"):
+        reading.errs(keys.prefix + key, LOW, "doubles vLLM's weights and cache")
 
 
 def _read_vllm_device(reading: Reading, keys: Keys) -> None:
     reading.take("vllm_share", keys, SHARE, _OLD_SHARE)
     take_vllm(reading, keys, _DEVICE_KEYS)
-    if keys.text("vllm_dtype") in ("float32", "float"):
-        reading.errs("vllm_dtype", LOW, "doubles vLLM's weights and cache")
+    note_vllm_dtype(reading, keys, "vllm_dtype")
     if keys.text("vllm_device", "auto") == "auto" and reading.known("gpus", 1) == 1:
         reason = (
             f"vllm_device is auto, so vLLM takes {reading.known('vllm_share'):g} of the next GPU, or of this one if "
