@@ -15,7 +15,14 @@ from vramfit.trainers.common.adapters import read_parameters, read_saved_modules
 from vramfit.trainers.common.images import read_images
 from vramfit.trainers.common.key_lists import LOW, key_list, known_keys
 from vramfit.trainers.common.reading import Reading, note_unknown, unsupported_task
-from vramfit.trainers.common.sampling import COMPLETION, read_sampling, take_vllm
+from vramfit.trainers.common.sampling import (
+    COMPLETION,
+    note_endless,
+    note_vllm_dtype,
+    read_sampling,
+    read_vllm,
+    take_vllm,
+)
 from vramfit.trainers.common.table import LORA, names_in
 
 VLLM_SECTION = {
@@ -60,7 +67,9 @@ def _read_grpo(reading: Reading, keys: Keys) -> None:
     read_sampling(reading, section)
     if keys.has(beta := keys.first("rl_beta", "dpo_beta")) and not section.has("beta"):
         reading.take("kl", keys, beta, keys.number(beta) != 0)
-    if section.boolean("use_vllm"):
+    if reading.behaviours.grpo_starts_vllm_on_a_device:  # its keys were TRL's own then
+        read_vllm(reading, section)
+    elif section.boolean("use_vllm"):
         _read_vllm(reading, keys, section)
     reading.note_unmodelled(section, {**key_list("trl_grpo").unmodelled, **_ASYNC_GRPO})
     models = [name for name in section.names("reward_funcs") if "/" in name]
@@ -73,9 +82,11 @@ def _read_grpo(reading: Reading, keys: Keys) -> None:
 def _read_vllm(reading: Reading, keys: Keys, section: Keys) -> None:
     """GRPOStrategy passes vLLM's settings on only where the mode is written. Its server reads the same section."""
     if not section.has(COMPLETION):
-        reading.errs(f"trl.{COMPLETION}", LOW, "is unset, so vLLM samples until its context is full")
+        note_endless(reading, section)
     if section.has("vllm_mode") or reading.known("generation") == "server":
         take_vllm(reading, keys, VLLM_SECTION)
+        if reading.known("generation") == "server":
+            note_vllm_dtype(reading, keys, "vllm.dtype")
         return
     reading.take("generation", section, "use_vllm", "vllm")
     reading.take("vllm_share", section, "vllm_mode", USUAL_SHARE)
