@@ -97,3 +97,11 @@ def test_the_tracer_builds_no_part_of_a_model(saved, model_type, architecture, c
 )
 def test_the_tracer_builds_the_named_class(saved, model_type, architecture):
     assert type(built(saved(model_type, architecture))) is getattr(transformers, architecture)
+
+
+@pytest.mark.slow
+def test_the_tracer_keeps_a_wide_head_from_flash_attention(saved):
+    sizes = {"hidden_size": 512, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    folder = saved("starcoder2", vocab_size=64, intermediate_size=64, bos_token_id=0, eos_token_id=0, **sizes)
+    with pytest.raises(VramfitError, match="up to 256"):
+        estimate(folder, gpu="H100", method="full", sequence_len=16, attention="flash_attention_2")

@@ -30,6 +30,11 @@ def test_a_batchs_logits_are_made_however_soon_they_go(check, arguments, trainer
     assert check(script(arguments=arguments, trainer=trainer), "--gpu 4090").code == status
 
 
+def test_logits_are_gathered_from_every_gpu_until_they_are_moved(check):
+    answer = check(script(arguments="eval_accumulation_steps=3", trainer=METRICS), "--gpus 2")
+    assert '"eval_samples": 48' in answer.out
+
+
 @pytest.mark.parametrize("loader", ["AutoModel", "AutoModelForTokenClassification", "AutoModelForQuestionAnswering"])
 def test_a_loader_of_another_head_is_refused(check, loader):
     assert check(script(loader)).code == 2

@@ -41,3 +41,9 @@ def test_axolotl_keeps_gemma_4s_wide_heads_from_flash_attention(read):
     with pytest.raises(VramfitError, match="512"):
         read(None, body)
     assert read(None, body + "; gemma4_hybrid_attn_impl: true").job.run.attention == "sdpa_efficient"
+
+
+def test_a_trainers_file_does_not_train_a_saved_classifier(read, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mpt", "architectures": ["MptForSequenceClassification"]}')
+    with pytest.raises(VramfitError, match="causal language models"):
+        read(None, f"base_model: {tmp_path}; micro_batch_size: 1")

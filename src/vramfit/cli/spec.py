@@ -19,6 +19,8 @@ def spec(call: Call) -> int:
         raise VramfitError(f"{model.name} has no spec. {model.unmodelled} `vramfit explain` can still trace it.")
     print(dump_spec(model.spec), end="")
     note(*model.warnings)
+    if model.saved_as:
+        note(f"{model.name} is {model.saved_as}. Its spec is sized with the family's usual head instead.")
     return DONE
 
 

@@ -276,7 +276,8 @@ def open_training_file(
         raise VramfitError(f"--deepspeed {quoted(str(deepspeed))}: there is no such file. Check the path.")
     _protect_what_flags_override(Keys.of(document, reader.conversion), reader)
     loaded = load_model(model, overrides) if model else model_of(document, reader, overrides)
-    if reader.describes_run and loaded.spec and loaded.spec.architecture != "decoder":
+    is_causal = loaded.spec.architecture == "decoder" if loaded.spec else loaded.defaults.get("head", "lm") == "lm"
+    if reader.describes_run and not is_causal:
         raise VramfitError(
             f"{path}: {reader.title} files are modelled for causal language models, and {loaded.name} is not one. "
             "Use `vramfit explain`."

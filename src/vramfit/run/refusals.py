@@ -14,7 +14,7 @@ _FLASH_CARDS = {
     "flash_attention_3": ((8, 0), "an Ampere, Ada or Hopper"),
     "flash_attention_4": ((9, 0), "a Hopper or newer"),
 }
-_WIDEST_FLASH_HEAD = 256
+WIDEST_FLASH_HEAD = 256
 _NARROWEST_FLEX_HEAD = 16  # of Triton's tl.dot
 # The families whose classes lack _supports_flex_attn.
 WITHOUT_FLEX = (
@@ -45,8 +45,8 @@ def _of_flash(job: Job) -> Iterator[str]:
         yield f"{asked} needs {generation} card, and {capacity.card} is not one. {remedy}"
     if run.dtype == "fp32" and run.autocast == "none":
         yield f"{asked} cannot run in fp32. Use a 16-bit --dtype or --autocast."
-    if (widest := max(_head_sizes(spec), default=0)) > _WIDEST_FLASH_HEAD:
-        yield f"{asked} takes heads of up to {_WIDEST_FLASH_HEAD}, and {job.model.name} has some of {widest}. {remedy}"
+    if (widest := max(_head_sizes(spec), default=0)) > WIDEST_FLASH_HEAD:
+        yield f"{asked} takes heads of up to {WIDEST_FLASH_HEAD}, and {job.model.name} has some of {widest}. {remedy}"
     if spec and (spec.images_look_ahead or spec.model_type == "gemma3") and job.behaviours.image_masks_refuse_flash:
         yield f"transformers {run.versions.transformers} has no {asked} for {spec.name}'s masks of images. {remedy}"
 

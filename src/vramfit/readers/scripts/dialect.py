@@ -195,6 +195,11 @@ def _read(trainer: str, half: str, keys: Keys, reading: Reading) -> None:
         reading.take("dpo_reference", keys, "ref_model", "model")
     if keys.has("foreach"):
         reading.take("optimizer_foreach", keys, "foreach", keys.boolean("foreach"))
+
+
+def _finish(keys: Keys, reading: Reading) -> None:
+    """What depends on the number of GPUs."""
+    TRL.finish(keys, reading)
     if keys.has("compute_metrics") and "eval_batch_size" in reading.options and "eval_samples" not in reading.flags:
         _read_metrics(keys, reading)
 
@@ -229,5 +234,12 @@ def script_dialect(trainer: str, half: str) -> Dialect:
     """`half` is the card's 16-bit type."""
     title, read, write = trainer_named(trainer).title, partial(_read, trainer, half), partial(_write, trainer)
     return replace(
-        TRL, name=trainer, title=title, read=read, write=write, sets_environment=False, refuse_task=lambda _: None
+        TRL,
+        name=trainer,
+        title=title,
+        read=read,
+        finish=_finish,
+        write=write,
+        sets_environment=False,
+        refuse_task=lambda _: None,
     )

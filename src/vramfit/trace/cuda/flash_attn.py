@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers import modeling_flash_attention_utils as utils
 
+from vramfit.run.refusals import WIDEST_FLASH_HEAD
 from vramfit.trace.cuda.attention import FusedAttention
 from vramfit.trace.hollow.device import Device
 from vramfit.trace.hollow.patching import Patches
@@ -53,7 +54,13 @@ def _enable(patches: Patches, model_class: Any, config: Any, *_: Any, **__: Any)
     return config
 
 
+def _require_narrow_heads(query: Any) -> None:
+    if query.shape[-1] > WIDEST_FLASH_HEAD:
+        raise ValueError(f"FlashAttention takes heads of up to {WIDEST_FLASH_HEAD}, and these have {query.shape[-1]}")
+
+
 def _dense(device: Device, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
+    _require_narrow_heads(query)
     return FusedAttention.apply(device, "flash", 0, query, key, value, None)
 
 
@@ -61,6 +68,7 @@ def _varlen(
     device: Device, query: Any, key: Any, value: Any, cu_seqlens_q: Any, *_: Any, softcap: float = 0.0, **__: Any
 ) -> Any:
     """transformers reads off this signature that the kernel can cap its scores, which takes no memory."""
+    _require_narrow_heads(query)
     rows = (each.unsqueeze(0) for each in (query, key, value))
     return FusedAttention.apply(device, "flash", len(cu_seqlens_q) - 1, *rows, None).squeeze(0)
 
