@@ -146,7 +146,8 @@ def floor_of(job):
 
     weights = sum(each.elements * (quantized_item if each.kind in packed else item) for each in parameters)
     trained = _trained_elements(job, parameters)
-    weights *= 2 if run.dpo_reference == "model" else 1
+    if run.dpo_reference == "model":  # a trainer may load it in 16 bits beside a policy in 32
+        weights += weights * 2 / item
     weights += 0 if run.method == "full" else trained * trained_item
     gradients = trained * trained_item
     masters = deepspeed and item < 4

@@ -53,6 +53,7 @@ def test_the_runs_reach_every_declared_value():
         *(("llama4_text", f"trainer=axolotl gpus=2 strategy=fsdp2 versions=axolotl={each}") for each in (0.9, 0.19)),
         ("gpt_neo", "method=full gpus=2 strategy=zero3"),  # a mask in every layer
         ("qwen3_next", "method=full gpus=2 strategy=fsdp"),  # neighbours of two kinds
+        ("lfm2", "method=lora lora_targets=q_proj checkpointing=false"),  # no graph below the first attention
         ("qwen3_next", "gpus=2 strategy=zero3"),  # a weight that is smaller than its code
         ("qwen3_5_moe", "method=lora gpus=2 strategy=fsdp efficient_loading=false"),
         ("qwen3_vl", "trainer=llamafactory images=1 image_size=224 train_vision=true checkpointing=reentrant"),

@@ -162,7 +162,12 @@ def _representatives(tape: Tape, spec: ModelSpec, modules: Modules) -> list[Laye
         ends |= set([index for index, layer in enumerate(layers) if layer == kind][-2:])
     # Shared keys can keep their layer's input, which the layer below made, until the step ends.
     ends |= {index - 1 for index, layer in enumerate(layers) if layer.keys == "shares"}
-    kinds: list[object] = list(zip(layers, modules.stack, strict=True))
+    # Below the lowest layer that trains there may be no graph, and so nothing saved.
+    trained = (*(tape.run.lora_targets or ()), *(tape.run.modules_to_save or ()))
+    trains = {each: any(m.matches(name) for m in each.modules for name in trained) for each in set(modules.stack)}
+    lowest = next((index for index, each in enumerate(modules.stack) if trains[each]), 0)
+    ends.add(lowest)
+    kinds: list[object] = [(layer, modules.stack[index], index < lowest) for index, layer in enumerate(layers)]
     if tape.run.fsdp_wrap == "layers":  # a layer runs while its neighbours are gathered or reduced
         beside = [(), *(each.modules for each in modules.stack), ()]
         kinds = list(zip(beside, kinds, beside[2:], strict=False))
