@@ -44,7 +44,7 @@ def _generation(reading: Reading, keys: Keys) -> str:
         return "vllm" if device in (f"cuda:{index}" for index in range(reading.known("gpus", 1))) else "server"
     usual = "colocate" if reading.behaviours.grpo_colocates_vllm and device == "auto" else "server"
     colocated = "vllm-sleep" if keys.boolean("vllm_enable_sleep_mode") else "vllm"
-    return keys.choice("vllm_mode", {"server": "server", "colocate": colocated}, usual)
+    return str(keys.choice("vllm_mode", {"server": "server", "colocate": colocated}, usual))
 
 
 def take_vllm(reading: Reading, keys: Keys, table: Mapping[str, str]) -> None:
@@ -96,7 +96,8 @@ def _read_sampled_rows(reading: Reading, keys: Keys) -> None:
     if sampled > steps:
         reading.take("grad_accum", keys, key, sampled)
     grows_to_sample = reading.known("generation") in ("transformers", "vllm-sleep")
-    if sampled * keys.integer("num_iterations", 1) % steps and grows_to_sample and reading.known("method") == "full":
+    period = sampled * (keys.integer("num_iterations") or 1)
+    if period % steps and grows_to_sample and reading.known("method") == "full":
         reading.errs(key, LOW, "samples in the middle of an update, beside its gradients")
     elif 0 < sampled < steps:
         reading.errs(key, HIGH, "samples fewer completions at once than an update takes")
@@ -122,5 +123,7 @@ def write_sampling(options: Mapping[str, Any], keys: Keys, behaviours: Behaviour
         if generation == "vllm-sleep" or keys.has("vllm_enable_sleep_mode"):
             edits["vllm_enable_sleep_mode"] = generation == "vllm-sleep"
     table = _DEVICE_KEYS if behaviours.grpo_starts_vllm_on_a_device else VLLM_KEYS
+    if behaviours.grpo_limits_vllm_context:  # GRPOConfig has no key for it then
+        table = {name: key for name, key in table.items() if name != "vllm_max_model_length"}
     table = table | {"top_p": "top_p", "gather_for_generation": GATHER}
     return edits | {key: options[name] for name, key in table.items() if options.get(name, RUN_LENGTH) != RUN_LENGTH}
