@@ -142,6 +142,11 @@ def test_a_long_part_that_is_not_used_is_named_where_it_could_lengthen_the_batch
     assert not doubts(row, {"text": LONG})
 
 
+def test_the_plan_does_not_hide_an_unused_column_behind_a_short_length(tokenizer):
+    plan = vramfit.plan(MODEL, gpu="L4", dataset=saved({"text": "hi", "article": LONG}), tokenizer=tokenizer)
+    assert "'article'" in " ".join(plan.configs[0].uncertain)
+
+
 def test_a_repeated_header_hides_no_column(tmp_path, tokenizer):
     (tmp_path / "rows.csv").write_text(f"text,text\nhi,{LONG}\n")
     assert lengths_of(str(tmp_path / "rows.csv"), tokenizer).unused == ("text (column 2)",)

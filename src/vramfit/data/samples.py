@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vramfit.data.columns import SHAPES, shapes_of
@@ -19,6 +20,7 @@ _PROMPTS = ("prompt", "conversations", "instruction", "question", "messages")  #
 _CONTEXTS = ("input", "context")
 _FOR_REWARDS = ("solution", "answer", "ground_truth", "reward_model")  # beside a prompt, these never reach the model
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_MARK = "\ufdd0"  # a noncharacter, which no text holds
 # The prompt of Stanford Alpaca (Taori et al., 2023), which Axolotl and most tutorials put around such a row.
 _ALPACA = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
@@ -69,18 +71,20 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(each)
 
 
-def _without_earlier_thinking(messages: list[Message]) -> tuple[list[Message], str]:
-    """The thinking before the last question, as TRL's training templates and LLaMA-Factory's write it in each turn."""
+def _hiding_earlier_thinking(messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """With a mark in the place of each earlier turn's thinking, which a template would drop, and what the marks stand
+    for. TRL's training templates and LLaMA-Factory's write a block in every turn, even an empty one."""
     last_question = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
-    bare, thinking = [dict(each) for each in messages], ""
-    for message in bare[:last_question]:
+    marked, blocks = [dict(each) for each in messages], []
+    for message in marked[:last_question]:
         if message["role"] == "assistant":
             thought = "".join(str(message.pop(key, "")) for key in _THOUGHTS)
-            if isinstance(message.get("content"), str):
-                inline, _, message["content"] = message["content"].rpartition("</think>")
+            if isinstance(content := message.get("content", ""), str):
+                inline, _, answer = content.rpartition("</think>")
                 thought += inline.replace("<think>", "", 1).strip("\n")
-            thinking += f"<think>\n{thought}\n</think>\n\n"
-    return bare, thinking
+                message["content"] = _MARK + answer.lstrip("\n")
+            blocks.append(f"<think>\n{thought}\n</think>\n\n")
+    return marked, blocks
 
 
 class _Row:
@@ -113,15 +117,16 @@ class _Row:
         if messages and messages[0]["role"] != "system":
             system = self._words("system") or self._preparation.default_system
             messages = _turns(system, "system") + messages if system else messages
-        variables, thinking = self._variables(), ""
+        variables, blocks = self._variables(), list[str]()
         template = self._tokenizer.template(tools=bool(variables["tools"]))
         if "tools" in template:
             self._take("tools")
         for key in {key for message in messages for key in message if key not in template} - {"role", "content"}:
             self.left[f"{key} of a message"] = [message.get(key) for message in messages]
         if self._preparation.keeps_thinking and re.search("think|reasoning", template):
-            messages, thinking = _without_earlier_thinking(messages)
-        return Text(self._tokenizer.chat(messages, variables) + thinking, True)
+            messages, blocks = _hiding_earlier_thinking(messages)
+        pieces = self._tokenizer.chat(messages, variables).split(_MARK, len(blocks))
+        return Text("".join(piece + block for piece, block in zip_longest(pieces, blocks, fillvalue="")), True)
 
     def _exchange(self, prompt: object, answer: object) -> list[Text]:
         if not (isinstance(prompt, str) and isinstance(answer, str)):

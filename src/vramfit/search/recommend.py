@@ -69,8 +69,8 @@ class _Planner:
         job, limit = self.smallest.job, length_limit(self.model)
         if "completion_len" in self.options:
             return [job.run.sequence_len]
-        if job.data and not job.run.packing and not job.objective.generates:
-            limit = min(limit, job.data.longest)
+        if job.data and not (job.run.packing or job.preparation.fills_rows or job.objective.generates):
+            limit = min(limit, (job.data.with_unused or job.data).longest)
         # With sampling, the rows are lengths of the completion.
         prompt = job.run.prompt_len or 0
         longest = (self.smallest.longest(self.batches[0], self.rank, limit) or 0) - prompt
@@ -109,7 +109,8 @@ class _Planner:
 
     def recommended(self, points: Sequence[Point]) -> Point:
         if (data := self.smallest.job.data) and not self.smallest.job.objective.generates:
-            return next((each for each in points if each.length >= data.quantile(_HELD_SHARE)), points[-1])
+            held = (data.with_unused or data).quantile(_HELD_SHARE)
+            return next((each for each in points if each.length >= held), points[-1])
         return next((each for each in reversed(points) if each.length <= _USUAL_LENGTH), points[0])
 
     def nearest_miss(self) -> Estimate:
