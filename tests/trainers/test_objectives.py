@@ -69,7 +69,7 @@ def test_accumulation_raises_the_memory_of_generation(vramfit):
 
 
 def test_a_share_that_cannot_hold_the_weights_does_not_fit(vramfit):
-    line = "explain meta-llama/Llama-3.1-8B --gpu H100 --task grpo --generation vllm --method lora --vllm-share"
+    line = "explain meta-llama/Llama-3.1-8B --gpu H100 --task grpo --vllm-max-model-length 1k --vllm-share"
     assert (vramfit(f"{line} 0.1").code, vramfit(f"{line} 0.3").code) == (1, 0)
 
 
