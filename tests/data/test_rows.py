@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-import vramfit
-from tests.cli.conftest import plain_machine  # noqa: F401
-from vramfit import VramfitError
+from tests.cli.conftest import plain_machine, vramfit  # noqa: F401
+from vramfit import VramfitError, estimate, plan
 from vramfit.data.measure import lengths_of
 from vramfit.options.declared import parse_options
 from vramfit.readers.training_file import open_training_file
@@ -136,15 +135,15 @@ def test_a_long_part_counts_once(tokenizer, row):
 def test_a_long_part_that_is_not_used_is_named_where_it_could_lengthen_the_batch(tokenizer, row, column):
     def doubts(*rows):
         options = {"gpu": "L4", "dataset": saved(*rows, name=f"{len(rows)}.jsonl"), "tokenizer": tokenizer}
-        return " ".join(vramfit.estimate(MODEL, sequence_len=512, **options).uncertain)
+        return " ".join(estimate(MODEL, sequence_len=512, **options).uncertain)
 
     assert f"'{column}'" in doubts(row)
     assert not doubts(row, {"text": LONG})
 
 
 def test_the_plan_does_not_hide_an_unused_column_behind_a_short_length(tokenizer):
-    plan = vramfit.plan(MODEL, gpu="L4", dataset=saved({"text": "hi", "article": LONG}), tokenizer=tokenizer)
-    assert "'article'" in " ".join(plan.configs[0].uncertain)
+    found = plan(MODEL, gpu="L4", dataset=saved({"text": "hi", "article": LONG}), tokenizer=tokenizer)
+    assert "'article'" in " ".join(found.configs[0].uncertain)
 
 
 def test_a_repeated_header_hides_no_column(tmp_path, tokenizer):
@@ -222,10 +221,14 @@ def test_a_files_own_data_follows_its_keys_too(tokenizer):
     assert checked("axolotl", f"{own}; pad_to_sequence_len: true", tokenizer=tokenizer).job.point.length == 2048
 
 
-def test_assistant_only_loss_keeps_earlier_thinking(tokenizer):
+def thinking_data(tokenizer):
     (Path(tokenizer) / "chat_template.jinja").write_text(CHAT.replace("m.content", "m.content.split('</think>')[-1]"))
     thought = ANSWER | {"content": f"<think>{LONG}</think>hello"}
-    data = {"dataset": saved({"messages": [ASK, thought, ASK, ANSWER]}), "tokenizer": tokenizer}
+    return saved({"messages": [ASK, thought, ASK, ANSWER]})
+
+
+def test_assistant_only_loss_keeps_earlier_thinking(tokenizer):
+    data = {"dataset": thinking_data(tokenizer), "tokenizer": tokenizer}
     assert checked("trl", "seed: 1", **data).job.point.length == 8
     assert checked("trl", "assistant_only_loss: true", **data).job.point.length == 910
 
@@ -233,3 +236,28 @@ def test_assistant_only_loss_keeps_earlier_thinking(tokenizer):
 def test_one_long_text_may_be_split_into_a_whole_batch(tokenizer):
     data = {"dataset": saved({"text": LONG}), "tokenizer": tokenizer}
     assert checked("axolotl", "micro_batch_size: 4; sequence_len: 128", **data).job.point[:2] == (4, 128)
+
+
+@pytest.mark.parametrize(
+    ("config", "trainer", "length"),
+    [
+        ("", "", 8),
+        ("", "formatting_func=lambda row: row['text']", 2048),
+        ("", "data_collator=lambda rows: rows", 2048),
+        ("", "train_dataset=tokenizer('a', padding='max_length', truncation=True, max_length=2048)", 2048),
+        ("", "train_dataset=tokenizer('a', padding=True, truncation=True, max_length=2048)", 8),
+        ("dataset_text_field=input()", "", 2048),
+        ("assistant_only_loss=bool(input())", "", 910),
+    ],
+)
+def test_a_scripts_own_rows_are_not_taken_for_the_datas(vramfit, tokenizer, config, trainer, length):  # noqa: F811
+    Path("train.py").write_text(
+        "from transformers import AutoTokenizer\nfrom trl import SFTConfig, SFTTrainer\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({MODEL!r})\n"
+        f"SFTTrainer({MODEL!r}, SFTConfig(max_length=2048, {config}), {trainer}).train()\n"
+    )
+
+    def peak(flags):
+        return vramfit(f"check train.py --gpu H100 -b 1 --format json {flags}").json["peaks"]
+
+    assert peak(f"--dataset {thinking_data(tokenizer)} --tokenizer {tokenizer}") == peak(f"-s {length}")

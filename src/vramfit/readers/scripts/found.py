@@ -48,6 +48,7 @@ class Found:
     model_identity: int = 0
     lacks_gpu_count: bool = False
     asks_for_emulated_bf16: bool = False
+    own_rows: list[str] = field(default_factory=list)  # the keywords by which the script pads or words its rows
     takes_pairs: bool = False  # its command takes key=value, and not --key value
     warnings: list[str] = field(default_factory=list)
 

@@ -254,6 +254,8 @@ def gather(
         found.put("images", Value(images.data.kind + ", resizing" * ("resize" in images.data.fields), images.spot))
         found.put("model_max_length", images.data.fields.get("max_seq_length"), "max_seq_length")
         found.put("max_pixels", limit)
+    found.own_rows = [key for key in ("formatting_func", "data_collator") if isinstance(trainer.get(key), Function)]
+    found.own_rows += ["padding"] if "padding" in script.fields else []
     found.put("use_liger_kernel", script.fields.get("liger"))
     _take_other_models(found, trainer, model, held)
     _take_environment(found, environment)

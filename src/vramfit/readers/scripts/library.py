@@ -309,6 +309,8 @@ class Library:
 
     def _tokenize(self, tokenizer: Thing | None, call: Call) -> None:
         """The longest limit counts, since a script may cut its prompts shorter than its samples."""
+        if "padding" in call.keywords and plain_or(call.keywords["padding"], "max_length") == "max_length":
+            self._note("padding", Value(True, call.spot))
         limit = call.keywords.get("max_length", tokenizer.fields.get("model_max_length") if tokenizer else None)
         cuts = call.keywords.get("truncation", Value("max_length" in call.keywords and "padding" not in call.keywords))
         if limit is None or limit.data is None or truth(cuts) is False:

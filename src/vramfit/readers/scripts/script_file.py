@@ -24,11 +24,13 @@ from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.search.grid import length_limit
 from vramfit.trainers import dialect_named
-from vramfit.trainers.common.key_lists import key_list
+from vramfit.trainers.common.key_lists import LOW, key_list
 from vramfit.trainers.common.language import Dialect
 from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.rows import hold_at_limit
 from vramfit.trainers.common.sampling import COMPLETION, PROMPT
 from vramfit.trainers.launch.companions import Companions
+from vramfit.trainers.trl.rows import WORDING
 from vramfit.units import round_up
 
 # The options that supply keys which are in no trainer's table.
@@ -118,12 +120,26 @@ class ScriptFile(TrainingFile):
 
     def _read(self, options: Mapping[str, Any]) -> tuple[Reading, Mapping[str, Any]]:
         reading, edits = super()._read(options)
+        if "dataset" in options:
+            self._read_rows(reading, self._keys(edits))
         reading.doubts += self._doubts(reading)
         reading.warnings += self.found.warnings
         if self.found.lacks_gpu_count and reading.known("gpus") is None and not reading.lacks_gpu_count:
             reading.lacks_gpu_count = True
             reading.warnings.append("The launcher takes every GPU, so the run is estimated on one. Add --gpus N.")
         return reading, edits
+
+    def _read_rows(self, reading: Reading, keys: Keys) -> None:
+        """A setting that is not known counts as the one that makes the longest rows."""
+        unknown = [key for key, entry in self.found.entries.items() if not entry.is_known]
+        if "assistant_only_loss" in unknown:
+            reading.take("keep_thinking", keys, "assistant_only_loss", True)
+        own = [*self.found.own_rows, *(key for key in unknown if key in WORDING)]
+        if own and self._lacks_length() and "sequence_len" not in self.request.flags:
+            if "full_rows" not in reading.flags:
+                reading.errs(own[0], LOW, "may make rows longer than the data, and nothing cuts them")
+        else:
+            hold_at_limit(reading, keys, ((key, "may pad or reword the rows") for key in own))
 
     def _unresolved(self, task: str) -> dict[str, Value]:
         """Each setting that bears on memory and is not known, by the option that supplies it or else by its key."""

@@ -6,13 +6,11 @@ from vramfit.documents.keys import Keys
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit
 
-_WORDING = ("chat_template_path", "chat_template_kwargs", "eos_token", "tools")
+WORDING = ("chat_template_path", "chat_template_kwargs", "eos_token", "tools", "dataset_text_field")
 
 
 def _reasons(keys: Keys, reading: Reading) -> Iterator[tuple[str, str]]:
-    yield from ((key, REWORDS) for key in _WORDING if keys.is_on(key))
-    if keys.get("dataset_text_field") not in (None, "text"):
-        yield "dataset_text_field", "names another column than text"
+    yield from ((key, REWORDS) for key in WORDING if keys.is_on(key) and keys.get(key) != "text")
     if keys.is_on("packing") and not reading.known("packing"):  # the wrapped strategy
         yield "packing_strategy", JOINS
     if isinstance(listed := keys.get("datasets"), list) and len(listed) > 1:
