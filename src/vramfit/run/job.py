@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from vramfit.data.lengths import Lengths, Preparation
 from vramfit.doubt import Doubt
@@ -50,7 +51,7 @@ class Job:
 
     @property
     def preparation(self) -> Preparation:
-        said = {"keeps_thinking": self.run.keep_thinking, "fills_rows": self.run.full_rows}
+        said: dict[str, Any] = {"keeps_thinking": self.run.keep_thinking, "fills_rows": self.run.full_rows}
         return replace(self.trainer.preparation(self), **{name: on for name, on in said.items() if on is not None})
 
     @property
