@@ -37,9 +37,11 @@ def test_many_more_runs_obey_the_laws():
 
 @pytest.mark.slow
 def test_the_runs_reach_every_declared_value():
-    runs = [draw(seed).job.run for seed in range(1000)]
-    for name in ("trainer", "task", "method", "quant", "strategy", "optimizer", "loss", "tiled_mlp", "lora_kernels"):
-        assert {getattr(each, name) for each in runs} >= set(values_of(name)), name
+    draws = [draw(seed) for seed in range(1000)]
+    for name in ("trainer", "task", "method", "strategy", "optimizer", "loss", "tiled_mlp", "lora_kernels"):
+        assert {getattr(each.job.run, name) for each in draws} >= set(values_of(name)), name
+    # As given, since a format that is dequantized as it loads leaves no trace in the run.
+    assert {each.options.get("quant") for each in draws} >= set(values_of("quant"))
 
 
 @pytest.mark.parametrize(
