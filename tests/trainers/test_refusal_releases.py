@@ -47,3 +47,9 @@ def test_a_trainers_file_does_not_train_a_saved_classifier(read, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mpt", "architectures": ["MptForSequenceClassification"]}')
     with pytest.raises(VramfitError, match="causal language models"):
         read(None, f"base_model: {tmp_path}; micro_batch_size: 1")
+
+
+def test_llamafactory_does_not_shard_a_quantized_checkpoint(read):
+    body = "model_name_or_path: unsloth/Qwen3-8B-bnb-4bit; template: qwen3; finetuning_type: lora; stage: sft"
+    with pytest.raises(VramfitError, match="saved quantized"):
+        read(None, body, gpus=2, strategy="fsdp")

@@ -7,8 +7,8 @@ from vramfit.documents.keys import Keys
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import ALL_LINEAR
 from vramfit.releases.behaviours import Behaviours
-from vramfit.trainers.axolotl.kernels import write_kernels
-from vramfit.trainers.axolotl.reader import OLDER_ATTENTION, SWITCHED_BY, VLLM_SECTION, task_of
+from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, write_kernels
+from vramfit.trainers.axolotl.reader import SWITCHED_BY, VLLM_SECTION, task_of
 from vramfit.trainers.axolotl.table import KEYS
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.sampling import GATHER, VLLM_KEYS, write_sampling
