@@ -5,13 +5,14 @@ import sys
 import pytest
 
 from benchmarks import examples
-from benchmarks.laws.check import broken_laws
+from benchmarks.laws.check import broken_laws, frees_only_what_is_live
 from benchmarks.laws.runs import draw, model_of, values_of
 from benchmarks.scenarios import FAMILIES
 from vramfit import estimate
 from vramfit.cli.main import run
 from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
+from vramfit.models.lookup import load_model
 from vramfit.options.declared import parse_options
 from vramfit.peak_model import engine
 from vramfit.peak_model.core import ops
@@ -52,8 +53,7 @@ def test_the_runs_reach_every_declared_value():
         ("lfm2_moe", "method=lora optimizer=adafactor gpus=2 strategy=fsdp2"),
         ("glm4_moe_lite", "method=lora optimizer=adafactor gpus=2 strategy=fsdp2"),
         ("glm4_moe_lite", "method=lora upcast_norms=true"),
-        *(("llama4_text", f"trainer=axolotl gpus=2 strategy=fsdp2 versions=axolotl={each}") for each in (0.9, 0.19)),
-        ("gpt_neo", "method=full gpus=2 strategy=zero3"),  # a mask in every layer
+        ("gpt2", "method=full gpus=2 strategy=zero3 versions=transformers=4.47"),  # a mask in every layer
         ("qwen3_next", "method=full gpus=2 strategy=fsdp"),  # neighbours of two kinds
         ("lfm2", "method=lora lora_targets=q_proj checkpointing=false"),  # no graph below the first attention
         ("qwen3_next", "gpus=2 strategy=zero3"),  # a weight that is smaller than its code
@@ -95,6 +95,20 @@ def test_the_tiled_mlp_keeps_every_gradient_without_checkpointing():
 def test_experts_get_a_verdict_under_fsdp2_with_adafactor(model):
     words = f"explain {model} --gpu H100 --method lora --optimizer adafactor --gpus 2 --strategy fsdp2"
     assert run(words.split()) in (0, 1)
+
+
+def test_alternating_layers_are_sharded_on_the_card_without_a_crash():
+    """Axolotl's QLoRA of Llama 4 Scout under FSDP2, whose weights are freed in another order than they were loaded."""
+    model = load_model("axolotl-quants/Llama-4-Scout-17B-16E-Linearized-bnb-nf4-bf16", ["num_layers=12"])
+    options = {"trainer": "axolotl", "gpus": 2, "strategy": "fsdp2", "efficient_loading": False, "padded": True}
+    job = prepare(model, parse_options({"gpu": "H100", **options}))
+    assert list(frees_only_what_is_live(engine.simulate(job)[1])) == []
+
+
+@pytest.mark.parametrize("words", ["images=1 train_vision=false gpus=2 strategy=zero1", "images=0"])
+def test_adapters_on_an_idle_tower_alone_are_refused(words):
+    with pytest.raises(VramfitError, match="nothing would train"):
+        job_of("qwen3_vl", f"lora_targets=qkv {words}")
 
 
 def test_a_quantized_expert_cannot_be_saved():

@@ -120,6 +120,11 @@ def resolve_targets(spec: ModelSpec | None, given: Mapping[str, Any], *, bare_we
             )
     if sees is None and given.get("images"):
         sees = "vision" in groups
+    if not (sees and given.get("images")) and groups <= {"vision", "audio"} and not given.get("modules_to_save"):
+        raise VramfitError(
+            f"--lora-targets {','.join(named)} reaches only a tower that is frozen or never run, so nothing would "
+            "train. Name a module of the language model, or use --images with --train-vision."
+        )
     towers = {"train_vision": sees} if spec.vision_tower else {}
     return {"lora_targets": tuple(dict.fromkeys(targets)), **towers} | {
         name: group in groups for name, group in SWITCHES.items()
