@@ -97,6 +97,12 @@ def test_experts_get_a_verdict_under_fsdp2_with_adafactor(model):
     assert run(words.split()) in (0, 1)
 
 
+@pytest.mark.parametrize("shape", range(3))
+def test_layers_are_folded_apart_where_the_first_attention_widens_the_hidden_states(shape):
+    words = "trainer=axolotl task=kto autocast=fp16 kbit_prep=all versions=axolotl=0.13.2"
+    assert broken_laws(job_of("qwen3_5_moe", words, shape)) == []
+
+
 def test_alternating_layers_are_sharded_on_the_card_without_a_crash():
     """Axolotl's QLoRA of Llama 4 Scout under FSDP2, whose weights are freed in another order than they were loaded."""
     model = load_model("axolotl-quants/Llama-4-Scout-17B-16E-Linearized-bnb-nf4-bf16", ["num_layers=12"])

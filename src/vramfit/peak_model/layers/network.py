@@ -151,27 +151,30 @@ def _representatives(tape: Tape, spec: ModelSpec, modules: Modules) -> list[Laye
     if spec.vision_tower and tape.run.images:
         ends |= set(range(len(spec.vision_tower.taps) + 1))
     layers = layers_of(spec)
-    # There a kind of layer can widen the hidden states for all above it.
-    if spec.block == "one_branch" or (spec.num_experts and spec.norm.startswith("layer")):
-        ends |= set(range(max(map(layers.index, layers)) + 1))
-    if spec.num_experts:  # and anywhere the first experts can, which answer in the type of an upcast norm
-        ends |= set(range(next((index for index, layer in enumerate(layers) if layer.mlp != "dense"), 0) + 1))
     if hands_up_weights and spec.dense_layers:
         ends |= {spec.dense_layers - 1, spec.dense_layers}
     for kind in {layer for layer in layers if layer.keys == "reuses"}:  # the top two start the shared gradients
         ends |= set([index for index, layer in enumerate(layers) if layer == kind][-2:])
     # Shared keys can keep their layer's input, which the layer below made, until the step ends.
     ends |= {index - 1 for index, layer in enumerate(layers) if layer.keys == "shares"}
-    # Below the lowest layer that trains there may be no graph, and so nothing saved.
-    trained = (*(tape.run.lora_targets or ()), *(tape.run.modules_to_save or ()))
-    trains = {each: any(m.matches(name) for m in each.modules for name in trained) for each in set(modules.stack)}
-    lowest = next((index for index, each in enumerate(modules.stack) if trains[each]), 0)
-    ends.add(lowest)
-    kinds: list[object] = [(layer, modules.stack[index], index < lowest) for index, layer in enumerate(layers)]
+    turns = _turning_points(tape, layers, modules)
+    eras = [sum(turn <= index for turn in turns) for index in range(spec.num_layers)]
+    kinds: list[object] = list(zip(layers, modules.stack, eras, strict=True))
     if tape.run.fsdp_wrap == "layers":  # a layer runs while its neighbours are gathered or reduced
         beside = [(), *(each.modules for each in modules.stack), ()]
         kinds = list(zip(beside, kinds, beside[2:], strict=False))
-    return _alike(kinds, ends)
+    return _alike(kinds, ends | turns)
+
+
+def _turning_points(tape: Tape, layers: Sequence[LayerSpec], modules: Modules) -> set[int]:
+    """Layers that can change what all above them do.
+
+    The first of each mixer and MLP can widen the hidden states. Below the first that trains there may be no graph.
+    """
+    branches = [(layer.mixer, layer.mlp) for layer in layers]
+    trained = (*(tape.run.lora_targets or ()), *(tape.run.modules_to_save or ()))
+    training = [each for each in set(modules.stack) if any(m.matches(name) for m in each.modules for name in trained)]
+    return {*map(branches.index, branches), min(map(modules.stack.index, training), default=0)}
 
 
 def _alike(layers: Sequence[object], apart: Container[int]) -> list[Layers]:
