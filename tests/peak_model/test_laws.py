@@ -60,6 +60,7 @@ def test_the_runs_reach_every_declared_value():
         ("qwen3_5_moe", "method=lora gpus=2 strategy=fsdp efficient_loading=false"),
         ("qwen3_vl", "trainer=llamafactory images=1 image_size=224 train_vision=true checkpointing=reentrant"),
         ("qwen3_vl", "trainer=unsloth images=1 image_size=224 train_vision=true"),
+        ("mistral3", "method=full images=2 image_size=224"),  # every output of its tower is widened
         ("gptj", "method=full trainer=manual loss=cce"),  # its head has a bias
         ("gptj", "method=full trainer=manual loss=unsloth"),
         ("albert", "trainer=trl head=classification versions=trl=1.3"),

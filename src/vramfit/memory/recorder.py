@@ -13,6 +13,10 @@ Allocation = tuple[int, Section, int, Layers]  # the kind's index, and the secti
 KindFields = tuple[str, Shape, str, str, str, Dim | None, str]
 
 
+def layers_that_made(allocation: Allocation) -> Layers:
+    return allocation[3]
+
+
 class Recorder:
     """Call `enter` at each change of window or layer, and `begin_step` before each of one or two steps.
 

@@ -1,5 +1,8 @@
 """A forward pass to the loss in supervised fine-tuning, as each trainer makes it."""
 
+from collections.abc import Sequence
+
+from vramfit.memory.recorder import layers_that_made
 from vramfit.peak_model.core.tape import Storage, Tensor
 from vramfit.peak_model.layers.network import Network
 from vramfit.peak_model.layers.stack import decode
@@ -20,12 +23,22 @@ def _unscored(network: Network, ids: Tensor) -> Output:
     return Output(ids.tape.new("loss", (1,), "fp32"), logits, cache)
 
 
+def _widened(model: Replica, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A tensor that a folded layer made stands for several, and so does its copy."""
+    tape, window, copies = model.tape, model.tape.recorder.window, []
+    for each in tensors:
+        tape.enter(window, layers_that_made(each.storage.allocation))
+        copies.append(model.widened(each))
+        tape.enter(window)
+    return copies
+
+
 def compute_loss(model: Replica, reference: Replica | None, ids: Tensor) -> Output:
     run = model.tape.run
     with model.forward():
         output = _unscored(model.network, ids) if _withholds_labels(model.network) else forward(model.network, ids)
     if output.logits:
-        output.logits, *output.others = [model.widened(each) for each in (output.logits, *output.others)]
+        output.logits, output.others = model.widened(output.logits), _widened(model, output.others)
         if run.label_smoothing:
             output.loss = smoothed_loss(output.logits, shift=model.network.spec.architecture == "decoder")
         if model.tape.trainer.uses_trl_loss and not run.liger and run.head != "classification":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from vramfit.memory.recorder import Recorder
+from vramfit.memory.recorder import Recorder, layers_that_made
 from vramfit.memory.timeline import WINDOWS, Dim, Point, Shape
 from vramfit.models.weights.modules import Module
 from vramfit.options.declared import Run
@@ -105,7 +105,7 @@ def hold_unsharded_parts(network: Network, group: Group) -> list[Storage]:
             packed = sharded_packed_weight(network.tape, weights)
             parts += [part for part in weights.quantized.parts if part is not packed]
     if group is network.before or group in network.layers:
-        parts += [buffer for buffer in network.buffers if buffer.allocation[3] == group.layers]
+        parts += [buffer for buffer in network.buffers if layers_that_made(buffer.allocation) == group.layers]
     return [Storage(network.tape.recorder, part.kind) for part in parts]
 
 
