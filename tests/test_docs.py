@@ -97,7 +97,7 @@ def test_the_readme_lists_every_page():
 
 def test_ci_runs_the_readmes_test_command():
     (command,) = [code for _, _, code in blocks(PAGES[0]) if "pytest" in code]
-    assert command in (ROOT / ".ci" / "run").read_text(encoding="utf-8")
+    assert command.strip() in (ROOT / ".ci" / "run").read_text(encoding="utf-8")
 
 
 def test_the_readmes_picture_is_current():
