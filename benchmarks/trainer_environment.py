@@ -44,7 +44,9 @@ def run_in(python, module, request):
         asked.write_text(json.dumps(request), encoding="utf-8")
         variables = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "src"))), "HF_HUB_OFFLINE": "1"}
         command = [python, "-m", module, asked, answered]
-        subprocess.run(command, check=True, cwd=folder, env=os.environ | variables, stdout=subprocess.DEVNULL)
+        done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, errors="replace")
+        if done.returncode:
+            raise SystemExit(done.stderr[-4000:])
         return json.loads(answered.read_text(encoding="utf-8"))
 
 
@@ -86,6 +88,13 @@ def save_tiny_model(folder, config):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     model.to(getattr(torch, config["torch_dtype"])).save_pretrained(folder)
     save_tiny_tokenizer(folder)
+
+
+def lay_out(question):
+    """An emitted file, with its model and its data, in the working directory."""
+    save_tiny_model("model", question["model"])
+    for name, text in (question["files"] | {"train.yaml": question["text"]}).items():
+        Path(name).write_text(text, encoding="utf-8")
 
 
 def trained_and_loads(folder, base):

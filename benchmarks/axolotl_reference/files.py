@@ -42,11 +42,24 @@ BODIES = [
 
 _CHOICES = [
     ["", "--method lora", "--method full", "--quant int8", "--quant fp4", "--dora", "--modules-to-save lm_head"],
-    ["", "-s 777 -b 3 --grad-accum 2", "--eval-batch-size 2", "--packing", "--resume --neftune"],
+    ["", "--sequence-len 777 --batch-size 3 --grad-accum 2", "--eval-batch-size 2", "--packing", "--resume --neftune"],
     ["", "--checkpointing false", "--checkpointing reentrant"],
     ["", "--attention eager", "--attention flash_attention_2"],
     ["", "", "--optimizer paged_adamw_8bit", "--optimizer adafactor", "--task dpo", "--task dpo", "--liger"],
     ["", "ddp", "fsdp", "fsdp2", "fsdp2 --cpu-offload all", "zero2 --cpu-offload optimizer", "zero3"],
+]
+_OTHERS = [
+    *(
+        f"--task {task} --batch-size 8 --method {method}"
+        for task in ("kto", "orpo", "reward", "grpo")
+        for method in ("qlora", "full")
+    ),
+    *(
+        f"--task grpo --batch-size 8 --method lora {each}"
+        for each in ("--kl", "--generation vllm", "--generation server")
+    ),
+    *(f"--images 1 {each}" for each in ("--method lora", "--method qlora --image-size 448", "--method full")),
+    *("--loss cce", "--loss liger", "--loss chunked", "--tiled-mlp", "--lora-kernels false", "--activation-offload"),
 ]
 
 
@@ -57,6 +70,7 @@ def keys_of(body):
 def emit_flags(count=100):
     chance = random.Random(0)
     yield from ("--gpus 2 --strategy fsdp", "--gpus 2 --task dpo --checkpointing reentrant")
+    yield from _OTHERS
     for _ in range(count - 2):
         *flags, strategy = map(chance.choice, _CHOICES)
         yield " ".join(filter(None, (*flags, strategy and f"--gpus 2 --strategy {strategy}")))

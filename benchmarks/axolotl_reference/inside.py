@@ -11,11 +11,13 @@ from pathlib import Path
 from types import ModuleType
 
 import axolotl.cli.config
+import axolotl.cli.train
 import axolotl.integrations
 import axolotl.train
 import torch
 import transformers
 import yaml
+from axolotl.cli.args import TrainerCliArgs
 from axolotl.common.datasets import TrainDatasetMeta
 from axolotl.integrations.cut_cross_entropy import CutCrossEntropyPlugin
 from axolotl.loaders.model import ModelLoader
@@ -24,7 +26,7 @@ from axolotl.utils.dict import DictDefault
 from axolotl.utils.schemas.config import AxolotlInputConfig
 from datasets import Dataset
 
-from benchmarks.trainer_environment import real_parameters, save_tiny_model
+from benchmarks.trainer_environment import lay_out, real_parameters, save_tiny_model, trained_and_loads
 from vramfit.measure.counters import CpuCounter
 
 
@@ -56,6 +58,18 @@ def validate(keys, gpus):
     except (ValueError, DeprecationWarning, NotImplementedError) as error:
         return " ".join(re.sub(r"^.*?Value error, |\[type=.*", "", str(error), flags=re.S).split())[:90]
     return None
+
+
+def take(question):
+    """What is wrong with an emitted file, or None. One that comes with a model is launched."""
+    if "model" not in question:
+        return validate(yaml.safe_load(question["text"]), question["gpus"])
+    _stand_in_for_the_gpu()
+    lay_out(question)
+    sys.path.insert(0, str(Path.cwd()))  # where its launcher finds rewards.py
+    config = axolotl.cli.config.load_cfg("train.yaml", dataset_num_proc=1, dataloader_num_workers=0)
+    axolotl.cli.train.do_train(config, TrainerCliArgs())
+    return None if trained_and_loads("outputs", "model") else "It left no model that loads."
 
 
 def _stand_in_for_the_gpu():

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 _INSIDE = "benchmarks.axolotl_reference.inside"
@@ -30,8 +31,10 @@ def main():
     importlib.import_module(_INSIDE)
     gc.freeze()  # Axolotl collects garbage often, and would walk all that was imported each time
     # Axolotl patches the libraries for good, so each question gets a process of its own.
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        answers = pool.map(_answer, request["questions"], chunksize=1)
+    answers = []
+    for question in request["questions"]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:  # whose workers may start their own
+            answers.append(pool.submit(_answer, question).result())
     Path(sys.argv[2]).write_text(json.dumps(answers))
 
 

@@ -8,7 +8,6 @@ import sys
 
 from benchmarks.llamafactory_reference import cases
 from benchmarks.llamafactory_reference.compare import (
-    emitted_file,
     job_of,
     real_peak_bytes,
     step_peak_bytes,
@@ -24,7 +23,6 @@ def record(folder):
         "words": cases.WORDS,
         "runs": {name: cases.file_text(changes) for name, changes in cases.RUNS.items()},
         "files": {name: cases.file_text(changes) for name, changes in cases.FILES.items()},
-        "emitted": {flags: emitted_file(flags) for flags in cases.EMITTED},
     }
     save_results("llamafactory", run_in(interpreter(folder), "benchmarks.llamafactory_reference.inside", request))
 
@@ -40,10 +38,6 @@ def report():
                 print(f"{name:36}{measured:12,}{predicted:12,}{predicted / measured - 1:+8.1%}")
             else:
                 print(f"{name:36}{real.get('error', 'runs')}; vramfit {'takes' if job else 'refuses'} it")
-    refused = {flags: error for flags, error in results["emitted"].items() if error}
-    print(f"LLaMA-Factory accepts {len(results['emitted']) - len(refused)} of {len(results['emitted'])} emitted files.")
-    for flags, error in refused.items():
-        print(f"  {flags}: {error}")
 
 
 if __name__ == "__main__":

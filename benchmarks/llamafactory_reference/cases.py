@@ -130,8 +130,8 @@ FILES = {
     "ZeRO-3 with PiSSA": _ZERO[3] | {"pissa_init": True},
 }
 
-EMITTED_MODEL = "meta-llama/Llama-3.2-1B"
-_SETTINGS = (
+# The flags of the files that --emit llamafactory writes.
+EMITTED = (
     *("", "--quant int8", "--quant fp4 --double-quant false --kbit-prep norms", "--gpu T4"),
     *("--method lora --dora true --lora-dropout 0.1 --lora-targets q_proj,v_proj", "--method lora --loss liger"),
     *("--modules-to-save embed_tokens,lm_head", "--modules-to-save lm_head --saved-modules-dtype bf16"),
@@ -144,11 +144,19 @@ _SETTINGS = (
         for method in ("qlora", "full")
         for strategy in ("fsdp", "fsdp2", "zero2", "zero3")
     ),
+    *(
+        f"--task {task} --batch-size 2 --method {method}"
+        for task in ("kto", "orpo", "reward")
+        for method in ("qlora", "full")
+    ),
+    *(
+        f"--images 1 {each}"
+        for each in ("--method lora", "--method qlora --image-size 448", "--method full --train-vision")
+    ),
+    *("--liger", "--checkpointing offloaded", "--load-best-model --eval-batch-size 1"),
     "--method full --gpus 4 --strategy zero3 --cpu-offload all",
     "--method full --gpus 4 --strategy fsdp2 --cpu-offload all",
 )
-# The flags of `vramfit explain EMITTED_MODEL --emit llamafactory`.
-EMITTED = [each if "--gpu " in each else f"--gpu H100 {each}".strip() for each in _SETTINGS]
 
 
 def file_text(changes):

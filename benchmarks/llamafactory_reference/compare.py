@@ -1,7 +1,6 @@
 """What vramfit says of the same files."""
 
 import json
-import shlex
 import tempfile
 from contextlib import contextmanager
 from math import prod
@@ -9,12 +8,10 @@ from pathlib import Path
 
 from benchmarks.llamafactory_reference import cases
 from vramfit.errors import VramfitError
-from vramfit.estimator import assess, prepare
+from vramfit.estimator import assess
 from vramfit.memory.timeline import WINDOWS
-from vramfit.models.lookup import load_model
 from vramfit.models.weights.modules import modules_of
 from vramfit.options.declared import parse_options
-from vramfit.readers.emit.files import emitted, under
 from vramfit.readers.training_file import open_training_file
 from vramfit.run.kernels import cublas_workspace_bytes
 
@@ -49,14 +46,6 @@ def step_peak_bytes(job):
     """Without cuBLAS's two workspaces, which a CPU does not have."""
     peaks = assess(job).peaks
     return max(size for name, size in peaks.items() if name != WINDOWS[0]) - 2 * cublas_workspace_bytes(job)
-
-
-def emitted_file(flags):
-    """The text that `--emit llamafactory` writes."""
-    words = shlex.split(flags)
-    raw = {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
-    given = under("llamafactory", parse_options(raw | {"versions": "llamafactory=0.9.5"}))
-    return emitted("llamafactory", prepare(load_model(cases.EMITTED_MODEL), given), given, cases.EMITTED_MODEL)
 
 
 def real_peak_bytes(job, real):

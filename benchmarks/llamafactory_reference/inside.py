@@ -14,7 +14,7 @@ from unittest import mock
 import transformers  # before the stand-in below, which it would take for the real package
 from accelerate.state import AcceleratorState
 
-from benchmarks.trainer_environment import real_parameters, save_tiny_model
+from benchmarks.trainer_environment import lay_out, real_parameters, save_tiny_model, trained_and_loads
 from vramfit.measure.counters import CpuCounter
 
 sys.modules["torchaudio"] = mock.Mock(__spec__=mock.Mock())  # imported for audio data alone
@@ -106,6 +106,21 @@ def validate(text):
     return None
 
 
+def take(question):
+    """What is wrong with an emitted file, or None. One that comes with a model is launched."""
+    shutil.rmtree("outputs", ignore_errors=True)
+    if "model" not in question:
+        return validate(question["text"])
+    lay_out(question)
+    with ExitStack() as stack:
+        _launch(question["text"], stack)
+        try:
+            tuner.run_exp()
+            return None if trained_and_loads("outputs", "model") else "It left no model that loads."
+        except Exception as error:
+            return _error(error)
+
+
 def _write_data(words):
     """More words than any cutoff_len here, and a few short samples to pack."""
     Path("data").mkdir()
@@ -124,6 +139,9 @@ def _write_data(words):
 
 
 def main(request):
+    if "emitted" in request:  # launches first, since a sharded file's process group outlasts it
+        asked = sorted(request["emitted"].items(), key=lambda each: "model" not in each[1])
+        return {name: take(question) for name, question in asked}
     for name, config in request["models"].items():
         save_tiny_model(name, config)
     _write_data(request["words"])
@@ -139,7 +157,6 @@ def main(request):
         "fields": {"training": " ".join(sorted(fields))},
         "runs": runs,
         "errors": {name: validate(text) for name, text in request["files"].items()},
-        "emitted": {flags: validate(text) for flags, text in request["emitted"].items()},
     }
 
 

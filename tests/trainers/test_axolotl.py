@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.axolotl_reference.compare import case_job, refuses, step_peak_bytes
 from benchmarks.axolotl_reference.files import BODIES, keys_of
+from benchmarks.emitted import as_taken, questions_for
 from benchmarks.trainer_environment import load_results, predicted_parameters
 from tests.trainers import key_checks
 from vramfit.trainers.axolotl import refusals
@@ -48,8 +49,9 @@ def test_a_file_is_refused_where_axolotl_refuses_it(release):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_axolotl_took_every_emitted_file(release):
-    found = RESULTS[f"emitted {release}"]
-    assert found["refused"] == {} and found["written"] > 50
+    """If a writer has changed, run `python -m benchmarks.emitted FOLDER`."""
+    questions = questions_for(f"axolotl={release}")
+    assert len(questions) > 80 and as_taken(questions) == load_results("emitted")[f"axolotl={release}"]
 
 
 def test_no_key_passes_in_silence(read):

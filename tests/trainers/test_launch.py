@@ -1,5 +1,7 @@
 """An emitted file, launched on a tiny model, trains on the data that was named and leaves a model that loads."""
 
+import gzip
+import json
 import runpy
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import pytest
 import yaml
 
 from benchmarks.emitted import save_rows
-from benchmarks.trainer_environment import save_tiny_model, trained_and_loads
+from benchmarks.trainer_environment import save_tiny_model, save_tiny_tokenizer, trained_and_loads
 from tests.trainers.conftest import MODEL
 from tests.trainers.test_emit import emit
 
@@ -15,7 +17,9 @@ _LLAMA = {"model_type": "llama", "torch_dtype": "float32", "vocab_size": 16, "hi
 _SMALL = "--gpu L4 -s 32 -b 2 --grad-accum 1 --checkpointing false"
 _GRPO = "--task grpo --num-generations 2 --prompt-len 24"
 _OBJECTIVES = [
+    ("", "messages beside a prompt"),
     ("--task dpo", "pairs"),
+    ("--task dpo", "whole pairs beside a prompt"),
     ("--task kto", "labelled"),
     ("--task reward", "chat pairs"),
     (_GRPO, "prompts"),
@@ -53,14 +57,18 @@ def launch_script(vramfit, tiny, flags, data):
         ),
         ("--method full --eval-batch-size 1", "messages"),
         ("--task orpo", "pairs"),
+        ("--task dpo", "pairs under question"),
+        ("--task dpo", "ShareGPT pairs"),
         *_OBJECTIVES,
     ],
 )
 def test_a_script_trains_on_its_data_and_leaves_a_model(vramfit, tiny, flags, rows):
     trainer = launch_script(vramfit, tiny, flags, save_rows(rows))
     assert len(trainer.train_dataset) + len(trainer.eval_dataset or ()) == 4
-    if "--task" not in flags:  # all six words, and no role that the template does not know
-        words = trainer.processing_class.convert_ids_to_tokens(trainer.train_dataset[0]["input_ids"])
+    if "--task" not in flags or "dpo" in flags:  # all six words, and no role that the template does not know
+        row = trainer.train_dataset[0]
+        tokens = row["prompt_ids"] + row["chosen_ids"] if "dpo" in flags else row["input_ids"]
+        words = trainer.processing_class.convert_ids_to_tokens(tokens)
         assert words.count("a") == 6 and "<unk>" not in words
     assert trained_and_loads("outputs", tiny)
 
@@ -82,13 +90,28 @@ def test_trls_file_trains_and_leaves_a_model(vramfit, tiny, flags, rows):
     [
         ("rows.tsv", "prompt\tcompletion\n" + "a a\t a a a a\n" * 4, "utf-8"),
         ("rows.csv", "Prompt;Completion\n" + "a a; a a a a\n" * 4, "utf-16"),
-        ("rows.txt", '{"text": "a a a a a a"}\n' * 4, "utf-8-sig"),
+        ("rows.csv", "sep=;\nMy rows\nprompt;completion\n" + "a a; a a a a\n" * 4, "utf-8-sig"),
+        ("rows.json", json.dumps({"version": 1, "data": [{"text": "a a a a a a"}] * 4}, indent=1), "utf-8"),
+        ("rows.json", json.dumps([{"text": "a a a a a a"}] * 4, indent=1), "utf-8-sig"),
+        ("rows.json", json.dumps([{"text": "a a a a a a"}] * 4), "utf-16"),
+        ("rows.jsonl", '{"text": "a a a a a a"}\n' * 4, "utf-16"),
+        ("rows.jsonl.gz", '{"text": "a a a a a a"}\n' * 4, "utf-8"),
+        ("rows[1].txt", '{"text": "a a a a a a"}\n' * 4, "utf-8-sig"),
     ],
 )
 def test_a_script_reads_a_file_as_it_was_measured(vramfit, tiny, name, text, encoding):
-    Path(name).write_text(text, encoding=encoding)
+    Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode(encoding))
     rows = launch_script(vramfit, tiny, "", name).train_dataset
     assert [row["input_ids"].count(4) for row in rows] == [6] * 4
+
+
+@pytest.mark.parametrize("trainer", ["transformers", "trl"])
+def test_a_script_with_data_is_read_back(vramfit, trainer):
+    save_tiny_tokenizer("words")
+    line = f"{MODEL} --gpu L4 -s 300 --trainer {trainer} --tokenizer words --dataset {save_rows('conversations')}"
+    emit(vramfit, f"explain {line} --emit python", "train.py")
+    read = vramfit("check train.py --gpu L4 --format json").json
+    assert (read["run"]["sequence_len"], read["uncertain"]) == (300, [])
 
 
 @pytest.mark.parametrize("target", ["python", "unsloth", "trl", "axolotl", "llamafactory"])

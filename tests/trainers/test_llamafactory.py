@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.emitted import as_taken, questions_for
 from benchmarks.llamafactory_reference import cases
 from benchmarks.llamafactory_reference.compare import job_of, real_peak_bytes, step_peak_bytes, tiny_models
 from benchmarks.trainer_environment import load_results, predicted_parameters
@@ -39,7 +40,8 @@ def test_a_file_is_refused_where_llamafactory_stops(job):
 
 
 def test_llamafactory_took_every_emitted_file():
-    assert RESULTS["emitted"] == dict.fromkeys(cases.EMITTED)
+    """If a writer has changed, run `python -m benchmarks.emitted FOLDER`."""
+    assert as_taken(questions_for("llamafactory=0.9.5")) == load_results("emitted")["llamafactory=0.9.5"]
 
 
 def test_no_key_passes_in_silence(read):

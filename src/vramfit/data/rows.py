@@ -19,7 +19,7 @@ from vramfit.files import delimiter_of, encoding_of
 from vramfit.units import KIB
 
 _LISTS = ("messages", "conversations", "input_ids", "prompt", "completion", "chosen", "rejected", "history")
-_START_BYTES = 64 * KIB
+START_BYTES = 64 * KIB
 _TITLE_LINES = 20  # how far down a CSV file's header may be
 
 Row = tuple[str, Any]  # its place, such as "line 7", and its value
@@ -72,7 +72,7 @@ def _cell(column: str, cell: str) -> Any:
     return cell
 
 
-def _column_names(cells: list[str]) -> list[str]:
+def column_names(cells: list[str]) -> list[str]:
     """A repeated name gets its position, so that no column hides another."""
     names = [cell.strip().lower() for cell in cells]
     first = {name: index for index, name in reversed(list(enumerate(names)))}
@@ -82,7 +82,7 @@ def _column_names(cells: list[str]) -> list[str]:
     ]
 
 
-def _header_of(lines: list[str]) -> tuple[int, str]:
+def header_of(lines: list[str]) -> tuple[int, str]:
     """How many lines lie above the header, and the delimiter. Those are Excel's sep=, and titles of a single cell."""
     declared, candidates = None, []
     for index, line in enumerate(lines):
@@ -102,11 +102,11 @@ def _csv(text: TextIO, path: Path) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = _lines(text, path)
     first = list(islice(lines, _TITLE_LINES))
-    skipped, delimiter = _header_of([line[:_START_BYTES] for line in first])
+    skipped, delimiter = header_of([line[:START_BYTES] for line in first])
     records = csv.reader(chain(first[skipped:], lines), delimiter=delimiter, strict=True)
     filled = (cells for cells in records if "".join(cells).strip())
     try:
-        header = _column_names(next(filled, []))
+        header = column_names(next(filled, []))
         for cells in filled:
             if any(cells[len(header) :]):
                 raise csv.Error("there are more cells than the header has; put quotes around a cell")
@@ -119,18 +119,23 @@ def _csv(text: TextIO, path: Path) -> Iterator[Row]:
 
 
 def _start_of(file: BinaryIO) -> bytes:
-    start = file.read(_START_BYTES)
+    start = file.read(START_BYTES)
     file.seek(0)
     return start
 
 
-def _text_rows(file: BinaryIO, path: Path) -> Iterator[Row]:
-    start = _start_of(file)
-    if len(start) == _START_BYTES:  # cut it after an ASCII character, which in UTF-16 comes with a zero
+def opening_of(start: bytes, path: Path) -> tuple[str, str]:
+    """A text file's encoding and its first lines."""
+    if len(start) == START_BYTES:  # cut it after an ASCII character, which in UTF-16 comes with a zero
         start = start.rstrip(bytes(range(128, 256)))
         start = start[: len(start) // 4 * 4] if b"\0" in start else start
     encoding = encoding_of(start, str(path))
-    opening = codecs.decode(start, encoding, "ignore").lstrip("\ufeff \t\r\n")
+    return encoding, codecs.decode(start, encoding, "ignore").lstrip("\ufeff")
+
+
+def _text_rows(file: BinaryIO, path: Path) -> Iterator[Row]:
+    encoding, opening = opening_of(_start_of(file), path)
+    opening = opening.lstrip("\ufeff \t\r\n")
     text = io.TextIOWrapper(file, encoding, errors="replace", newline="")
     if opening.startswith(("[", "{")):
         return _json(text, path, opening)

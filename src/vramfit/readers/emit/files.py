@@ -151,6 +151,8 @@ def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: st
     if "async_load" in given and not run.async_load:
         header.append("First: export HF_DEACTIVATE_ASYNC_LOAD=1")
     header += [_about_shards(run)] * (run.saving == "sharded")
+    if run.tokenizer:
+        header.append(f"The data was measured with the tokenizer of {run.tokenizer}, and this file uses the model's.")
     header += [doubt.reason for doubt in doubts_of(file.job)]
     return "".join(as_comment(line) + "\n" for line in header) + body
 

@@ -1,8 +1,11 @@
 """The lines of a script that make its data set."""
 
+import glob
+
 from vramfit.readers.emit.code import Code, call
 from vramfit.run.job import Job
 from vramfit.trainers.common.data_file import HELD_OUT, DataFile
+from vramfit.trainers.trl.data import foreign_form, has_stray_prompt
 
 _PAIR = '{{"prompt": "a", "chosen": " b" * {length}, "rejected": " c" * {length}}}'
 _FILLER = {
@@ -10,13 +13,38 @@ _FILLER = {
     "kto": '{{"prompt": "a", "completion": " b" * {length}, "label": True}}',
     "grpo": '{{"prompt": " a" * {length}}}',
 }
-_FROM_SHAREGPT = """\
+_TURNS = """\
+def turns(value, role):
+    if not isinstance(value, (list, dict)):
+        return [{"role": role, "content": value}] if value else []
+    roles = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "user"}
+    return [
+        {"role": roles.get(each["from"], each["from"]), "content": each["value"]} if "from" in each else each
+        for each in (value if isinstance(value, list) else [value])
+    ]
+
+
+def with_system(row, messages):
+    return messages if messages[0]["role"] == "system" else turns(row.get("system"), "system") + messages
+
+
+"""
+_FROM_CHAT = """\
 def as_example(row):
-    roles = {"human": "user", "gpt": "assistant"}
-    turns = [("system", row["system"])] if row.get("system") else []
-    turns += [(each.get("from") or each["role"], each.get("value") or each.get("content")) for each in row[%r]]
-    messages = [{"role": roles.get(role, role), "content": words} for role, words in turns]
-    return {"messages": messages, "tools": row.get("tools")}
+    messages = turns(row.get("messages") or row["conversations"], "user")
+    return {"messages": with_system(row, messages), "tools": row.get("tools")}
+"""
+_FROM_CHAT_PAIR = """\
+def as_example(row):
+    asked = next(row[key] for key in ("prompt", "conversations", "instruction", "question", "messages") if row.get(key))
+    answers = {key: turns(row[key], "assistant") for key in ("chosen", "rejected")}
+    return {"prompt": with_system(row, turns(asked, "user")), **answers}
+"""
+_FROM_TEXT_PAIR = """\
+def as_example(row):
+    asked = row.get("prompt") or row.get("instruction") or row.get("question")
+    prompt = "\\n".join(filter(None, (row.get("system"), asked, row.get("input"), row.get("context"))))
+    return {"prompt": prompt, "chosen": row["chosen"], "rejected": row["rejected"]}
 """
 _FROM_ALPACA = """\
 def as_example(row):
@@ -31,13 +59,20 @@ def as_example(row):
 _TOKENIZE = """\
 def tokenize(row):
     whole = row.get("input_ids") or row.get("messages") or row.get("text") or row["prompt"] + row["completion"]
+    cut = {"truncation": True, "max_length": MAX_LENGTH}
     if isinstance(whole, str):
-        whole = tokenizer(whole.removesuffix(tokenizer.eos_token) + tokenizer.eos_token)["input_ids"]
+        whole = tokenizer(whole.removesuffix(tokenizer.eos_token) + tokenizer.eos_token, **cut)["input_ids"]
     elif isinstance(whole[0], dict):
         tools = json.loads(row["tools"]) if row.get("tools") and isinstance(row["tools"], str) else row.get("tools")
-        whole = tokenizer.apply_chat_template(whole, tools=tools or None, return_dict=True)["input_ids"]
+        whole = tokenizer.apply_chat_template(whole, tools=tools or None, return_dict=True, **cut)["input_ids"]
     return {"input_ids": whole[:MAX_LENGTH], "labels": (row.get("labels") or whole)[:MAX_LENGTH]}
 """
+_CONVERSIONS = {
+    "chats": _TURNS + _FROM_CHAT,
+    "chat pairs": _TURNS + _FROM_CHAT_PAIR,
+    "text pairs": _FROM_TEXT_PAIR,
+    "instructions": _FROM_ALPACA,
+}
 _MAP = "dataset = dataset.map({}, remove_columns=dataset.column_names)"
 
 
@@ -57,15 +92,6 @@ def filler(job: Job, *, for_trl: bool) -> list[str]:
     ]
 
 
-def _conversion(job: Job, file: DataFile) -> str | None:
-    """The function that gives a row one of TRL's forms, where it has none."""
-    if not job.objective.supervised or file.has("input_ids") or file.has("prompt", "completion"):
-        return None
-    if column := next(filter(file.is_chat, ("messages", "conversations")), None):
-        return None if column == "messages" and "role" in file.row[column][0] else _FROM_SHAREGPT % column
-    return _FROM_ALPACA if file.has("instruction", "output") and not file.has("text") else None
-
-
 def real_data(job: Job, file: DataFile, *, for_trl: bool) -> list[str]:
     """Trainer takes only tokens. TRL makes them by itself."""
     # pandas would read an empty cell, or the word None, as no value at all.
@@ -75,13 +101,15 @@ def real_data(job: Job, file: DataFile, *, for_trl: bool) -> list[str]:
             "dataset",
             "load_dataset",
             repr(file.loader),
-            data_files=Code(ascii(str(file.path))),
+            data_files=Code(ascii(glob.escape(str(file.path)))),
             **options,
             split="train",
         )
     ]
-    if conversion := _conversion(job, file):
-        lines += ["", conversion, _MAP.format("as_example")]
+    if form := foreign_form(job, file):
+        lines += ["", _CONVERSIONS[form], _MAP.format("as_example")]
+    elif has_stray_prompt(job, file):
+        lines.append('dataset = dataset.remove_columns("prompt")')
     if not for_trl:
         lines += ["", f"MAX_LENGTH = {job.run.sequence_len}", "", _TOKENIZE, _MAP.format("tokenize")]
     if job.run.eval_batch_size:

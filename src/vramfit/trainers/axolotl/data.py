@@ -37,6 +37,8 @@ _TASK_ENTRIES: dict[str, dict[str, Any]] = {
 def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
     """Its trainers of preferences take rows of plain text with no type at all."""
     task, usual = job.run.task, _TASK_ENTRIES.get(job.run.task, {})
+    if file.has("instruction", "context"):
+        raise file.unfit("Axolotl", "the context under input. --emit python takes these rows")
     if job.objective.supervised:
         return _ENTRIES.get(job.data.shape if job.data else "", {})
     if task == "reward":

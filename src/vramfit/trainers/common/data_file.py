@@ -4,21 +4,17 @@ import codecs
 import csv
 import gzip
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vramfit.errors import VramfitError
-from vramfit.files import delimiter_of, encoding_of
-from vramfit.units import KIB
 
 if TYPE_CHECKING:
     from vramfit.run.job import Job
 
 HELD_OUT = 0.05  # the share of the rows that a run with evaluation keeps for it
-_START_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True)
@@ -48,47 +44,40 @@ class DataFile:
             )
 
 
-def _json_options(text: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    """An object that is no row wraps the list of them."""
-    lists = re.findall(r'"([^"]+)"\s*:\s*\[\s*\{', text) if text.lstrip().startswith("{") else []
-    return (
-        {"field": lists[0]} if lists and not any(re.match(rf'\s*\{{\s*"{re.escape(key)}"', text) for key in row) else {}
-    )
+def _csv_options(opening: str, row: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    from vramfit.data.rows import column_names, header_of
 
-
-def _csv_options(text: str, row: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if nested := [column for column, cell in row.items() if isinstance(cell, list | dict)]:
         raise VramfitError(f"{path} has lists under {nested[0]}, which a trainer reads as text. Save it as JSON Lines.")
-    for number, line in enumerate(text.splitlines()):
-        if all(column in line.lower() for column in row):
-            delimiter = delimiter_of(line)
-            header = next(csv.reader([line], delimiter=delimiter))
-            names = [cell.strip().lower() for cell in header]
-            options: dict[str, Any] = {"delimiter": delimiter} if delimiter != "," else {}
-            return options | ({"skiprows": number + 1, "column_names": names} if number or names != header else {})
-    return {}
+    lines = opening.splitlines()
+    skipped, delimiter = header_of(lines)
+    header = next(csv.reader(lines[skipped:], delimiter=delimiter))
+    options: dict[str, Any] = {"delimiter": delimiter} if delimiter != "," else {}
+    if skipped or column_names(header) != header:
+        options |= {"skiprows": skipped + 1, "column_names": column_names(header)}
+    return options
 
 
 def data_file(job: "Job") -> DataFile | None:
     if job.run.dataset is None:
         return None
-    from vramfit.data.rows import rows_of
+    from vramfit.data.json_rows import wrapper_of
+    from vramfit.data.rows import START_BYTES, opening_of, rows_of
 
     path = Path(os.path.expanduser(job.run.dataset))
     with path.open("rb") as file:
-        start = file.read(_START_BYTES)
+        start = file.read(START_BYTES)
         file.seek(0)
         row = next(rows_of(file, path))[1]
     if start.startswith(b"PAR1"):
         return DataFile(path, "parquet", {}, row)
     if start.startswith(b"\x1f\x8b"):
         with gzip.open(path) as packed:
-            start = packed.read(_START_BYTES)
-    if len(start) == _START_BYTES and b"\0" not in start:  # so as not to end inside a character
-        start = start.rstrip(bytes(range(128, 256)))
-    encoding = codecs.lookup(encoding_of(start, str(path))).name
+            start = packed.read(START_BYTES)
+    encoding, opening = opening_of(start, path)
+    encoding = codecs.lookup(encoding).name
     options = {} if encoding.startswith(("utf-8", "ascii")) else {"encoding": encoding}
-    text = start.decode(encoding, "ignore").lstrip("\ufeff")
-    if text.lstrip().startswith(("[", "{")):
-        return DataFile(path, "json", options | _json_options(text, row), row)
-    return DataFile(path, "csv", options | _csv_options(text, row, path), row)
+    if not opening.lstrip().startswith(("[", "{")):
+        return DataFile(path, "csv", options | _csv_options(opening, row, path), row)
+    wrapper = opening.lstrip().startswith("{") and wrapper_of(opening)
+    return DataFile(path, "json", options | ({"field": wrapper} if wrapper else {}), row)

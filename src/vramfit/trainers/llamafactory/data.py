@@ -101,7 +101,8 @@ def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
 def _usual_columns(entry: dict[str, Any], file: DataFile) -> dict[str, str]:
     if "columns" in entry:
         return {}
-    usual = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
+    query = "input" if file.has("input") else "context"
+    usual = {"prompt": "instruction", "query": query, "response": "output", "messages": "conversations"}
     return {key: column for key, column in usual.items() if file.has(column)}
 
 

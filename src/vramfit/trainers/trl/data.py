@@ -14,17 +14,46 @@ def _mixes_datasets(job: "Job") -> bool:
     return job.run.versions.release("trl") >= (0, 22)  # DatasetMixtureConfig
 
 
+def _is_whole(file: DataFile) -> bool:
+    """Whether each answer of a pair begins with the prompt."""
+    return file.is_chat("chosen") and file.row["chosen"][0].get("role") not in ("assistant", None)
+
+
+def foreign_form(job: "Job", file: DataFile) -> str | None:
+    """The form of rows that TRL would stop at, or train on only a part of."""
+    beside = any(map(file.has, ("system", "instruction", "question", "conversations", "messages", "input", "context")))
+    if not job.objective.supervised:
+        if job.objective.generates or not file.has("chosen") or _is_whole(file):
+            return None
+        is_text = all(
+            isinstance(file.row.get(each, ""), str) for each in ("prompt", "chosen", "conversations", "messages")
+        )
+        is_trls = file.is_chat("prompt") and file.is_chat("chosen") and "role" in file.row["chosen"][0]
+        return ("text pairs" if beside else None) if is_text else None if is_trls else "chat pairs"
+    if file.has("input_ids") or file.has("prompt", "completion"):
+        return None
+    if file.is_chat("messages") and "role" in file.row["messages"][0] and not file.has("system"):
+        return None
+    if file.is_chat("messages") or file.is_chat("conversations"):
+        return "chats"
+    return None if file.has("text") else "instructions"
+
+
+def has_stray_prompt(job: "Job", file: DataFile) -> bool:
+    """One that the sample repeats. TRL takes any row with a prompt for one whose answer is apart."""
+    if job.objective.supervised:
+        return file.has("prompt") and not file.has("completion")
+    return not job.objective.generates and isinstance(file.row.get("prompt"), str) and _is_whole(file)
+
+
 def _source(job: "Job", file: DataFile) -> dict[str, Any]:
     file.require_plain("TRL's command")
-    is_chat = file.is_chat("messages") and "role" in file.row["messages"][0]
-    if job.objective.supervised and not (
-        is_chat or file.has("text") or file.has("input_ids") or file.has("completion")
-    ):
-        raise file.unfit(
-            "TRL's command", "messages with roles, text, or prompt and completion. --emit python converts them"
-        )
-    held_out = {"test_split_size": HELD_OUT} if job.run.eval_batch_size else {}
-    return {"datasets": [{"path": file.loader, "data_files": str(file.path)}], **held_out}
+    if foreign_form(job, file):
+        raise file.unfit("TRL's command", "one of TRL's own forms of row. --emit python converts them")
+    entry: dict[str, Any] = {"path": file.loader, "data_files": str(file.path)}
+    if has_stray_prompt(job, file):
+        entry["columns"] = [column for column in file.row if column != "prompt"]
+    return {"datasets": [entry]} | ({"test_split_size": HELD_OUT} if job.run.eval_batch_size else {})
 
 
 def _needs_reward(job: "Job") -> bool:
