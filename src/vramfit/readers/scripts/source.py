@@ -5,8 +5,9 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
 from platform import python_version
@@ -92,6 +93,15 @@ def sources_of(path: Path, texts: Mapping[Path, str]) -> list[Source]:
     if path.suffix.lower() == ".ipynb":
         return _cells(path, json.loads(texts[path]) if path in texts else notebook_json(path))
     return [Source(path, texts[path] if path in texts else read_text(path, MAX_CODE_BYTES))]
+
+
+@lru_cache(maxsize=256)
+def parse_module(source: Source) -> ast.Module | None:
+    """None if it is not Python of this release."""
+    with warnings.catch_warnings(), suppress(SyntaxError, RecursionError, MemoryError, ValueError):
+        warnings.simplefilter("ignore")  # of the user's escapes
+        return ast.parse(source.text)
+    return None
 
 
 def parse(source: Source) -> tuple[ast.Module, Source]:

@@ -1,29 +1,48 @@
 """What the reader knows of a script's values, each with the place that it came from."""
 
 import ast
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, NamedTuple
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
 
 from vramfit.readers.scripts.source import Source, Spot
 
-SCALARS = (bool, int, float, str, type(None))
+SCALARS = (bool, int, float, str, type(None), PurePath)
+REST = "**"  # in a dict or an object, it stands for any number of keys that are not known
 _MOST_PLAIN = 5000  # values in one setting
 _DTYPES = {name: name for name in ("bfloat16", "float16", "float32")} | {"half": "float16", "float": "float32"}
 _ENUMS = ("OptimizerNames", "IntervalStrategy", "SaveStrategy", "SchedulerType", "HubStrategy")
-_births = count()
+now = count().__next__  # orders the making of objects
 
 
 class Value(NamedTuple):
-    """`data` is a scalar, a list or a dict of Values, or one of the classes below."""
+    """`data` is a scalar, or one of the classes below."""
 
     data: Any
     spot: Spot | None = None  # where it was written
     site: Spot | None = None  # where it was handed to a library
 
 
-class Unknown(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Fork:
+    """A branch that could go several ways. The script can be read again with one of them chosen."""
+
+    key: Hashable  # the same in every reading
+    ways: int
+    spot: Spot
+    order: int = field(default_factory=now)
+
+
+@dataclass(frozen=True, eq=False)
+class Unknown:
     guess: Value | None = None  # what stands in for it, in an estimate that is then not certain
+    reaches: frozenset[Any] = frozenset()  # the script's objects that it could be or hold
+    fork: Fork | None = None  # the first of the branches that it depends on. Choosing a way there could make it known
+    origin: str = ""  # the dotted name of the imported thing that it came from, with the attributes taken since
+    holds: bool | None = None  # its truth, which `unknown and False` has
+    is_optional: bool = False  # its key may be absent. At the end of a list, it stands for any number of members
 
 
 class Name(NamedTuple):
@@ -36,84 +55,207 @@ class Name(NamedTuple):
         return self.dotted.rpartition(".")[2]
 
 
-@dataclass(eq=False)
-class Scope:
-    names: dict[str, Value] = field(default_factory=dict)
-    outer: "Scope | None" = None
-    born: int = field(default_factory=_births.__next__)
+class Items(list[Value]):
+    """A list, a tuple, a set, or an iterator with the members that it has left."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self, members: Iterable[Value] = (), kind: Literal["list", "tuple", "set", "iterator"] = "list"):
+        super().__init__(members)
+        self.kind, self.born = kind, now()
 
 
-@dataclass(eq=False)
+class Table(dict[Any, Value]):
+    """A dict."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self, entries: dict[Any, Value] | None = None) -> None:
+        super().__init__(entries or {})
+        self.born = now()
+
+
+@dataclass(eq=False, repr=False)
 class Thing:
     """An object, known by the name of its class and by what was set on it."""
 
     kind: str
     fields: dict[str, Value] = field(default_factory=dict)
     call: Spot | None = None  # that made it, and could take one more setting
-    defaults: dict[str, Value] = field(default_factory=dict)  # a class's attributes and methods
-    born: int = field(default_factory=_births.__next__)
+    born: int = field(default_factory=now, kw_only=True)
 
     def get(self, name: str, default: object = None) -> Any:
         return self.fields[name].data if name in self.fields else default
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
+class Scope(Thing):
+    """The variables of a call, of a class's body or of a module, which it also stands for."""
+
+    kind: str = "function"
+    outer: "Scope | None" = None
+    declared: "dict[str, Scope]" = field(default_factory=dict)  # where its global and nonlocal names live
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Function:
-    node: ast.FunctionDef | ast.Lambda
+    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
     source: Source
     scope: Scope
     defaults: dict[str, Value]
+    is_resumed: bool = False  # a generator's body, where calling the function only makes the generator
+    binding: Literal["instance", "staticmethod", "classmethod", "property"] = "instance"
+    setter: "Function | None" = None
+    born: int = field(default_factory=now)
 
 
-@dataclass(eq=False)
-class Class:
-    name: str
-    base: str  # the first that is imported
-    members: dict[str, Value]
+@dataclass(eq=False, repr=False)
+class Class(Thing):
+    """One of the script's own. `kind` is its name, and `fields` its members."""
+
+    ancestors: "list[Class]" = field(default_factory=list)  # in the order of look-up, itself first
+    imported: list[Name] = field(default_factory=list)  # its ancestors' bases that are not the script's
+    annotations: dict[str, ast.expr] = field(default_factory=dict)  # its own, in order
+    is_record: bool = False  # its constructor takes the annotated names, as a dataclass's does
+    metaclass: type = type  # a real class with the same ancestry, from which Python works out the order
 
 
-class Method(NamedTuple):
+@dataclass(eq=False, repr=False, kw_only=True)
+class Instance(Thing):
+    """Of one of the script's classes."""
+
+    of: Class
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Partial:
+    """A function with some of its arguments, such as a bound method."""
+
+    callee: Value
+    arguments: tuple[Value, ...]
+    keywords: dict[str, Value] = field(default_factory=dict)
+    born: int = field(default_factory=now)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Method:
+    """Of a text, a list, a dict or a library's object. Of the last, it may be any attribute."""
+
     owner: Value
     name: str
 
 
+Holder = Thing | Table | Items
 UNKNOWN, NONE = Value(Unknown()), Value(None)
-REST = "**"  # the key of keywords that could not be followed
-
-
-def now() -> int:
-    return next(_births)
 
 
 def is_known(data: object) -> bool:
     return not isinstance(data, Unknown | Method)
 
 
-def is_list(data: object) -> bool:
-    return type(data) is list
+def is_optional(value: Value) -> bool:
+    return isinstance(value.data, Unknown) and value.data.is_optional
 
 
-def plain(value: Value) -> Any:
-    """As a YAML file would hold it. Raises ValueError where that is not known."""
+def is_list(data: Any) -> bool:
+    """Of a known length."""
+    return isinstance(data, list) and not (data and is_optional(data[-1]))
+
+
+def is_dict(data: Any) -> bool:
+    """With known keys."""
+    return isinstance(data, dict) and REST not in data and not any(map(is_optional, data.values()))
+
+
+def reached(values: Iterable[Value]) -> frozenset[Any]:
+    """The objects that these are or could be, of the kinds through which something can be changed."""
+    found: set[Any] = set()
+    for data, *_ in values:
+        if isinstance(data, Unknown):
+            found |= data.reaches
+        elif isinstance(data, Method):
+            found |= reached([data.owner])
+        elif isinstance(data, Holder | Function | Partial):
+            found.add(data)
+    return frozenset(found)
+
+
+def earliest(*forks: Fork | None) -> Fork | None:
+    return min(filter(None, forks), key=lambda each: each.order, default=None)
+
+
+def fork_of(values: Iterable[Value]) -> Fork | None:
+    return earliest(*(each.data.fork for each in values if isinstance(each.data, Unknown)))
+
+
+def one_of(values: Iterable[Value], spot: Spot | None = None, **more: Any) -> Value:
+    """Any of these, or a part of one."""
+    values = list(values)
+    return Value(Unknown(reaches=reached(values), fork=fork_of(values), **more), spot)
+
+
+def any_number_of(values: Iterable[Value], spot: Spot | None = None) -> Value:
+    """The end of a list whose length is not known, or what a dict has under REST."""
+    return one_of(values, spot, is_optional=True)
+
+
+def present(value: Value) -> Value:
+    """What an entry holds, given that it is there."""
+    return value._replace(data=replace(value.data, is_optional=False)) if is_optional(value) else value
+
+
+def guessed(value: Value) -> Value:
+    while isinstance(value.data, Unknown) and value.data.guess:
+        value = value.data.guess
+    return value
+
+
+def guess_among(values: Iterable[Value]) -> Value | None:
+    return next((each for each in map(guessed, values) if is_known(each.data)), None)
+
+
+def held_by(data: object) -> Iterator[Value]:
+    if isinstance(data, Thing):
+        yield from data.fields.values()
+    elif isinstance(data, dict | list):
+        yield from data.values() if isinstance(data, dict) else data
+    elif isinstance(data, Partial):
+        yield from (data.callee, *data.arguments, *data.keywords.values())
+
+
+def real(value: Value, *, as_yaml: bool = False) -> Any:
+    """As Python would hold it, or with tuples, paths and dtypes as a YAML file would. ValueError if that is unknown."""
     budget = iter(range(_MOST_PLAIN))
 
     def convert(data: Any, depth: int) -> Any:
         if next(budget, None) is None or depth > 16:
             raise ValueError
         if isinstance(data, SCALARS):
-            return data
-        if is_list(data):
-            return [convert(each.data, depth + 1) for each in data]
+            return str(data) if as_yaml and isinstance(data, PurePath) else data
+        if is_list(data) and (kind := getattr(data, "kind", "list")) != "iterator":
+            members = [convert(each.data, depth + 1) for each in data]
+            return members if as_yaml or kind == "list" else tuple(members) if kind == "tuple" else set(members)
         if isinstance(data, dict) and REST not in data:
             return {key: convert(each.data, depth + 1) for key, each in data.items()}
-        owner, _, last = data.dotted.rpartition(".") if isinstance(data, Name) else ("", "", "")
-        if owner == "torch" and (last in _DTYPES or last == "uint8"):
-            return _DTYPES.get(last, last)
-        if owner.endswith(("TaskType", *_ENUMS)):
-            return last if owner.endswith("TaskType") else last.lower()
+        if as_yaml and isinstance(data, Name) and (constant := constant_of(data)):
+            return constant
         raise ValueError
 
     return convert(value.data, 0)
+
+
+def constant_of(name: Name) -> str | None:
+    """A dtype or a member of one of the libraries' enumerations, as a YAML file would spell it."""
+    owner, _, last = name.dotted.rpartition(".")
+    if owner == "torch" and (last in _DTYPES or last == "uint8"):
+        return _DTYPES.get(last, last)
+    return last if owner.endswith("TaskType") else last.lower() if owner.endswith(_ENUMS) else None
+
+
+def plain(value: Value) -> Any:
+    return real(value, as_yaml=True)
 
 
 def plain_or(value: Value | None, default: object = None) -> Any:
@@ -124,39 +266,25 @@ def plain_or(value: Value | None, default: object = None) -> Any:
 
 
 def wrapped(data: Any, spot: Spot | None = None) -> Value:
-    if isinstance(data, list | tuple):
-        return Value([wrapped(each, spot) for each in data], spot)
+    if isinstance(data, list | tuple | set):
+        members = [wrapped(each, spot) for each in (sorted(data, key=repr) if isinstance(data, set) else data)]
+        return Value(
+            Items(members, "list" if isinstance(data, list) else "set" if isinstance(data, set) else "tuple"), spot
+        )
     if isinstance(data, dict):
-        return Value({key: wrapped(each, spot) for key, each in data.items()}, spot)
-    return Value(data, spot)
+        return Value(Table({key: wrapped(each, spot) for key, each in data.items()}), spot)
+    return Value(data if isinstance(data, SCALARS) else Unknown(), spot)
 
 
 def truth(value: Value) -> bool | None:
     data = value.data
-    if isinstance(data, Thing | Function | Class):
-        return True
+    if isinstance(data, SCALARS):
+        return bool(data)
+    if isinstance(data, list | dict) and getattr(data, "kind", "") != "iterator":
+        return True if not all(map(is_optional, held_by(data))) else None if data else False
     if isinstance(data, Name):
-        return True if plain_or(value) else None
-    return bool(data) if is_known(data) else None
-
-
-def either_of(first: Value | None, second: Value | None, spot: Spot, depth: int = 0) -> Value:
-    """What a variable holds after a branch that could go both ways. None stands for a key that is not set."""
-    if first is None or second is None:
-        return Value(Unknown(first or second), spot)
-    one, other = first.data, second.data
-    if one is other or (type(one) is type(other) and plain_or(first, 0) == plain_or(second, 1) and one is not None):
-        return first
-    if isinstance(one, Name) and one == other:
-        return first
-    if isinstance(one, Thing) and isinstance(other, Thing) and one.kind == other.kind and depth < 3:
-        keys = {**one.fields, **other.fields}
-        fields = {key: either_of(one.fields.get(key), other.fields.get(key), spot, depth + 1) for key in keys}
-        return Value(Thing(one.kind, fields, None, one.defaults), spot)
-    return Value(Unknown(one.guess if isinstance(one, Unknown) else first), spot)
-
-
-def guessed(value: Value) -> Value:
-    while isinstance(value.data, Unknown) and value.data.guess:
-        value = value.data.guess
-    return value
+        return True if constant_of(data) else None
+    if isinstance(data, Instance):
+        is_plain = not any({"__bool__", "__len__"} & each.fields.keys() for each in data.of.ancestors)
+        return True if is_plain else None
+    return data.holds if isinstance(data, Unknown) else True if is_known(data) else None
