@@ -18,7 +18,7 @@ from vramfit.readers.scripts.source import Source
 from vramfit.readers.scripts.values import NONE, earliest, fork_of, held_by, real
 
 WORLDS = 6
-_UNKNOWN = object()
+UNKNOWN = object()
 
 
 class Outside:
@@ -116,7 +116,7 @@ class Recording(Library):
         try:
             py.events.append((site.data, real(value), None))
         except ValueError:
-            py.events.append((site.data, _UNKNOWN, fork_of([value, *held_by(value.data)])))
+            py.events.append((site.data, UNKNOWN, fork_of([value, *held_by(value.data)])))
         return NONE
 
 
@@ -140,7 +140,7 @@ class Outcome(NamedTuple):
 
 def compare(text):
     reported = read(text)
-    open_sites = {site for site, value in reported if value is _UNKNOWN}
+    open_sites = {site for site, value in reported if value is UNKNOWN}
     ran = {repr(each): each for world in range(WORLDS) for each in really_run(text, world)}.values()
     closed = [each for each in ran if each[0] not in open_sites]
     sites = {site for site, _ in ran}

@@ -71,7 +71,7 @@ def f(u=1, v=2, **w):
 g = f
 """
 
-# A capital letter in braces is filled with a random choice of its own kind. Those after a | are not knowable.
+# A letter in braces is filled with a random choice of its kind. Those after a | are not knowable.
 PARTS = {
     "n": "a; b; c",
     "k": '"x"; "y"; "x"; "y"; "z"',
@@ -83,15 +83,18 @@ PARTS = {
     "N": """{1}; {n}; {n}; {n}; {o}.{t}; {d}.get({k}, {1}); {d}["x"]; len({l}); len({d}); ({N} + {N}); ({N} * 2);
         ({N} // 2); ({N} % 5); max({N}, {N}); sum({l}); ({N} if {B} else {N}); ({N} or {N}); ({N} and {N}); f({N});
         g(v={N}); f(**{D}); f(*{l}[:2]); int(str({N})); int(f"{{{n}}}1"); o.both; p.both; q.z; getattr({o}, {k}, {1});
-        ({l} + [{N}])[-1]; ({l} + [1])[0]; next(iter({l}), {1}); (lambda u=a: u + b)(); functools.partial(f, {N})(v={N});
+        ({l} + [{N}])[-1]; ({l} + [1])[0]; next(iter({l}), {1}); (lambda u=a: u + b)();
+        functools.partial(f, {N})(v={N});
         {d}.setdefault({k}, {N}); ({l}.pop() if {l} else 0); sum(v for v in {l} if v > {1}); vars({o}).get({k}, 0);
-        (c := {N}); min({L} + [9]); sum({D}.values()) | outside.number(); outside.use({X}); outside.mapping().get({k}, {1});
+        (c := {N}); min({L} + [9]); sum({D}.values()) | outside.number(); outside.use({X});
+        outside.mapping().get({k}, {1});
         {d}.get(outside.key(), {1}); eval("a")""",
     "B": """{N} > {N}; {N} == {N}; {k} in {d}; not {B}; ({B} and {B}); ({B} or {B}); {l}; hasattr({o}, "z"); {d} is {d};
         {1} in {l}; {d}.get("z") is None; 1 < {N} < 8; any(v > 4 for v in {l}); isinstance({o}, Base); {d} == {D}
         | outside.flag(); outside.flag(); outside.number() > 4""",
     "D": """{d}; {d}; {{"x": {N}, "y": {N}}}; dict({d}, x={N}); {{**{d}, **{D}}}; ({d} | {{"y": {N}}}); {d}.copy();
-        copy.deepcopy(box)["d"]; copy.copy(box)["d"]; {{key: v + 1 for key, v in {d}.items()}}; merge({d}, {{"x": {N}}});
+        copy.deepcopy(box)["d"]; copy.copy(box)["d"]; {{key: v + 1 for key, v in {d}.items()}};
+        merge({d}, {{"x": {N}}});
         dict(zip(("x", "y"), ({N}, {N}))); ({d} if {B} else {d}); dict(vars(box["o"]))
         | {{**{d}, **outside.mapping()}}; {{**outside.mapping(), "x": {N}}}; outside.same({d})""".replace(
         ' | {{"y', ' ¦ {{"y'
@@ -103,8 +106,10 @@ PARTS = {
         (o if {B} else p) | outside.same(o)""",
     "X": "{d}; {l}; {o}; box; [{d}]; f; g; o.grow; vars({o}); lambda *_: {d}.update(x={1}); ({d}, {l})",
 }
-SIMPLE = """{n} = {N}; {n} = {N}; {n} += {N}; {n}, {n} = {N}, {N}; {n}, *m = [{N}, *{L}]; {d}[{k}] = {N}; {d}.update({D});
-    {d}.update(y={N}); {d}.pop("z", None); d = {D}; e = {D}; box["d"] = {D}; d ¦= {D}; l = {L}; m = {L}; {l}.append({N});
+SIMPLE = """{n} = {N}; {n} = {N}; {n} += {N}; {n}, {n} = {N}, {N}; {n}, *m = [{N}, *{L}];
+    {d}[{k}] = {N}; {d}.update({D});
+    {d}.update(y={N}); {d}.pop("z", None); d = {D}; e = {D}; box["d"] = {D}; d ¦= {D}; l = {L};
+    m = {L}; {l}.append({N});
     {l}.extend(list({L})); l += [{N}]; {l}.insert(0, {N}); {l}.sort(); {l}.reverse(); {l}[:1] = [{N}]; {o}.{t} = {N};
     {o}.{t} += 1; setattr({o}, {k}, {N}); vars({o}).update({D}); {o}.__dict__[{k}] = {N}; o = {O}; o.grow({N});
     p.grow(); Base.y = {N}; q = Config({N}, y={N}); q = dataclasses.replace(q, x={N}); merge(box, {{"d": {D}}});
@@ -178,7 +183,7 @@ class Composer:
         return f"record({next(self.sites)}, {self.pick(RECORDED)})"
 
     def compound(self, depth, leaves):
-        """In a template, < is a block, @ a loop's, ! a function's, > a case's, ~ an indented line and ^ a new line."""
+        """< is a block, @ a loop's, ! a function's and > a case's. ~ starts an indented line, and ^ a plain one."""
         template = self.chance.choice([each for each in COMPOUND if depth == 0 or "def " not in each])
         lines, text, indent = [], "", ""
         for at, mark in enumerate(f"{template}^"):

@@ -61,7 +61,7 @@ def as_entries(value: Value, members: list[Value] | None, spot: Spot) -> dict[ob
         return {REST: any_number_of([value], spot)._replace(site=value.site)}
     entries: dict[object, Value] = {}
     for each in members:
-        entries |= updated(entries, one_entry(*each.data, spot), spot)
+        entries |= updated(entries, one_entry(each.data[0], each.data[1], spot), spot)
     return entries
 
 

@@ -4,6 +4,7 @@ import ast
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from vramfit.readers.scripts.python.journal import WHOLE, Slot, read
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine, pushed
@@ -126,7 +127,7 @@ class Escapes:
     def __init__(self, py: Machine) -> None:
         self._py = py
         self._exposed = Scope()  # slots and whole objects that unknown code keeps hold of. A branch can take that back
-        self._lent: dict[object, None] = {}
+        self._lent: dict[Any, None] = {}
         self._cursor = 0  # in the journal, when unknown code last ran
         self._calling: list[object] = []
         self._escaped_functions: dict[object, Function | Partial] = {}  # those being followed
@@ -286,7 +287,7 @@ def _shown(values: list[Value], py: Machine, spot: Spot) -> list[Foreign | Funct
 
 
 def forget_names(py: Machine, escapes: Escapes, function: Function, spot: Spot) -> None:
-    """For a function that is not followed: all that it names outside itself, and so on for the functions among those."""
+    """For a function that is not followed: all that it names outside itself, and what those functions name."""
     pending, seen = [function], {function.node}
     while pending:
         function = pending.pop()

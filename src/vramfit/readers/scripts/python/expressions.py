@@ -36,8 +36,16 @@ from vramfit.readers.scripts.values import (
 )
 
 MOST_TURNS = 128  # of a loop over known values; a longer one is read with its variable unknown
+MOST_COUNTS = 32  # of a loop over numbers, which is seldom about settings
 STARRED = "*"  # the variable that names the library whose names were all imported
-_METHODS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.BitOr: "or", ast.Mod: "mod"}
+_METHODS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.BitOr: "or",
+    ast.Mod: "mod",
+}
 
 
 def look_up(py: Machine, name: str) -> Value:
@@ -61,7 +69,8 @@ def bind(py: Machine, name: str, value: Value | None) -> None:
 def define_function(py: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Value:
     signature = node.args
     ordered = [*signature.posonlyargs, *signature.args]
-    written: list[tuple[ast.arg, ast.expr | None]] = [*zip(ordered[::-1], signature.defaults[::-1], strict=False)][::-1]
+    last = ordered[len(ordered) - len(signature.defaults) :]
+    written: list[tuple[ast.arg, ast.expr | None]] = [*zip(last, signature.defaults, strict=True)]
     written += zip(signature.kwonlyargs, signature.kw_defaults, strict=True)
     defaults = {each.arg: py.value(default) for each, default in written if default}
     outer = py.scope.outer if py.scope.kind == "class" else py.scope
@@ -242,8 +251,9 @@ def for_each(py: Machine, iterable: Value, spot: Spot, turn: Callable[[Value], o
         members = data  # which may change on the way
     elif isinstance(data, Items) and data.kind == "set" and members[1:]:  # in no known order
         members = [any_number_of(members)]
-    at = 0
-    while at < len(members) <= MOST_TURNS and not is_optional(members[at]) and py.unrolls:
+    at, began = 0, py.steps
+    most = MOST_COUNTS if all(type(each.data) is int for each in members) else MOST_TURNS
+    while at < len(members) <= most and not is_optional(members[at]) and py.unrolls(began):
         with pushed(py.path, at):
             turn(members[at])
         at += 1

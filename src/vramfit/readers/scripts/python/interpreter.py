@@ -50,7 +50,7 @@ class Interpreter(Machine):
             ast.Import: modules.plain_import,
             ast.ImportFrom: modules.from_import,
         }
-        self._entered_at: dict[ast.AST, int] = {}  # how many branches were open when each running function began
+        self._entered_at: dict[ast.AST, tuple[int, int]] = {}  # the open branches and the steps, as each function began
         self._registered: dict[ast.AST, tuple[Value, Spot]] = {}  # with an unknown decorator, and not called since
 
     def run(self, source: Source, module: ast.Module) -> None:
@@ -174,12 +174,13 @@ class Interpreter(Machine):
             resumed = Value(Partial(Value(replace(function, is_resumed=True)), tuple(call.arguments), call.keywords))
             return one_of([self.call_back(resumed, call.spot), resumed], origin="<generator>")
         depth, entries = len(self.journal.forks), sum(each.node is node for each, _ in self.calls)
-        if entries and (entries >= _MOST_REENTRIES or depth > self._entered_at[node] or not self.unrolls):
+        if not entries:
+            self._entered_at[node] = depth, self.steps
+        first_depth, began = self._entered_at[node]
+        if entries and (entries >= _MOST_REENTRIES or depth > first_depth or not self.unrolls(began)):
             forget_names(self, self._escapes, function, call.spot)
             self.escape(call.values, call.spot)
             return one_of(call.values)
-        if not entries:
-            self._entered_at[node] = depth
         return objects.run_function(self, function, call)
 
 

@@ -98,7 +98,8 @@ class Join:
     def _merge(self, holder: Holder, first: Value | None, second: Value | None) -> Value | None:
         if isinstance(holder, Items) and first and second:
             return Value(_merged_lists(first.data, second.data, self._spot, self._fork))
-        if isinstance(holder, Scope) and not (first and second):  # using it would fail on the path that lacks it
+        if first is second or (isinstance(holder, Scope) and not (first and second)):
+            # Using a variable would fail on the path that lacks it.
             return first or second
         return merged(first, second, self._spot, self._fork)
 
@@ -181,9 +182,9 @@ def _merged_lists(
     return [*start, rest._replace(data=replace(rest.data, fork=earliest(rest.data.fork, fork)))]
 
 
-def merged(first: Value | None, second: Value | None, spot: Spot, fork: Fork | None = None, depth: int = 0) -> Any:
+def merged(first: Value | None, second: Value | None, spot: Spot, fork: Fork | None = None, depth: int = 0) -> Value:
     """What a slot holds after two paths meet. None stands for a key that is not set."""
-    if first is second or (first and second and _is_same(first.data, second.data)):
+    if first and second and _is_same(first.data, second.data):
         return first
     values = [each for each in (first, second) if each]
     if first and second and depth < _MOST_NESTING and _are_tuples(first, second):

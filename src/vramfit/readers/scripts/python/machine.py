@@ -152,7 +152,7 @@ class Machine(ABC):
         self.undecided: Fork | None = None  # the first that hid which function was called
         self.repeats = 0  # open loops of an unknown length
         self._seen_forks: set[Hashable] = set()
-        self.steps = self._depth = 0
+        self._spent = self._depth = 0
 
     @abstractmethod
     def value(self, node: ast.expr | None) -> Value: ...
@@ -189,12 +189,16 @@ class Machine(ABC):
         return self.patches.get(dotted) or self.library.value(self, dotted) or Value(Name(dotted[-200:]))
 
     @property
-    def unrolls(self) -> bool:
-        """Past this, no loop is followed turn by turn, so that a script's own tables do not use up its steps."""
-        return self.steps < MAX_STEPS // 10
+    def steps(self) -> int:
+        """The work done so far, of which each change to a value is a part."""
+        return self._spent + len(self.journal.log) // 2
+
+    def unrolls(self, since: int) -> bool:
+        """Whether a loop that began at this step is still followed turn by turn."""
+        return self.steps < min(since + MAX_STEPS // 10, MAX_STEPS // 2)
 
     def spend(self, steps: int, node: ast.AST | tuple[int, int]) -> None:
-        self.steps += steps
+        self._spent += steps
         if self.steps > MAX_STEPS:
             raise VramfitError(f"{Spot(self.source, node).place}: reading this takes over {MAX_STEPS:,} steps.")
 
@@ -246,7 +250,7 @@ class Machine(ABC):
     def choose(self, spot: Spot, *ways: Callable[[], Value]) -> Value:
         """The value of one of these."""
         result = Scope()
-        self.either(spot, *(lambda way=way: self.journal.store(result, "", way()) for way in ways))  # type: ignore[misc]
+        self.either(spot, *(lambda way=way: self.journal.store(result, "", way()) for way in ways))
         return result.fields[""]
 
     def repeat(self, spot: Spot, turn: Callable[[], object]) -> list[Slot]:
@@ -319,7 +323,7 @@ def pushed(stack: list[Any], item: object) -> Iterator[None]:
         stack.pop()
 
 
-def _position(spot: Spot) -> Hashable:
+def _position(spot: Spot) -> tuple[object, ...]:
     at = spot.at
     place = at if isinstance(at, tuple) else (type(at), *(getattr(at, name, 0) for name in at._attributes))
     return spot.source.path, spot.source.cell, place

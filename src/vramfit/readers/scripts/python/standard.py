@@ -112,10 +112,9 @@ def iterated(py: Machine, value: Value, spot: Spot) -> list[Value]:
             return list(data.fields.values())
     elif (own := special(py, value, "__iter__", [], spot)) and own.data is not data:
         return iterated(py, own, spot)
-    if isinstance(data, Instance | Unknown) and any(isinstance(each, Instance) for each in reached([value])):
-        for name in ("__next__", "__getitem__") if isinstance(data, Instance) else ():
-            if member := member_of(data.of.ancestors, name):
-                value = one_of([value, py.call_back(Value(Partial(member, (value,))), spot)])
+    for name in ("__next__", "__getitem__"):
+        if isinstance(data, Instance) and (member := member_of(data.of.ancestors, name)):
+            value = one_of([value, py.call_back(Value(Partial(member, (Value(data),))), spot)])
     for each in reached([value]):
         if isinstance(each, Items) and each.kind == "iterator":
             py.journal.fill(each, [any_number_of(each)])
@@ -238,7 +237,7 @@ def _next(py: Machine, call: Call) -> Value:
         py.journal.fill(first.data, members[1:] or members[: not is_list(members)])
     if not is_optional(members[0]):
         return members[0]
-    return merged(present(members[0]), default[0], call.spot) if default else present(members[0])  # type: ignore[no-any-return]
+    return merged(present(members[0]), default[0], call.spot) if default else present(members[0])
 
 
 @_handles("itertools.chain")
@@ -302,7 +301,7 @@ def _get_attribute(py: Machine, call: Call) -> Value | None:
     found, default = _looked_up(py, call), call.arguments[2:]
     if found is None:
         return default[0] if default else py.fail_or_unknown("AttributeError")
-    return merged(present(found), default[0], call.spot) if default and is_optional(found) else present(found)  # type: ignore[no-any-return]
+    return merged(present(found), default[0], call.spot) if default and is_optional(found) else present(found)
 
 
 @_handles("hasattr")
@@ -315,7 +314,7 @@ def _has_attribute(py: Machine, call: Call) -> Value | None:
 
 @_handles("setattr", "delattr", "object.__setattr__")
 def _set_attribute(py: Machine, call: Call) -> Value | None:
-    owner, name, value = [*call.arguments, None, None, None][:3]
+    owner, name, value = (next(iter(call.arguments[at:]), None) for at in range(3))
     if not (owner and name and isinstance(owner.data, Thing)):
         return None
     if isinstance(name.data, str):
@@ -469,7 +468,7 @@ def _copy(py: Machine, value: Value, spot: Spot, copies: dict[object, Any] | Non
             made.extend(map(inner, data))
         elif isinstance(data, Table) or (as_dicts and isinstance(data, Instance) and data.of.is_record):
             names = data if isinstance(data, Table) else (*objects.record_fields(data.of), REST)
-            source, memo[data] = getattr(data, "fields", data), Table()
+            source, memo[data] = data if isinstance(data, Table) else data.fields, Table()
             memo[data].update({name: inner(source[name]) for name in names if name in source})
         else:
             memo[data] = replace(data, fields={}, born=Table().born)

@@ -8,7 +8,7 @@ from typing import Any
 
 from vramfit.readers.scripts.python import containers, objects
 from vramfit.readers.scripts.python.expressions import (
-    MOST_TURNS,
+    MOST_COUNTS,
     assign,
     bind,
     define_function,
@@ -98,13 +98,13 @@ def _while(py: Machine, node: ast.While) -> None:
         py.until("continue", spot, partial(py.block, node.body))
 
     def turns() -> None:
-        broken = py.exits[-1].join
+        broken, began = py.exits[-1].join, py.steps
         assert broken
-        for at in range(MOST_TURNS):
+        for at in range(MOST_COUNTS):
             with pushed(py.path, at):
                 if (is_met := holds(py, node.test)) is False:
                     return
-                if is_met is None or broken.arrivals or not py.unrolls or at + 1 == MOST_TURNS:
+                if is_met is None or broken.arrivals or not py.unrolls(began) or at + 1 == MOST_COUNTS:
                     break
                 body()
         ended = Join(py.journal, spot)
@@ -296,7 +296,7 @@ def _delete(py: Machine, node: ast.Delete) -> None:
 STATEMENTS: dict[type, Callable[[Machine, Any], object]] = {
     ast.Expr: lambda py, node: py.value(node.value),
     ast.Assign: _assign,
-    ast.AnnAssign: lambda py, node: node.value and assign(py, node.target, py.value(node.value)),
+    ast.AnnAssign: lambda py, node: assign(py, node.target, py.value(node.value)) if node.value else None,
     ast.AugAssign: _augment,
     ast.Delete: _delete,
     ast.If: _if,
