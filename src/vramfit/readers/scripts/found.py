@@ -51,6 +51,7 @@ class Found:
     own_rows: list[str] = field(default_factory=list)  # the keywords by which the script pads or words its rows
     takes_pairs: bool = False  # its command takes key=value, and not --key value
     warnings: list[str] = field(default_factory=list)
+    requirements: list[Value] = field(default_factory=list)  # that `pip install` is given, in order, such as trl<0.20
 
     def put(self, key: str, value: Value | None, name: str | None = None) -> None:
         if value is not None:

@@ -1,163 +1,280 @@
 """From a script, a notebook or a command to the runs that it starts."""
 
-import itertools
-import os
+import ast
 import re
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vramfit.errors import VramfitError
-from vramfit.options.objectives import OBJECTIVES
 from vramfit.readers.scripts.call import Circumstances
+from vramfit.readers.scripts.commands import trainer_run
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.gather import options_in
 from vramfit.readers.scripts.interpreter import Interpreter
-from vramfit.readers.scripts.launchers import allocated_gpus, launcher_of
+from vramfit.readers.scripts.launchers import Program, launcher_of, program_of
 from vramfit.readers.scripts.library import Library
-from vramfit.readers.scripts.parsers import after_equals, config_file, options_of, split_options, typed
-from vramfit.readers.scripts.shell import Command, Shell
-from vramfit.readers.scripts.source import Source, Spot, parse, sources_of
+from vramfit.readers.scripts.notebook import Notebook
+from vramfit.readers.scripts.parsers import config_file, options_of
+from vramfit.readers.scripts.programs import is_harmless, leaves_the_gpu_alone, other_framework, requirements_of
+from vramfit.readers.scripts.shell.files import SETTINGS
+from vramfit.readers.scripts.shell.interpreter import Command, Shell
+from vramfit.readers.scripts.shell.state import GAP, MANY, Word, is_known
+from vramfit.readers.scripts.shell.syntax import Code, masked
+from vramfit.readers.scripts.source import Source, Spot, sources_of
 from vramfit.readers.scripts.values import REST, Value, plain_or
 from vramfit.releases.dates import RELEASES
-from vramfit.trainers.common.reading import MODELLED_TASKS
-from vramfit.trainers.trl.task import SUBCOMMAND
+from vramfit.trainers.common.key_lists import key_list
 
 _PINNED = (*RELEASES, "liger[-_]kernel", "axolotl", "llamafactory")
-_PIN = re.compile(rf"\b({'|'.join(_PINNED)})(?:\[[\w,]*\])?==(\d+\.\d+(?:\.\d+)?)")
+_PIN = re.compile(rf"({'|'.join(_PINNED)})(?:\[[\w,]*\])? *== *(\d+\.\d+(?:\.\d+)?)")
 _SOUND = re.compile(r"""["']type["']\s*:\s*["'](audio|video)["']""")
 _COMMENT = re.compile(r"(?m)^[ \t]*# vramfit: (-.*)")
-_TRL_OTHERS = ("rloo", "distillation")
+_WRITES = re.compile(r"""dump\(|\.write\w*\(|\.save\(|open\(.*["'][wa]|shutil\.""")
+_MOST_PROGRAMS = 200  # of Python, that one script may start
+_MOST_DOUBTS = 20
+_MOST_NESTED = 3  # notebooks that launch notebooks
+_MOST_REQUIRED = 12  # variables without which a script stops
+_MAY_USE_THE_GPU = "is not followed, and could start a process on the GPU"
 
 
-def _pins(commands: Sequence[Command]) -> Value | None:
-    """The releases that `pip install` names. The last pin of each wins."""
-    pins, spot = dict[str, str](), None
-    for command in commands:
-        words = " ".join(each.data for each in command.words if isinstance(each.data, str))
-        if re.search(r"\bpip3? install\b", words) and (named := _PIN.findall(words)):
-            pins, spot = pins | dict(named), command.spot
-    return Value(" ".join(f"{name}={release}" for name, release in pins.items()), spot) if pins else None
+@dataclass
+class _Process:
+    spot: Spot
+    cards: Value | None  # CUDA_VISIBLE_DEVICES
+    runs: list[Found]
+
+    def could_share_with(self, other: "_Process") -> bool:
+        lists = [plain_or(each.cards) for each in (self, other)]
+        return None in lists or not {*lists[0].split(",")}.isdisjoint(lists[1].split(","))
 
 
-def _with_comments(runs: list[Found], sources: Sequence[Source], circumstances: Circumstances) -> list[Found]:
-    """A line `# vramfit: --flag value` supplies what the script cannot say."""
-    for source in sources:
-        for line in _COMMENT.finditer(source.text):
-            alone = re.sub(r"[^\n]", " ", source.text[: line.start(1)]) + line[1]
-            for command in Shell(circumstances).commands(Source(source.path, alone, source.cell)):
-                for each in runs:
-                    each.options |= options_of(command.words)
-    return runs
+class Launches:
+    """Follows a shell, and collects the runs of the programs that it starts."""
 
+    def __init__(
+        self,
+        circumstances: Circumstances,
+        environment: Mapping[str, Value],
+        required: Collection[str] = (),
+        depth: int = 0,
+    ) -> None:
+        self.shell = Shell(circumstances, self._start, environment, required)
+        self.held: Callable[[], list[Found]] = list  # the runs whose trainers a notebook's kernel holds
+        self.runs: dict[object, Found] = {}
+        self._requirements: list[Value] = []
+        self._refusals: list[VramfitError] = []
+        self._depth, self._programs = depth, 0
 
-def _with_pins(runs: list[Found], commands: Sequence[Command]) -> list[Found]:
-    if pins := _pins(commands):
+    def _start(self, command: Command) -> _Process | None:
+        program, spot = program_of(command.words), command.spot
+        if program.kind in ("command", "module") and is_harmless(program.words):
+            self._requirements += requirements_of(program.words, self.shell.files)
+            return None
+        first = program.words[0]
+        name = "python" if program.kind in ("code", "stdin") else first.text
+        name = (name if is_known(name) else (first.site or spot).text)[:80]
+        try:
+            runs = self._runs_of(program, command)
+        except VramfitError as error:
+            self._refusals.append(error)
+            cause = re.sub(r"^.*?line \d+: ", "", str(error)).rstrip(".")
+            self.shell.unread.setdefault(name, (spot, f"could start a process on the GPU, and was not read ({cause})"))
+            runs = []
+        if runs is None:
+            return None
+        if not runs:
+            self.shell.unread.setdefault(name, (spot, _MAY_USE_THE_GPU))
+        cards = self.shell.state.variable("CUDA_VISIBLE_DEVICES")
+        visible = cards.words[0].value if cards.words and "x" in cards.flags else None
+        process = _Process(spot, visible, [self.runs.setdefault(_identity(each), each) for each in runs])
+        for other in filter(process.could_share_with, self.shell.jobs[-_MOST_DOUBTS:]):
+            for each in (*process.runs, *other.runs):
+                each.unknowns["&"] = (
+                    other.spot,
+                    "leaves this running beside a later command, and they could share a card",
+                )
+        return process
+
+    def _runs_of(self, program: Program, command: Command) -> list[Found] | None:
+        """None for a helper that leaves the GPU alone."""
+        files, spot, (first, *rest) = self.shell.files, command.spot, program.words
+        if refusal := other_framework(program.words + (program.spawner or [])):
+            raise VramfitError(f"{spot.place}: {refusal}")
+        if program.kind == "command" and not re.search(r"(trl|axolotl|llamafactory-cli|lmf)$", first.text):
+            return []
+        if program.kind == "command" and rest and rest[0].text in ("env", "version", "fetch", "--help", "--version"):
+            return None
+        self._programs += 1
+        if self._programs > _MOST_PROGRAMS or self._depth > _MOST_NESTED:
+            raise VramfitError(f"{spot.place}: the script starts over {_MOST_PROGRAMS} programs, or starts itself.")
+        path, text = self._python_of(program)
+        outer = replace(files.circumstances, environment=self.shell.state.exported())
+        launcher = launcher_of(program, outer)
+        gpus, words = plain_or(launcher.gpus, 1), [each for word in rest for each in _values(word)]
+        inner = replace(outer, gpus=gpus if isinstance(gpus, int) else 1, words=words, command=spot)
+        if found := trainer_run(first.text, words, inner, spot, is_here=path is not None):
+            runs = [found]
+        elif path and text is not None:
+            runs = read_python(path, replace(inner, texts={**inner.texts, path: text}), self._depth + 1)
+            if not runs:
+                self._note_writes(text, program)
+                return None if leaves_the_gpu_alone(text) and not outer.is_unknown(path) else []
+        elif program.kind == "command":
+            return []
+        else:
+            self._note_writes("dump(", program)
+            written = first.text if is_known(first.text) else (first.site or spot).text
+            raise VramfitError(
+                f"{spot.place}: cannot find {written[:200]}. Check it from the folder that it is launched in."
+            )
         for each in runs:
-            each.options.setdefault("versions", pins)
-    return runs
+            each.options = options_in(inner.environment) | each.options
+            launcher.apply(each)
+            each.earlier += self.held()
+            self._note_files(each, program, path, spot)
+            if program.is_launch_unknown:
+                each.unknowns[(command.words[0].site or spot).text[:80]] = spot, "could be any launcher"
+            if not command.is_certain:
+                each.warnings.append(
+                    f"{spot.place}: whether this command runs could not be worked out, so it is checked."
+                )
+        return runs
+
+    def _python_of(self, program: Program) -> tuple[Path | None, str | None]:
+        files, name = self.shell.files, program.words[0].text
+        if program.kind in ("code", "stdin"):
+            text = name if program.kind == "code" else self.shell.state["input"]
+            is_lost = not text.strip(GAP + MANY + "\n")
+            return Path("the inline Python"), None if is_lost else re.sub(f"[{GAP}{MANY}]", "_unknown_", text)
+        stem = name.replace(".", "/")
+        modules = [f"{root}{stem}{end}" for root in ("", "src/") for end in (".py", "/__main__.py")]
+        names = {"file": [name], "module": modules}.get(program.kind, [])
+        path = next(filter(None, map(files.find, names)), None)
+        return path, files.circumstances.last_text(path) if path else None
+
+    def _note_writes(self, python: str, program: Program) -> None:
+        """A helper that writes files may change any config that it names, or is given."""
+        if _WRITES.search(python):
+            named = re.findall(r"""["']([^"'\n]{1,200})["']""", python)
+            for name in (*named, *(each.text.rpartition("=")[2] for each in program.words[1:])):
+                if name.endswith((".yaml", ".yml", ".json", ".toml", ".env")):
+                    self.shell.files.spoil(name)
+
+    def _note_files(self, found: Found, program: Program, path: Path | None, spot: Spot) -> None:
+        """Doubts each file of the run that is unknown, and hands over a DeepSpeed config that the script wrote."""
+        circumstances, first = self.shell.files.circumstances, program.words[0]
+        names = [each.text.rpartition("=")[2] for each in (*program.words, *(program.spawner or ()))]
+        names += [name for each in found.entries if isinstance(name := found.get(each), str)]
+        for each in filter(None, [path, *(circumstances.find(name) for name in names if name.endswith(SETTINGS))]):
+            if circumstances.is_unknown(each):
+                found.unknowns[str(each)] = spot, "is changed before this in a way that is not followed"
+        name = found.get("deepspeed")
+        if isinstance(name, str) and circumstances.find(name) in circumstances.texts:
+            value = found.entries["deepspeed"].value
+            settings = config_file(value, circumstances)
+            found.put("deepspeed", Value({key: each for key, each in settings.items() if key != REST}))
+        name = ((found.launcher or {}).get("deepspeed_config") or {}).get("deepspeed_config_file")
+        if isinstance(name, str) and circumstances.find(name) in circumstances.texts:
+            found.unknowns[name] = spot, "is written by the script, and only the file on disk is read"
+        if path and program.kind == "file" and not circumstances.find(first.text):
+            found.warnings.append(f"{(first.site or spot).text[:200]} is taken to be {path}.")
+        if self.shell.files.is_lost:
+            found.unknowns["cd"] = spot, "depends on a condition, so this command's files could be others"
+
+    def finished(self, own: Sequence[Found], sources: Sequence[Source]) -> list[Found]:
+        """`own` are the runs of a notebook's kernel."""
+        runs = [*own, *self.runs.values()]
+        if self._refusals and not runs:
+            raise next((each for each in self._refusals if "not modelled" in str(each)), self._refusals[0])
+        pins = {found[1]: (found[2], each.spot) for each in self._requirements if (found := _PIN.match(each.data))}
+        options = self._comments([*sources, *self.shell.sources])
+        for each in runs:
+            each.unknowns |= dict(list(self.shell.unread.items())[:_MOST_DOUBTS])
+            each.requirements = [*self._requirements, *each.requirements]
+            if pins:
+                text = " ".join(f"{name}={release}" for name, (release, _) in pins.items())
+                each.options.setdefault("versions", Value(text, [*pins.values()][-1][1]))
+            each.options |= options
+            if names := sorted(f"${name}" if not name.isidentifier() else name for name in self.shell.state.assumed):
+                each.warnings.append(f"{', '.join(names[:40])}: taken to be unset, so the script's default holds.")
+        return runs
+
+    def _comments(self, sources: Sequence[Source]) -> dict[str, Value]:
+        """A line `# vramfit: --flag value` supplies what the script cannot say."""
+        options: dict[str, Value] = {}
+        for source in dict.fromkeys(sources):
+            for line in _COMMENT.finditer(source.text):
+                code = Code.of(source, line.span(1))
+                codes = [code.part(*each.span()) for each in re.finditer(r"\S+", masked(code).partition(" #")[0])]
+                options |= options_of([each.value for each in self.shell.expander.words(codes)])
+        return options
 
 
-def read_python(path: Path, circumstances: Circumstances) -> list[Found]:
-    """A notebook that builds no trainer may launch one with a magic."""
-    sources, library, shell = sources_of(path, circumstances.texts), Library(circumstances), Shell(circumstances)
-    interpreter, commands = Interpreter(Source(path, ""), library), list[Command]()
+def _values(word: Word) -> list[Value]:
+    """An option keeps its name when its value is unknown. What could be several words is a value and more options."""
+    option = re.match(r"--?[\w-]+(?==)", word.text)
+    if is_known(word.text):
+        return [word.value]
+    if option:
+        guess = word.guess and word.guess.partition("=")[2]
+        return [Value(option[0], word.site, word.site), word._replace(guess=guess).value]
+    if word.text.strip(GAP + MANY) and MANY in word.text and not word.text.startswith("-"):
+        return [word.value, word.value]
+    return [word._replace(guess=None).value] * 2 if MANY in word.text else [word.value]
+
+
+def _identity(found: Found) -> object:
+    """The runs of a sweep over seeds or learning rates are one run."""
+    harmless = key_list("training_arguments").harmless
+    settings = {key: each.value for key, each in found.entries.items() if key not in harmless} | found.options
+    values = repr({key: plain_or(value, GAP) for key, value in settings.items()})
+    return (
+        found.start.source.path,
+        found.start.source.cell,
+        found.start.span,
+        values,
+        repr(found.launcher),
+        *found.unknowns,
+    )
+
+
+def read_python(path: Path, circumstances: Circumstances, depth: int = 0) -> list[Found]:
+    """The runs of a script or a notebook, and those that its magics launch."""
+    sources, library = sources_of(path, circumstances.texts), Library(circumstances)
+    interpreter, launches = (
+        Interpreter(Source(path, ""), library),
+        Launches(circumstances, library.environment, (), depth),
+    )
+
+    def python(source: Source, statements: Sequence[ast.stmt]) -> Mapping[str, Value]:
+        """The one place where code is handed to the interpreter, with the files and the folder that magics left."""
+        library.circumstances = launches.shell.files.circumstances
+        interpreter.run(source, ast.Module(list(statements), []))
+        return interpreter.module.names
+
+    launches.held = lambda: list(library.runs.values())
+    notebook = Notebook(launches.shell, python, library.environment)
     for source in sources:
-        module, magics = parse(source)
-        shell.variables |= {
-            name: [each._replace(data=str(each.data))]
-            for name, each in interpreter.module.names.items()
-            if type(each.data) in (str, int)
-        }
-        with suppress(VramfitError):  # a magic need not be a shell's command
-            commands += shell.commands(magics)
-        library.environment |= {name: shell.variables[name][0] for name in shell.exported if shell.variables.get(name)}
-        interpreter.run(source, module)
-    runs = library.finished() or [run for each in commands for run in _runs_of(each, circumstances)]
+        notebook.run(source)
+    runs = launches.finished(library.finished(), sources)
+    if notebook.notes and not runs:
+        raise VramfitError(notebook.notes[0].partition(" Jupyter")[0])
     sound = next((Spot(each, found.span()) for each in sources if (found := _SOUND.search(each.text))), None)
     for each in runs:
         if sound and "images" in each.entries:
             each.unknowns["audio"] = sound, "or video in the samples is not counted"
         each.asks_for_emulated_bf16 |= library.asks_for_emulated_bf16
-    return _with_comments(_with_pins(runs, commands), sources, circumstances)
-
-
-def _overrides(words: Sequence[Value]) -> dict[str, Value]:
-    """LLaMA-Factory's key=value."""
-    pairs = ((re.fullmatch(r"(?s)(\w+)=(.*)", str(word.data)), word) for word in words)
-    return {pair[1]: typed(after_equals(word, pair[2])) for pair, word in pairs if pair}
-
-
-def _of_a_trainer(name: str, words: Sequence[Value], circumstances: Circumstances, command: Command) -> Found:
-    """A trainer's own command: its file, with the options over it."""
-    given, (_, first) = options_of(words), split_options(words)[""]
-    found = Found(name, command.spot, is_script=False, usual_home=command.spot)
-    file = given.pop("config", None) if name == "trl" else next(iter(first[: 1 - bool(_overrides(first[:1]))]), None)
-    if rest := given.pop(REST, None):
-        found.unknowns[(rest.site or command.spot).text[:80]] = rest.site or command.spot, "could hold more options"
-    for key in ("launcher", "cloud", "accelerate", "sweep"):
-        given.pop(key, None)
-    for key, value in ((config_file(file, circumstances) if file else {}) | given | _overrides(first)).items():
-        found.put(key, value)
-    found.takes_pairs = name == "llamafactory" and bool(file)
-    return found
-
-
-def _program_runs(words: list[Value], circumstances: Circumstances, command: Command) -> list[Found]:
-    program, action = (str(plain_or(each, "")) for each in [*words, Value("")][:2])
-    name = os.path.basename(program)
-    if name == "trl" and action in _TRL_OTHERS:
-        raise VramfitError(f"{command.spot.place}: `trl {action}` is not modelled. {MODELLED_TASKS}")
-    if name == "trl" and action in OBJECTIVES:
-        found = _of_a_trainer("trl", words[2:], circumstances, command)
-        found.put(SUBCOMMAND, words[1])
-        return [found]
-    if (name, action) in (("axolotl", "train"), ("llamafactory-cli", "train"), ("lmf", "train")):
-        own = itertools.takewhile(lambda each: each.data != "--", words[2:])
-        return [_of_a_trainer("axolotl" if name == "axolotl" else "llamafactory", list(own), circumstances, command)]
-    if program == "axolotl.cli.train":
-        return [_of_a_trainer("axolotl", words[1:], circumstances, command)]
-    if program.endswith(("src/train.py", "llamafactory/launcher.py")) and (
-        not circumstances.find(program) or "stage" in split_options(words) or action.endswith((".yaml", ".yml"))
-    ):
-        return [_of_a_trainer("llamafactory", words[1:], circumstances, command)]
-    if not program.endswith(".py"):
-        return []
-    if path := circumstances.find(program):
-        return read_python(path, replace(circumstances, words=words[1:], command=command.spot))
-    if (task := name.removesuffix(".py")) in OBJECTIVES and {"model_name_or_path", "config"} & {*split_options(words)}:
-        found = _of_a_trainer("trl", words[1:], circumstances, command)
-        found.put(SUBCOMMAND, words[0]._replace(data=task))
-        found.warnings.append(f"There is no {program} here, so it is taken to be TRL's script of that name.")
-        return [found]
-    raise VramfitError(f"{command.spot.place}: cannot find {program}. Check it from the folder that it is launched in.")
-
-
-def _runs_of(command: Command, circumstances: Circumstances, allocated: Value | None = None) -> list[Found]:
-    launcher, words = launcher_of(command, circumstances, allocated)
-    if not words:
-        return []
-    gpus = plain_or(launcher.gpus, 1)
-    inner = replace(circumstances, environment=command.environment, gpus=gpus if isinstance(gpus, int) else 1)
-    runs = _program_runs(words, inner, command)
-    for found in runs:
-        found.options = options_in(command.environment) | found.options
-        launcher.apply(found)
+        each.warnings += notebook.notes[:_MOST_DOUBTS]
     return runs
 
 
 def read_shell(source: Source, circumstances: Circumstances) -> list[Found]:
-    shell, allocated = Shell(circumstances), allocated_gpus(source)
-    shell.variables |= {name: [value] for name, value in allocated.items()}
-    commands, runs = list(shell.commands(source)), list[Found]()
-    total = allocated.get("SLURM_GPUS")
-    for command in commands:
-        first, folder, *_ = (*(each.data for each in command.words), "", "")
-        if first == "cd" and isinstance(folder, str):
-            entered = [each / folder for each in circumstances.folders[:4]]
-            circumstances = replace(circumstances, folders=(*entered, *circumstances.folders))
-        runs += _runs_of(command, circumstances, total)
-    for each in runs if shell.assumed else ():
-        each.warnings.append(f"{', '.join(sorted(shell.assumed))}: taken to be unset, so the script's default holds.")
-    return _with_comments(_with_pins(runs, commands), [source], circumstances)
+    """A script that stops with an error when a variable is unset is read again, with that variable unknown."""
+    required: list[str] = []
+    while True:
+        launches = Launches(circumstances, circumstances.environment, required)
+        launches.shell.run_script(source)
+        if not (launches.shell.has_failed and launches.shell.state.assumed) or len(required) > _MOST_REQUIRED:
+            return launches.finished([], [])
+        required.append([*launches.shell.state.assumed][-1])

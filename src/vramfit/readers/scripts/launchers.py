@@ -1,42 +1,27 @@
-"""How many GPUs a command takes and what shards them: its launcher's options, its environment, and Slurm's lines."""
+"""Which program a command starts, on how many GPUs, and what shards it."""
 
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.parsers import config_file, options_of
-from vramfit.readers.scripts.shell import Command
-from vramfit.readers.scripts.source import Source, Spot
+from vramfit.readers.scripts.shell.state import GAP, Word, is_known
+from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import REST, Unknown, Value, plain, plain_or
 
-_WRAPPERS = ("time", "nohup", "exec", "srun", "sudo", "uv", "poetry", "conda", "pixi", "nice", "timeout", "env")
-_SPAWNERS = re.compile(r"torchrun|accelerate|deepspeed|torch\.distributed\.(run|launch)|accelerate\.commands\.launch")
-_PROGRAMS = re.compile(r"trl|axolotl|llamafactory-cli|lmf|axolotl\.cli\.train|.*\.py")
-_PYTHON = re.compile(r"python[\d.]*")
-_SBATCH = re.compile(r"(?m)^#SBATCH\s+(--gres|--gpus-per-node|--gpus|-G|--nodes|-N)[= ]\s*(gpu)?(?:\S*:)?(\d{1,6})\b")
+_SPAWNERS = re.compile(
+    r"torchrun|deepspeed|torch\.distributed\.(run|launch)|accelerate\.commands\.launch|accelerate-launch"
+)
+_PYTHON = re.compile(r"i?python[\d.]*")
+_NAMES_PYTHON = re.compile(r"(?i)py|interp")
+_COMMANDS = ("trl", "axolotl", "llamafactory-cli", "lmf")
 _DEEPSPEED_KEYS = (
     *("zero_stage", "deepspeed_config_file", "zero3_init_flag", "zero3_save_16bit_model"),
     *("offload_optimizer_device", "offload_param_device"),
 )
-
-
-def allocated_gpus(source: Source) -> dict[str, Value]:
-    """Slurm's variables, as the #SBATCH lines decide them."""
-    asked = {
-        {"--gres": "--gpus-per-node", "-G": "--gpus", "-N": "--nodes"}.get(found[1], found[1]): found
-        for found in _SBATCH.finditer(source.text)
-        if found[1] != "--gres" or found[2]
-    }
-    nodes = max(1, int(asked["--nodes"][3])) if "--nodes" in asked else 1
-    if not (found := asked.get("--gpus-per-node") or asked.get("--gpus")):
-        return {}
-    each = int(found[3]) if "--gpus-per-node" in asked else -(-int(found[3]) // nodes)
-    counts = dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), nodes) | {"SLURM_GPUS": each * nodes}
-    counts |= dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), each)
-    return {name: Value(str(count), Spot(source, found.span(3))) for name, count in counts.items()}
 
 
 @dataclass
@@ -86,7 +71,7 @@ def _listed(value: Value | None) -> Value | None:
 
 def _accelerate_values(given: dict[str, Value], circumstances: Circumstances) -> dict[str, Any] | None:
     file = config_file(given["config_file"], circumstances) if "config_file" in given else {}
-    values = {key: plain(each) for key, each in file.items()}
+    values = {key: plain(each) for key, each in file.items() if key != REST}
     said = {key: plain_or(each) for key, each in given.items()}
     kinds = {"use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED", "multi_gpu": "MULTI_GPU"}
     kind = next((kind for key, kind in kinds.items() if said.get(key)), values.get("distributed_type"))
@@ -100,29 +85,80 @@ def _accelerate_values(given: dict[str, Value], circumstances: Circumstances) ->
     return values | {"distributed_type": kind or "NO"} if values or kind else None
 
 
-def launcher_of(
-    command: Command, circumstances: Circumstances, allocated: Value | None
-) -> tuple[Launcher, list[Value]]:
-    """With the words from the program on. There are none for a command that starts no program of ours."""
-    names = [os.path.basename(each.data) if isinstance(each.data, str) else "" for each in command.words]
-    at = next((at for at, name in enumerate(names) if _PROGRAMS.fullmatch(name)), None)
-    opens = names and (names[0] in _WRAPPERS or _PYTHON.fullmatch(names[0]) or _SPAWNERS.fullmatch(names[0]))
-    if at is None or (at and not opens) or "pip" in names[:at]:
-        return Launcher(), []
-    spawner = next((index for index, name in enumerate(names[:at]) if _SPAWNERS.fullmatch(name)), None)
-    environment, words = command.environment, command.words[at:]
+class Program(NamedTuple):
+    kind: str  # file, module, code or stdin for Python, and else command
+    words: list[Word]  # its name, and its arguments
+    spawner: list[Word] | None = None  # the options of the launcher that starts it
+    is_launch_unknown: bool = False  # an unknown word stands where Python or a launcher would
+
+
+def program_of(words: list[Word]) -> Program:
+    """What `python` or a launcher would start."""
+    first, name = words[0], os.path.basename(words[0].text)
+    if _SPAWNERS.fullmatch(name) or (name == "accelerate" and words[1:] and words[1].text == "launch"):
+        return _spawned(words[1 + (name == "accelerate") :])
+    if name.endswith(".py"):
+        return Program("file", words)
+    is_named = bool(first.site and _NAMES_PYTHON.search(first.site.text))
+    if _PYTHON.fullmatch(name) or (not is_known(name) and is_named):
+        return _under_python(words[1:])
+    if not is_known(name) and (program := _spawned(words[1:])).kind != "command":
+        return program._replace(spawner=None, is_launch_unknown=True)
+    return Program("command", words)
+
+
+def _under_python(words: list[Word]) -> Program:
+    at = 0
+    while at < len(words) and (option := words[at].text).startswith("-") and option != "-":
+        if option in ("-V", "--version", "-h", "--help"):
+            return Program("command", [Word("true")])
+        if re.fullmatch(r"-[a-zA-Z]*[mc]", option) and (rest := words[at + 1 :]):
+            if option[-1] == "m" and _SPAWNERS.fullmatch(rest[0].text):
+                return _spawned(rest[1:])
+            return Program("module" if option[-1] == "m" else "code", rest)
+        at += 1 + (option in ("-W", "-X"))
+    return (
+        Program("file", words[at:])
+        if words[at:] and words[at].text != "-"
+        else Program("stdin", [Word("-"), *words[at + 1 :]])
+    )
+
+
+def _spawned(words: list[Word]) -> Program:
+    is_module = False
+    for at, word in enumerate(words):
+        if word.text in ("-m", "--module"):
+            is_module = True
+        elif word.text.startswith("-"):
+            continue
+        elif word.text.endswith(".py") or os.path.basename(word.text) in _COMMANDS:
+            return Program("file" if word.text.endswith(".py") else "command", words[at:], words[:at])
+        elif (
+            is_module
+            and re.fullmatch(r"[A-Za-z_][\w.]*", word.text)
+            and ("." in word.text or words[at - 1].text in ("-m", "--module"))
+        ):
+            return Program("module", words[at:], words[:at])
+    return Program("command", [Word(GAP, site=words[-1].site if words else None)])
+
+
+def launcher_of(program: Program, circumstances: Circumstances) -> Launcher:
+    environment, words = circumstances.environment, [each.value for each in program.words]
     visible = _count(environment.get("NPROC_PER_NODE"), environment.get("NNODES"))
-    launcher = Launcher(visible=visible or _listed(environment.get("CUDA_VISIBLE_DEVICES")) or _count(allocated))
-    if "--" in (texts := [each.data for each in words]):  # Axolotl hands the rest to its launcher
+    visible = visible or _listed(environment.get("CUDA_VISIBLE_DEVICES")) or _count(environment.get("SLURM_GPUS"))
+    launcher = Launcher(visible=visible)
+    if "--" in (texts := [each.data for each in words]) and "axolotl" in str(
+        texts[0]
+    ):  # it hands the rest to its launcher
         given = options_of(words[texts.index("--") + 1 :])
-    elif spawner is None:
-        return launcher, words
+    elif program.spawner is None:
+        return launcher
     else:
-        given = options_of(command.words[spawner + 1 : at])
+        given = options_of([each.value for each in program.spawner])
     nodes = given.get("nnodes") or given.get("num_nodes")
     launcher.spawns, launcher.unknown = True, given[REST].site if REST in given else None
     named = _count(given.get("nproc_per_node") or given.get("num_gpus"), nodes) or _count(given.get("num_processes"))
     launcher.gpus = named or _listed(given.get("include") or given.get("gpu_ids"))
     count = plain_or(_count(nodes or given.get("num_machines")))
     launcher.nodes, launcher.accelerate = count or 1, _accelerate_values(given, circumstances)
-    return launcher, words
+    return launcher

@@ -31,7 +31,7 @@ _EMULATION = (
 
 def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> list[Found]:
     if not isinstance(target, Path):
-        source = Source(_COMMAND, circumstances.texts.get(_COMMAND, shlex.join(target) + "\n"))
+        source = Source(_COMMAND, circumstances.texts.get(_COMMAND) or shlex.join(target) + "\n")
         runs, name = read_shell(source, circumstances), "The command"
     elif target.suffix.lower() in PYTHON:
         runs, name = read_python(target, circumstances), str(target)

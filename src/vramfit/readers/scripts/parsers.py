@@ -102,16 +102,22 @@ def _as_list(values: list[Value]) -> Value:
 
 
 def config_file(name: Value, circumstances: Circumstances) -> dict[str, Value]:
-    """A YAML or JSON file's values, each with its line."""
+    """A YAML or JSON file's values, each with its line. If the file's text is unknown, `REST` is among them."""
     path = circumstances.find(name.data) if isinstance(name.data, str) else None
     if path is None:
         place = f"{name.spot.place}: " if name.spot else ""
         written = name.data if isinstance(name.data, str) else name.spot.text if name.spot else "the config"
         raise VramfitError(f"{place}cannot find {written[:200]}. Check it from the folder that it is launched in.")
-    document = parse_document(path, circumstances.texts[path]) if path in circumstances.texts else read_document(path)
+    text = circumstances.last_text(path) if path in circumstances.texts else None
+    if text is None and circumstances.is_unknown(path):
+        raise VramfitError(
+            f"The script makes {path} in a way that is not followed. Make it first, and check that file."
+        )
+    document = read_document(path) if text is None else parse_document(path, text)
     source, entries = Source(path, document.text), document.root.entries
     spots = {key: Spot(source, (node.start, node.end)) for key, (_, node) in entries.items()}
-    return {key: wrapped(value, spots.get(key, spots.get("<<"))) for key, value in document.values.items()}
+    values = {key: wrapped(value, spots.get(key, spots.get("<<"))) for key, value in document.values.items()}
+    return values | ({REST: name._replace(data=Unknown())} if circumstances.is_unknown(path) else {})
 
 
 def _argument(declared: Thing, given: tuple[Value, list[Value]] | None) -> Value:

@@ -19,8 +19,15 @@ from vramfit.units import MIB, format_bytes
 
 MAX_CODE_BYTES = MIB
 _MOST_MAGICS = 500  # in one cell
-_MAGIC = re.compile(r"(\s*)(?:([\w, ]+=)\s*)?[!%?].*|(\s*)(?:(?:pip3?|cd|ls) .*|[\w.]+\?\??\s*)")
-_CELLS_OF_PYTHON = ("%%capture", "%%time")  # any other cell magic takes its cell for itself
+# IPython lets some magics and shell commands go without their mark.
+_MAGIC = re.compile(
+    r"(\s*)(?:([\w, ]+=)\s*(?=[!%]))?([!%?].*|(?:pip3?|conda|cd|ls|cp|mv|rm|mkdir|cat|run|env) .*|[\w.]+\?\??\s*)"
+)
+_TIMED = re.compile(r"(\s*(?:[\w, ]+=\s*)?)(%(?:time|timeit|prun|memit)(?: +-[nr] ?\d+| +-[a-z]\b)* +)(?=\S)")
+
+
+class NotPython(VramfitError):
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +44,11 @@ class Source:
     def _starts(self) -> list[int]:
         return [0, *accumulate(len(line) + 1 for line in self.lines)]
 
-    def _offset(self, line: int, column_bytes: int) -> int:
+    def offset(self, line: int, column_bytes: int) -> int:
         return self._starts[line - 1] + len(self.lines[line - 1].encode()[:column_bytes].decode(errors="ignore"))
 
     def span(self, node: Any) -> tuple[int, int]:
-        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
+        return self.offset(node.lineno, node.col_offset), self.offset(node.end_lineno, node.end_col_offset)
 
     def line_place(self, line: int) -> str:
         return f"{self.path}, {f'cell {self.cell}, ' * bool(self.cell)}line {line}"
@@ -64,10 +71,10 @@ class Spot(NamedTuple):
         return self.source.line_place(self.source.text.count("\n", 0, self.span[0]) + 1)
 
 
-def notebook_json(path: Path) -> Any:
+def notebook_json(path: Path, text: str | None = None) -> Any:
     protect(path)
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes() if text is None else text)
     except OSError as error:
         raise VramfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
@@ -88,11 +95,12 @@ def _cells(path: Path, notebook: Any) -> list[Source]:
     return cells
 
 
-def sources_of(path: Path, texts: Mapping[Path, str]) -> list[Source]:
+def sources_of(path: Path, texts: Mapping[Path, str | None]) -> list[Source]:
     """`texts` stand in for the files of their names."""
+    text = texts.get(path)
     if path.suffix.lower() == ".ipynb":
-        return _cells(path, json.loads(texts[path]) if path in texts else notebook_json(path))
-    return [Source(path, texts[path] if path in texts else read_text(path, MAX_CODE_BYTES))]
+        return _cells(path, notebook_json(path, text))
+    return [Source(path, read_text(path, MAX_CODE_BYTES) if text is None else text)]
 
 
 @lru_cache(maxsize=256)
@@ -104,36 +112,38 @@ def parse_module(source: Source) -> ast.Module | None:
     return None
 
 
-def parse(source: Source) -> tuple[ast.Module, Source]:
-    """The Python, and the rest: IPython's magics where they stand, with all else blanked out.
+def parse(source: Source) -> tuple[ast.Module, list[Spot]]:
+    """The Python, and the lines of IPython's magics, for each of which `pass` or an assignment stands in it.
 
     A line counts as a magic only where Python stumbles over it, so that one inside a string stays what it is.
     """
-    lines, magics = list(source.lines), [" " * len(line) for line in source.lines]
-    opening = source.text.lstrip()
-    if source.cell and opening.startswith("%%") and not opening.startswith(_CELLS_OF_PYTHON):
-        lines, magics = [], lines if opening.startswith(("%%bash", "%%sh")) else magics
+    lines, magics = list(source.lines), list[Spot]()
     for _ in range(_MOST_MAGICS):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of the user's escapes
-                return ast.parse("\n".join(lines)), Source(source.path, "\n".join(magics), source.cell)
+                return ast.parse("\n".join(lines)), sorted(magics, key=lambda each: each.span)
         except SyntaxError as error:
             at = min(max(error.lineno or 1, 1), len(lines)) - 1
             place = source.line_place(at + 1)
             while at and lines[at - 1].rstrip().endswith("\\"):
                 at -= 1
-            if not (magic := _MAGIC.fullmatch(lines[at])):
-                raise VramfitError(f"{place}: not valid in Python {python_version()} ({error.msg}).") from None
-            _set_aside(lines, magics, at, (magic[1] or magic[3] or "") + (f"{magic[2]} ..." if magic[2] else "pass"))
+            if timed := _TIMED.match(lines[at]):  # its statement keeps its columns
+                lines[at] = timed[1] + ("" if "=" in timed[1] else "0;").ljust(len(timed[2])) + lines[at][timed.end() :]
+            elif magic := _MAGIC.fullmatch(lines[at]):
+                magics.append(_set_aside(source, lines, at, magic))
+            else:
+                raise NotPython(f"{place}: not valid in Python {python_version()} ({error.msg}).") from None
         except (RecursionError, MemoryError, ValueError):
             raise VramfitError(f"{source.line_place(1)}: the code is nested too deeply, or is not text.") from None
     raise VramfitError(f"{source.line_place(1)}: there are over {_MOST_MAGICS} magics here.")
 
 
-def _set_aside(lines: list[str], magics: list[str], at: int, stand_in: str) -> None:
-    line = lines[at]
-    magics[at], lines[at] = re.sub(r"^(\s*)[!%]", r"\1 ", line), stand_in
-    while line.rstrip().endswith("\\") and (at := at + 1) < len(lines):
-        line = magics[at] = lines[at]
-        lines[at] = ""
+def _set_aside(source: Source, lines: list[str], first: int, magic: re.Match[str]) -> Spot:
+    last = first
+    while lines[last].rstrip().endswith("\\") and last + 1 < len(lines):
+        last += 1
+    lines[first : last + 1] = [magic[1] + (f"{magic[2]} _magic()" if magic[2] else "pass"), *[""] * (last - first)]
+    return Spot(
+        source, (source.offset(first + 1, 0) + magic.start(3), source.offset(last + 1, 0) + len(source.lines[last]))
+    )

@@ -1,0 +1,141 @@
+"""The programs that start no run that is modelled: the harmless ones, installers, and other frameworks."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+
+from vramfit.readers.scripts.shell.files import Files
+from vramfit.readers.scripts.shell.state import Word, is_known
+from vramfit.readers.scripts.values import Value
+
+# They start no process on the GPU.
+_HARMLESS = re.compile(
+    r"true|false|echo|printf|test|pwd|env|printenv|exec|trap|shopt|ulimit|umask|alias|unalias|hash|type|which|whereis"
+    r"|command|jobs|disown|kill|pkill|killall|pgrep|ps|top|htop|free|df|du|nproc|lscpu|lspci|uname|hostname|whoami|id"
+    r"|date|sleep|sync|clear|tput|uptime|ls|ll|tree|cat|head|tail|less|more|wc|sort|uniq|cut|paste|tr|tee|column|nl|rev"
+    r"|tac|shuf|split|seq|bc|expr|yes|[ef]?grep|rg|g?sed|g?awk|jq|yq|envsubst|diff|cmp|comm|find|stat|file|touch|mkdir"
+    r"|rm|rmdir|cp|mv|ln|chmod|chown|dirname|basename|realpath|readlink|dos2unix|patch|sponge|truncate|tar|(un)?zip"
+    r"|g(un)?zip|pigz|xz|zstd|7z|bzip2|zcat|base64|(md5|sha\d+)sum|uuidgen|openssl|wget|curl|aria2c|gdown|rsync|scp|git"
+    r"|git-lfs|aws|gsutil|gcloud|rclone|kaggle|hf|huggingface-cli|modelscope|wandb|swanlab|tensorboard|mlflow|ping|ip"
+    r"|ifconfig|ss|netstat|lsof|getent|mail|logger|apt|apt-get|dpkg|yum|dnf|brew|ldconfig|pip[\d.]*|pipx|uv|poetry|conda"
+    r"|mamba|micromamba|pixi|pyenv|virtualenv|venv|ensurepip|module|ml|spack|gcc|g\+\+|nvcc|cmake|ninja|nvidia-smi"
+    r"|gpustat|nvtop|ds_report|scontrol|squeue|sinfo|sacct|scancel|accelerate|docker|singularity|apptainer|json\.tool"
+    r"|bitsandbytes|ruff|black|mypy|shutdown|vramfit"
+)
+_STARTS_ANOTHER = ("-exec", "-execdir", "run", "agent", "compose", "start")
+_IDLE_MODULES = {*sys.stdlib_module_names} - {"subprocess", "runpy", "importlib"} | {
+    *("datasets", "huggingface_hub", "tokenizers", "numpy", "pandas", "pyarrow", "polars", "sklearn", "scipy", "yaml"),
+    *(
+        "tqdm",
+        "requests",
+        "matplotlib",
+        "seaborn",
+        "wandb",
+        "dotenv",
+        "rich",
+        "click",
+        "typer",
+        "fire",
+        "jsonlines",
+        "PIL",
+    ),
+    *("torch", "transformers", "peft", "trl", "accelerate", "bitsandbytes", "deepspeed", "flash_attn", "omegaconf"),
+}
+_IMPORT = re.compile(r"(?m)(?:^|;)[ \t]*(?:from ([\w.]+) import|import ((?:[\w.]+(?: as \w+)?,? *)+))")
+_USES_THE_GPU = re.compile(
+    r"(?<!Tokenizer)(?<!Processor)(?<!Config)\.from_(pretrained|config)|\.cuda\(|\.to\(|device\w* ?=|pipeline\(|Trainer\("
+    r"|os\.(system|popen|exec|spawn)|\bexec\("
+)
+_REQUIREMENT = re.compile(r"[A-Za-z][\w.-]*(\[[\w, -]*\])?\s*([<>=!~@;].*)?|(git\+|https?://).*")
+_VALUED = re.compile(
+    r"-[ifetc]|--(.*-url|find-links|editable|target|python|constraint|.*-strategy|torch-backend|no-binary)"
+)
+
+_FRAMEWORKS = {
+    "verl": r"verl(\..*)?",
+    "torchtune": r"tune run|torchtune\..*",
+    "OpenRLHF": r"openrlhf\..*",
+    "MLX": r"mlx_(lm|vlm)(\..*)?",
+    "Lightning": r"litgpt|(lightning|fabric) run",
+    "Megatron": r"megatron(\..*)?|pretrain_(gpt|bert|t5|mamba|vlm)\.py|--tensor-model-parallel-size",
+    "ms-swift": r"swift (sft|pt|rlhf)",
+}
+# The ends of those frameworks' keys, for each option of `explain`.
+_KEYS = {
+    "": r"model\.path|partial_pretrain|pretrain|model|model_name_or_path|checkpoint_dir",
+    "--batch-size": r"(ppo_)?micro_(train_)?batch_size(_per_gpu)?|per_device_train_batch_size|(?<=\^)batch_size",
+    "--sequence-len": r"max_len|max_length|max_seq_len(gth)?|seq_length",
+    "--lora-r": r"lora_rank|lora_r",
+    "--gpus": r"n_gpus_per_node|nproc_per_node|num_gpus|devices",
+}
+
+
+def is_harmless(words: Sequence[Word]) -> bool:
+    name, arguments = os.path.basename(words[0].text), [each.text for each in words[1:]]
+    starts = arguments if name == "find" else arguments[:1] if name not in ("echo", "git", "mkdir") else ()
+    runs_a_script = name != "find" or any(re.search(r"python|sh$|\.py$", each) for each in arguments)
+    return bool(_HARMLESS.fullmatch(name)) and not (runs_a_script and any(each in _STARTS_ANOTHER for each in starts))
+
+
+def leaves_the_gpu_alone(python: str) -> bool:
+    """Of a helper in which no training was found."""
+    imported = (
+        each.split()[0] for found in _IMPORT.findall(python) for each in "".join(found).split(",") if each.strip()
+    )
+    return all(each.partition(".")[0] in _IDLE_MODULES for each in imported) and not _USES_THE_GPU.search(python)
+
+
+def requirements_of(words: Sequence[Word], files: Files) -> list[Value]:
+    """What `pip install` or `uv add` is asked for, with the lines of each `-r` file."""
+    texts = [os.path.basename(words[0].text), *(each.text for each in words[1:])]
+    found = re.match(r"(uv )?pip[\d.]* (-\S+ )*install |uv add ", " ".join(texts))
+    return _requirements(words[len(found[0].split()) :], files, "", 0) if found else []
+
+
+def _requirements(words: Sequence[Word], files: Files, folder: str, depth: int) -> list[Value]:
+    found: list[Value] = []
+    for before, word in zip(("", *(each.text for each in words)), words, strict=False):
+        if named := re.fullmatch(
+            r"(?s)(?:-[a-zA-Z]*r |--requirement |\S* --requirement=)(.*)", f"{before} {word.text}"
+        ):
+            text = files.read(name := os.path.join(folder, named[1])) if depth < 3 else ""
+            lines = (re.sub(r"(^|\s)(#|--hash).*", "", each).strip() for each in text.replace("\\\n", " ").splitlines())
+            listed = [
+                word._replace(text=each) for line in lines for each in (line.split() if line[:1] == "-" else [line])
+            ]
+            found += _requirements(listed, files, os.path.dirname(name), depth + 1)
+        elif is_known(word.text) and _REQUIREMENT.fullmatch(word.text) and not _VALUED.fullmatch(before):
+            found.append(Value(word.text, word.site))
+    return found
+
+
+def other_framework(words: Sequence[Word]) -> str | None:
+    """Why the command is refused, with the nearest `explain` command."""
+    texts = [each.text for each in words]
+    names = [os.path.basename(texts[0]), " ".join(texts[:2]), *(each for each in texts if each.startswith("--tensor"))]
+    names += [after for before, after in zip(texts, texts[1:], strict=False) if before in ("-m", "--module")]
+    title = next((name for name, sign in _FRAMEWORKS.items() if any(re.fullmatch(sign, each) for each in names)), None)
+    if title is None:
+        return None
+    settings = {}
+    for text, after in zip(texts, [*texts[1:], ""], strict=True):
+        key, equals, value = text.partition("=")
+        if (equals or key.startswith("--")) and is_known(value := value if equals else after):
+            settings["^" + key.lstrip("+-").replace("-", "_")] = value
+    settings |= (
+        {"^model": texts[2]} if title == "Lightning" and texts[2:] and re.fullmatch(r"[\w.-]+/\S+", texts[2]) else {}
+    )
+    read = {
+        option: value
+        for option, ends in _KEYS.items()
+        for key, value in reversed(settings.items())
+        if re.search(rf"[.^]({ends})$", key) and (value.isdecimal() and value != "0" if option else value)
+    }
+    options = [shlex.quote(read.pop("", "MODEL")), *(f"{option} {value}" for option, value in read.items())]
+    options += ["--method lora"] if "--lora-r" in read else []
+    options += (
+        ["--task grpo"] if any("grpo" in value.lower() for key, value in settings.items() if "estimator" in key) else []
+    )
+    return f"{title} is not modelled. The nearest run under TRL is `vramfit explain {' '.join(options)}`."

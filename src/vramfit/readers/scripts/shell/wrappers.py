@@ -1,0 +1,113 @@
+"""Programs that only start another: env, timeout, srun, uv run, a container. And what Slurm gives a job."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vramfit.readers.scripts.shell.state import GAP, Word
+from vramfit.readers.scripts.source import Source, Spot
+
+
+class _Wrapper(NamedTuple):
+    valued: str = ""  # the options whose value is the next word
+    operands: int = 0  # the words between the options and the command
+
+
+def _all_but(switches: str) -> str:
+    return f"(?!({switches})$)(-[a-zA-Z]|--.+)"
+
+
+_SLURM = _all_but(
+    "-[lukKvQOsWH]|--(pty|label|unbuffered|exclusive|overlap|exact|verbose|quiet|wait|parsable|requeue|no-.*|"
+    "kill-on-bad-exit|overcommit|oversubscribe|container-(writable|mount-home|remap-root))"
+)
+_DOCKER = _all_but("-[itdP]|--(rm|init|privileged|interactive|tty|detach|read-only)")
+_IMAGE = "-[BHWo]|--(bind|env|env-file|pwd|cwd|home|overlay|workdir|mount)"
+_WRAPPERS = {
+    **dict.fromkeys(("nohup", "setsid", "unbuffer", "poetry run", "pipenv run", "pdm run", "hatch run"), _Wrapper()),
+    **dict.fromkeys(("conda run", "mamba run", "micromamba run"), _Wrapper("-[np]|--(name|prefix|cwd)")),
+    **dict.fromkeys(("srun", "sbatch", "salloc"), _Wrapper(_SLURM)),
+    **{f"{name} {verb}": _Wrapper(_DOCKER, 1) for name in ("docker", "podman") for verb in ("run", "exec")},
+    **{f"{name} {verb}": _Wrapper(_IMAGE, 1) for name in ("singularity", "apptainer") for verb in ("run", "exec")},
+    "uv run": _Wrapper("-p|--(with.*|python|extra|group|project|directory|env-file|package|index.*)"),
+    "pixi run": _Wrapper("-e|--(environment|manifest-path)"),
+    "env": _Wrapper("-[uC]|--(unset|chdir)"),
+    "time": _Wrapper("-[fo]"),
+    "timeout": _Wrapper("-[sk]|--(signal|kill-after)", 1),
+    "nice": _Wrapper("-n"),
+    "ionice": _Wrapper("-[cn]"),
+    "stdbuf": _Wrapper("-[ioe]"),
+    "sudo": _Wrapper("-[ug]"),
+    "taskset": _Wrapper("", 1),
+    "numactl": _Wrapper("-[NmCi]"),
+}
+_SBATCH = re.compile(r"(?m)^#SBATCH\s+(-[\w-]+)[= ]\s*(\S+)")
+_SHORT = {"-G": "--gpus", "-N": "--nodes", "-a": "--array"}
+
+
+class Unwrapped(NamedTuple):
+    name: str
+    words: list[Word]
+    variables: dict[str, Word | None]  # None unsets one
+    options: dict[str, Word]
+    is_isolated: bool  # the caller's environment does not reach the command
+    detaches: bool
+
+    @property
+    def folder(self) -> Word | None:
+        names = ("--chdir", "--cwd", "--pwd", "--directory", *(("-w", "--workdir") if self.is_isolated else ("-C",)))
+        return next((self.options[each] for each in names if each in self.options), None)
+
+
+def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
+    first = os.path.basename(words[0].text)
+    name = first if first in _WRAPPERS or not words[1:] else f"{first} {words[1].text}"
+    if not (wrapper := _WRAPPERS.get(name)):
+        return None
+    rest, options, variables = list(words[len(name.split()) :]), dict[str, Word](), dict[str, Word | None]()
+    while rest and (rest[0].text.startswith("-") or (first in ("env", "sudo", "time") and "=" in rest[0].text)):
+        if name == "uv run" and rest[0].text in ("-m", "--module"):
+            rest = [rest[0]._replace(text="python"), rest[0]._replace(text="-m"), *rest[1:]]
+            break
+        word = rest.pop(0)
+        option, equals, text = word.text.partition("=")
+        value = (
+            rest.pop(0) if rest and not equals and re.fullmatch(wrapper.valued, option) else word._replace(text=text)
+        )
+        options[option] = value
+        if not option.startswith("-"):
+            variables[option] = value
+        elif first == "env" and option in ("-u", "--unset"):
+            variables[value.text] = None
+        elif (option in ("-e", "--env") and wrapper.operands) or option == "--export":
+            for each in re.split(r",(?=\w+=)", value.text):
+                key, equals, text = each.partition("=")
+                variables |= {key: value._replace(text=text if equals else GAP)} if key != "ALL" else {}
+    is_docker = first in ("docker", "podman")
+    is_isolated = is_docker or bool({"--cleanenv", "--containall"} & {*options}) or (first == "env" and "-i" in options)
+    if is_docker and (cards := options.get("--gpus")) and "device=" in cards.text:
+        variables.setdefault("CUDA_VISIBLE_DEVICES", cards._replace(text=cards.text.strip('"').partition("=")[2]))
+    detaches = is_docker and any(re.fullmatch(r"-[it]*d[it]*|--detach", each) for each in options)
+    return Unwrapped(first, rest[wrapper.operands :], variables, options, is_isolated, detaches)
+
+
+def sbatch_options(source: Source) -> dict[str, Word]:
+    return {found[1]: Word(found[2], Spot(source, found.span(2))) for found in _SBATCH.finditer(source.text)}
+
+
+def slurm_variables(options: dict[str, Word]) -> dict[str, Word]:
+    """Those that these options of sbatch or srun decide."""
+    asked = {_SHORT.get(name, name): word for name, word in options.items()}
+    variables = {"SLURM_ARRAY_TASK_ID": Word(GAP, asked["--array"].spot)} if "--array" in asked else {}
+    if "--gres" in asked and (cards := re.search(r"gpu[^,]*", asked["--gres"].text)):
+        asked["--gpus-per-node"] = asked["--gres"]._replace(text=cards[0] if ":" in cards[0] else "1")
+    if not (word := asked.get("--gpus-per-node") or asked.get("--gpus")):
+        return variables
+    count, nodes = word.text.rpartition(":")[2], asked.get("--nodes", Word("1")).text
+    if not re.fullmatch(r"\d{1,6} [1-9]\d{0,5}", f"{count} {nodes}"):
+        return variables | {"SLURM_GPUS": Word(GAP, word.spot)}
+    each = int(count) if "--gpus-per-node" in asked else -(-int(count) // int(nodes))
+    counts = dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), int(nodes)) | {"SLURM_GPUS": each * int(nodes)}
+    counts |= dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), each)
+    return variables | {name: Word(str(number), word.spot) for name, number in counts.items()}
