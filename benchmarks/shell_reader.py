@@ -1,8 +1,8 @@
 """The shell reader against bash: `python -m benchmarks.shell_reader [SEEDS [FIRST]]`.
 
 A seeded generator composes scripts from ordinary constructs, and bash runs each with a `python` that records its words.
-Every launch that the reader is certain of must be in the recording, and every recorded launch must be among the reader's,
-unless it raised a doubt. An unknown word stands for any words.
+Every launch that the reader is certain of must be in the recording, and every recorded launch must be among the
+reader's, unless it raised a doubt. An unknown word stands for any words.
 """
 
 import random
@@ -185,7 +185,8 @@ FORMS = {
         *("@i() {\nlocal @N=@n\n@b\n@c && return 1\n@b\n}\n@i @w || @N=0", "for @i in $(echo 1 2 | rev); do\n@b\ndone"),
         *(
             "@i=0\nuntil ((@i++ > 1)); do\n@b\ndone",
-            "set -- --a @n --s @w\nwhile [ $# -gt 0 ]; do\ncase $1 in\n--a) A=$2; shift;;\n--s) S=1;;\nesac\nshift\ndone",
+            "set -- --a @n --s @w\nwhile [ $# -gt 0 ]; do\n"
+            "case $1 in\n--a) A=$2; shift;;\n--s) S=1;;\nesac\nshift\ndone",
         ),
     ],
 }
@@ -282,9 +283,8 @@ def main(seeds=2000, first=0):
         f"{totals['scripts']} scripts, besides {totals['invalid']} in which bash met an error of syntax or arithmetic"
     )
     print(f"{totals['wrong']} misread, {totals['doubted']} with a doubt")
-    print(
-        f"{totals['read']} of {totals['launches']} launches read in every word: {totals['read'] / totals['launches']:.1%}"
-    )
+    whole, launches = totals["read"], totals["launches"]
+    print(f"{whole} of {launches} launches read in every word: {whole / launches:.1%}")
     return bool(totals["wrong"])
 
 

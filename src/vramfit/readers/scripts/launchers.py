@@ -16,7 +16,7 @@ _SPAWNERS = re.compile(
     r"torchrun|deepspeed|torch\.distributed\.(run|launch)|accelerate\.commands\.launch|accelerate-launch"
 )
 _PYTHON = re.compile(r"i?python[\d.]*")
-_NAMES_PYTHON = re.compile(r"(?i)py|interp")
+_NAMES_PYTHON = re.compile(r"(?i)\S*(py|interp)\S*|.{0,3}\((which|command -v) python\S*")
 _COMMANDS = ("trl", "axolotl", "llamafactory-cli", "lmf")
 _DEEPSPEED_KEYS = (
     *("zero_stage", "deepspeed_config_file", "zero3_init_flag", "zero3_save_16bit_model"),
@@ -99,7 +99,7 @@ def program_of(words: list[Word]) -> Program:
         return _spawned(words[1 + (name == "accelerate") :])
     if name.endswith(".py"):
         return Program("file", words)
-    is_named = bool(first.site and _NAMES_PYTHON.search(first.site.text))
+    is_named = bool(first.site and _NAMES_PYTHON.fullmatch(first.site.text))
     if _PYTHON.fullmatch(name) or (not is_known(name) and is_named):
         return _under_python(words[1:])
     if not is_known(name) and (program := _spawned(words[1:])).kind != "command":

@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 
 from vramfit.readers.scripts.shell.files import Files
 from vramfit.readers.scripts.shell.state import Word, is_known
@@ -24,7 +25,8 @@ _HARMLESS = re.compile(
     r"|gpustat|nvtop|ds_report|scontrol|squeue|sinfo|sacct|scancel|accelerate|docker|singularity|apptainer|json\.tool"
     r"|bitsandbytes|ruff|black|mypy|shutdown|vramfit"
 )
-_STARTS_ANOTHER = ("-exec", "-execdir", "run", "agent", "compose", "start")
+_CAN_START = re.compile("find|uv|pipx|poetry|conda|(micro)?mamba|pixi|pyenv|docker|singularity|apptainer|wandb|mlflow")
+_STARTS_ANOTHER = ("-exec", "-execdir", "run", "exec", "agent", "compose", "start")
 _IDLE_MODULES = {*sys.stdlib_module_names} - {"subprocess", "runpy", "importlib"} | {
     *("datasets", "huggingface_hub", "tokenizers", "numpy", "pandas", "pyarrow", "polars", "sklearn", "scipy", "yaml"),
     *(
@@ -45,8 +47,8 @@ _IDLE_MODULES = {*sys.stdlib_module_names} - {"subprocess", "runpy", "importlib"
 }
 _IMPORT = re.compile(r"(?m)(?:^|;)[ \t]*(?:from ([\w.]+) import|import ((?:[\w.]+(?: as \w+)?,? *)+))")
 _USES_THE_GPU = re.compile(
-    r"(?<!Tokenizer)(?<!Processor)(?<!Config)\.from_(pretrained|config)|\.cuda\(|\.to\(|device\w* ?=|pipeline\(|Trainer\("
-    r"|os\.(system|popen|exec|spawn)|\bexec\("
+    r"(?<!Tokenizer)(?<!Processor)(?<!Config)\.from_(pretrained|config)|\.cuda\(|\.to\(|device\w* ?="
+    r"|pipeline\(|Trainer\(|os\.(system|popen|exec|spawn)|\bexec\("
 )
 _REQUIREMENT = re.compile(r"[A-Za-z][\w.-]*(\[[\w, -]*\])?\s*([<>=!~@;].*)?|(git\+|https?://).*")
 _VALUED = re.compile(
@@ -74,7 +76,7 @@ _KEYS = {
 
 def is_harmless(words: Sequence[Word]) -> bool:
     name, arguments = os.path.basename(words[0].text), [each.text for each in words[1:]]
-    starts = arguments if name == "find" else arguments[:1] if name not in ("echo", "git", "mkdir") else ()
+    starts = arguments if _CAN_START.fullmatch(name) else ()
     runs_a_script = name != "find" or any(re.search(r"python|sh$|\.py$", each) for each in arguments)
     return bool(_HARMLESS.fullmatch(name)) and not (runs_a_script and any(each in _STARTS_ANOTHER for each in starts))
 
@@ -115,7 +117,7 @@ def other_framework(words: Sequence[Word]) -> str | None:
     """Why the command is refused, with the nearest `explain` command."""
     texts = [each.text for each in words]
     names = [os.path.basename(texts[0]), " ".join(texts[:2]), *(each for each in texts if each.startswith("--tensor"))]
-    names += [after for before, after in zip(texts, texts[1:], strict=False) if before in ("-m", "--module")]
+    names += [after for before, after in pairwise(texts) if before in ("-m", "--module")]
     title = next((name for name, sign in _FRAMEWORKS.items() if any(re.fullmatch(sign, each) for each in names)), None)
     if title is None:
         return None

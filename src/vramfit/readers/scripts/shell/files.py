@@ -50,7 +50,7 @@ class Files:
 
     @property
     def _folders(self) -> Sequence[Path]:
-        return self._given.folders if self.is_lost else self.state["folders"]  # type: ignore[no-any-return]
+        return self._given.folders if self.is_lost else self.state["folders"]
 
     def working_folder(self) -> str:
         return GAP if self.is_lost else os.path.abspath(self._folders[0])

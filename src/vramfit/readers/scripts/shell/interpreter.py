@@ -348,12 +348,12 @@ class Shell:
     def _do_while(self, statement: Statement) -> None:
         test, body, step = statement.blocks
 
-        def turn() -> None:
+        def turn(end: _Target) -> None:
             last = self.state["status"]
 
             def leave() -> None:
                 self.state["status"] = last
-                exits.append(self.state.changes(mark))
+                end.outcomes.append(self.state.changes(end.mark))
                 raise _Ended
 
             self._branch(self._status_after(test), lambda: None, leave)
@@ -363,16 +363,14 @@ class Shell:
             self.state["status"] = last
 
         def loop() -> None:
-            nonlocal mark, exits
-            _, mark, exits = self._targets[-1]
+            end = self._targets[-1]
             self.state["status"] = 0
             for _ in range(_MOST_TURNS):
-                turn()
-                if exits:  # it may have ended by now
+                turn(end)
+                if end.outcomes:  # it may have ended by now
                     break
-            self._any_number_of_turns(turn)
+            self._any_number_of_turns(partial(turn, end))
 
-        mark, exits = 0, list[Changes]()
         self._until("break", loop)
 
     def _in_background(self, body: Callable[[], object]) -> int:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from vramfit.errors import VramfitError
@@ -59,11 +59,15 @@ class Variable(NamedTuple):
         return MANY in (self.texts or ())
 
 
+def _shared_length(one: Sequence[str], other: Sequence[str]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1] != MANY, zip(one, other, strict=False)))
+
+
 def _joined_text(texts: Sequence[str]) -> str:
     """The words that they all begin with are kept."""
     if not any(re.search(rf"\s|^-|{MANY}", each) for each in texts):
         return GAP
-    shared = commonprefix([f"{each} " for each in texts]).partition(MANY)[0]
+    shared = f"{texts[0]} "[: _shared_length(f"{texts[0]} ", f"{texts[1]} ")]
     if any(each == shared[:-1] for each in texts):
         return shared[:-1] + MANY
     return shared[: shared.rfind(" ") + 1] + MANY
@@ -82,9 +86,8 @@ def _joined_variable(one: Variable, other: Variable) -> Variable:
     if len(first) + len(second) == 1 and not {"a", "A"} & {*flags}:
         only = (first or second)[0]
         return Variable((only.blurred(_joined_text([only.text, ""])),), flags)
-    shared = 0 if "A" in flags else len(commonprefix([one.texts or (), other.texts or ()]))
-    kept = first[: min([shared, *(at for at, each in enumerate(first) if each.text == MANY)])]
-    return Variable((*kept, (first or second or (Word(GAP),))[0].blurred(MANY)), flags)
+    shared = 0 if "A" in flags else _shared_length(one.texts or (), other.texts or ())
+    return Variable((*first[:shared], (first or second or (Word(GAP),))[0].blurred(MANY)), flags)
 
 
 def _joined(table: str, key: Any, one: Any, other: Any) -> Any:
