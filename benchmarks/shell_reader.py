@@ -121,6 +121,8 @@ FORMS = {
             "@S=@w",
             '@S="@n $@S"',
             "@S+=.x",
+            "A=@n B=@n",
+            "S=@w T=u  # two",
             "@S=",
             "export @N=@n",
             "L+=(@w)",

@@ -7,7 +7,17 @@ from itertools import count
 
 from vramfit.readers.scripts.shell.arithmetic import calculate
 from vramfit.readers.scripts.shell.conditions import holds
-from vramfit.readers.scripts.shell.state import ABSENT, GAP, MANY, MOST_CHARACTERS, MOST_WORDS, Variable, Word, is_known
+from vramfit.readers.scripts.shell.state import (
+    ABSENT,
+    GAP,
+    MANY,
+    MOST_CHARACTERS,
+    MOST_WORDS,
+    Variable,
+    Word,
+    is_known,
+    numbered,
+)
 from vramfit.readers.scripts.shell.syntax import Code, masked
 from vramfit.readers.scripts.shell.words import Expander, split, unescaped
 from vramfit.readers.scripts.source import Spot
@@ -62,7 +72,9 @@ class Builtins:
         self.locals: list[set[str]] = []  # of each function in progress
         self._temporary = count(1)
 
-    def named(self, name: str) -> Callable[[list[Word], Spot], Status] | None:
+    def named(self, name: str, words: Sequence[Word]) -> Callable[[list[Word], Spot], Status] | None:
+        if name == "xargs" and not all(each.text.startswith("-") for each in words):  # it starts a program
+            return None
         name = {"[": "test", ":": "true", "readarray": "mapfile", "readlink": "realpath", "pushd": "cd"}.get(name, name)
         return getattr(self, f"_do_{'cp' if name in ('mv', 'ln', 'rsync') else name}", None)
 
@@ -119,7 +131,9 @@ class Builtins:
         if (keyed and len(keyed) < len(members)) or (words and (is_associative or "i" in before.flags + flags)):
             words, keyed = [Word(MANY, inner.place)], []
         kept, keys = (before.words or (), before.keys) if appends else ((), ())
-        self.state.store(name, [*kept, *words], flags.replace("r", "") + ("" if is_associative else "a"), keys)
+        self.state.store(
+            name, [*kept, *numbered(words)], flags.replace("r", "") + ("" if is_associative else "a"), keys
+        )
         for each, found in keyed:
             self._assign_member(name, each.part(*found.span(1)), self.expander.text(each.part(found.end())))
 
@@ -207,7 +221,7 @@ class Builtins:
                 if letter in option or long == name:
                     self.state[key] = option[0] == "-"
         if rest or has_arguments:
-            self.state.store("@", rest)
+            self.state.store("@", numbered(rest))
         return 0
 
     def _do_shift(self, words: list[Word], spot: Spot) -> Status:
@@ -322,6 +336,19 @@ class Builtins:
         sets = [unescaped(each.text) for each in words]
         is_plain = [*map(len, sets)] == [1, 1] and is_known("".join(sets) + self.state["input"])
         return self.print(self.state["input"].replace(*sets) if is_plain else GAP)
+
+    def _do_xargs(self, words: list[Word], spot: Spot) -> Status:
+        text = self.state["input"]
+        return self.print(GAP if words or re.search(r"""['"\\]""", text) else " ".join(text.split()) + "\n")
+
+    def _do_grep(self, words: list[Word], spot: Spot) -> Status:
+        """Only as it drops the comments of a file of settings."""
+        texts = [each.text for each in words]
+        if texts[:2] != ["-v", "^#"] or texts[3:]:
+            return self.print(GAP)
+        text = self.files.read(texts[2]) if texts[2:] else self.state["input"]
+        self.print(re.sub(r"(?m)^#.*\n?", "", text) if is_known(text) else GAP)
+        return None
 
     def _do_wc(self, words: list[Word], spot: Spot) -> Status:
         text = self.state["input"]

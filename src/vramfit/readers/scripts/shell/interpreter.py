@@ -13,7 +13,18 @@ from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.shell.builtins import ASSIGNMENT, DECLARATIONS, Builtins, Status, status_of
 from vramfit.readers.scripts.shell.conditions import any_of, holds_extended
 from vramfit.readers.scripts.shell.files import SETTINGS, Files
-from vramfit.readers.scripts.shell.state import ABSENT, CONFLICT, GAP, MANY, Changes, State, Variable, Word, is_known
+from vramfit.readers.scripts.shell.state import (
+    ABSENT,
+    CONFLICT,
+    GAP,
+    MANY,
+    Changes,
+    State,
+    Variable,
+    Word,
+    is_known,
+    numbered,
+)
 from vramfit.readers.scripts.shell.syntax import Code, Redirect, Statement, parse_shell
 from vramfit.readers.scripts.shell.words import Expander, matches
 from vramfit.readers.scripts.shell.wrappers import sbatch_options, slurm_variables, unwrapped
@@ -65,16 +76,20 @@ class Shell:
         self.has_failed = False  # the script is certain to exit with an error
         self._targets: list[_Target] = []
         self._parsed: dict[Code, list[Statement]] = {}
-        self._numbers, self._job = count(1), 0
+        self._numbers, self._within = count(1), [0]  # the jobs that the present command is a part of
         self._forks = self._depth = 0
         self._may_have_left = self._is_muted = False
         for name in required:
             self.state.store(*(("@", [Word(MANY)]) if name in "@*" or name.isdecimal() else (name, [Word(GAP)])))
 
     @property
+    def _job(self) -> int:
+        return self._within[-1]
+
+    @property
     def jobs(self) -> list[Any]:
         """The processes that may still be running in the background."""
-        return list(self.state.tables["job"].values())
+        return [process for (number, _), process in self.state.tables["job"].items() if number not in self._within]
 
     def run_script(self, source: Source) -> None:
         with suppress(_Ended), self._limited(Spot(source, (0, 0))):
@@ -321,10 +336,10 @@ class Shell:
         was_muted, self._is_muted = self._is_muted, True
         while self._either(lambda: None, turn):
             pass
-        self._is_muted, jobs = was_muted, len(self.jobs)
+        self._is_muted, jobs = was_muted, len(self.state.tables["job"])
         if not was_muted:
             self._either(lambda: None, turn)
-            if len(self.jobs) > jobs:  # the next turn's would run beside them
+            if len(self.state.tables["job"]) > jobs:  # the next turn's would run beside them
                 self._either(lambda: None, turn)
 
     def _do_for(self, statement: Statement) -> None:
@@ -374,15 +389,18 @@ class Shell:
         self._until("break", loop)
 
     def _in_background(self, body: Callable[[], object]) -> int:
-        outer, self._job = self._job, next(self._numbers)
+        self._within.append(next(self._numbers))
         try:
             self._subshell(body)
             return self._job
         finally:
-            self._job = outer
+            self._within.pop()
 
     def _end_job(self, number: int | None) -> None:
-        for key in [each for each in self.state.tables["job"] if number in (None, each[0])]:
+        """None ends all that this shell started. If it is in the background itself, they count as its own."""
+        for key in [each for each in self.state.tables["job"] if each[0] > self._job and number in (None, each[0])]:
+            if self._job:
+                self.state.put("job", (self._job, key[1]), self.state.tables["job"][key])
             self.state.put("job", key, ABSENT)
 
     def _do_job(self, statement: Statement) -> None:
@@ -391,10 +409,11 @@ class Shell:
         self.state["status"] = 0
 
     def _do_pipe(self, statement: Statement) -> None:
-        left, right = (partial(self._subshell, partial(self._block, each)) for each in statement.blocks)
-        text, first = self._captured(left), self.state["status"]
+        (left, right), numbers = (partial(self._block, each) for each in statement.blocks), []
+        text, first = self._captured(lambda: numbers.append(self._in_background(left))), self.state["status"]
         before, self.state["input"] = self.state["input"], text
-        right()
+        self._subshell(right)
+        self._end_job(numbers[0])
         self.state["input"] = before
         if first != 0 and self.state["status"] == 0:  # pipefail decides
             self.state["status"] = None
@@ -484,9 +503,9 @@ class Shell:
             self._either(lambda: None, partial(self._subshell, partial(self._trapped, rest[0].text, spot)))
         elif name == "wait":
             for number in [int(found[1]) for each in rest if (found := _JOB.fullmatch(each.text))] if rest else [None]:
-                self._end_job(number) if not self._job else None
+                self._end_job(number)
             self.state["status"] = None
-        elif builtin := self.builtins.named(name):
+        elif builtin := self.builtins.named(name, rest):
             self.state["status"] = builtin(rest, spot)
         else:
             self._program(words, spot)
@@ -501,7 +520,7 @@ class Shell:
 
     def _call(self, function: Statement, arguments: list[Word], spot: Spot) -> None:
         before = {"@": self.state.tables["variable"].get("@", ABSENT)}
-        self.state.put("variable", "@", Variable(tuple(arguments)))
+        self.state.put("variable", "@", Variable(numbered(arguments)))
         self.builtins.locals.append(names := set[str]())
         depth = len(self.builtins.locals)
         try:
@@ -535,7 +554,7 @@ class Shell:
         elif source := self._script_named(words[0]):
             changed = {"BASH_SOURCE": [Word(os.path.abspath(source.path))], **({"@": words[1:]} if words[1:] else {})}
             before = {each: self.state.tables["variable"].get(each, ABSENT) for each in changed}
-            self._put_back({each: Variable(tuple(value)) for each, value in changed.items()})
+            self._put_back({each: Variable(numbered(value)) for each, value in changed.items()})
             self.sources.append(source)
             self._until("return", partial(self._code, Code.of(source)))
             self._put_back(before)
@@ -599,13 +618,15 @@ class Shell:
         outer, self.builtins.locals = self.builtins.locals, []
         try:
             if "c" in options and words:
-                self._put_back({"0": Variable(tuple(words[1:2]) or (Word("bash"),)), "@": Variable(tuple(words[2:]))})
+                self._put_back(
+                    {"0": Variable(tuple(words[1:2]) or (Word("bash"),)), "@": Variable(numbered(words[2:]))}
+                )
                 self._evaluate(words[0].text, words[0].site or spot)
             elif not words or "s" in options:
-                self._put_back({"@": Variable(tuple(words))})
+                self._put_back({"@": Variable(numbered(words))})
                 self._evaluate(self.state["input"], spot)
             elif source := self._script_named(words[0]):
-                self._put_back({"@": Variable(tuple(words[1:]))} if words[1:] else {})
+                self._put_back({"@": Variable(numbered(words[1:]))} if words[1:] else {})
                 self._script(source, slurm_variables(sbatch_options(source) | dict(slurm)) if slurm is not None else {})
             else:
                 name = words[0].text if is_known(words[0].text) else (words[0].site or spot).text

@@ -20,6 +20,7 @@ _OF_THE_MACHINE = re.compile(
     r"HOME|USER|LOGNAME|PATH|SHELL|HOSTNAME|OSTYPE|E?UID|PPID|S?RANDOM|SECONDS|LINENO|EPOCH\w+|OLDPWD|BASH\w*"
     r"|FUNCNAME|PIPESTATUS|[_$!-]"
 )
+_KEPT = ("@", "0", "BASH_SOURCE", "IFS")  # when every variable is forgotten
 ABSENT: Any = object()
 CONFLICT: Any = object()  # the sides of a branch left different things, and no text can say that
 Changes = dict[tuple[str, Any], Any]
@@ -34,6 +35,7 @@ class Word(NamedTuple):
     spot: Spot | None = None  # where it was written
     site: Spot | None = None  # where it was used
     guess: str | None = None  # what stands in for it if it is not known
+    may_vanish: bool = False  # it is unknown and not quoted
 
     @property
     def value(self) -> Value:
@@ -42,6 +44,11 @@ class Word(NamedTuple):
 
     def blurred(self, text: str = GAP) -> "Word":
         return Word(text, self.spot, guess=self.text if is_known(self.text) else self.guess)
+
+
+def numbered(words: Sequence[Word]) -> tuple[Word, ...]:
+    """As arguments or an array's members. After a word that may vanish, no position is known."""
+    return tuple(each._replace(text=MANY) if each.may_vanish else each for each in words)
 
 
 class Variable(NamedTuple):
@@ -171,7 +178,7 @@ class State:
     def variable(self, name: str) -> Variable:
         if found := self.tables["variable"].get(name):
             return Variable(*found)
-        if self["forgot"] or _OF_THE_MACHINE.fullmatch(name):
+        if (self["forgot"] and name not in _KEPT) or _OF_THE_MACHINE.fullmatch(name):
             return Variable((Word(GAP),))
         if value := self.inherited.get(name):
             return Variable((Word(value.data if isinstance(value.data, str) else GAP, value.spot),), "x")
@@ -200,7 +207,7 @@ class State:
     def forget_all(self, spot: Spot) -> None:
         """Those that the script has never set too."""
         self.spend(len(self.tables["variable"]), spot)
-        for name in [each for each in self.tables["variable"] if each not in ("@", "0", "BASH_SOURCE", "IFS")]:
+        for name in [each for each in self.tables["variable"] if each not in _KEPT]:
             self.forget(name, spot)
         self["forgot"] = True
 

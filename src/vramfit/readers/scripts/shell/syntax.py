@@ -20,6 +20,7 @@ _OPENING = re.compile(r"""\\.|\$'|\$\{|[(){}'"`]|\$\(""", re.S)
 _CLOSERS = {"(": ")", "$(": ")", "${": "}", '"': '"', "`": "`"}
 _SIMPLE = ("command", "declaration_command", "unset_command", "variable_assignment", "variable_assignments")
 _LISTS = ("&&", "||")
+_MOST_REPAIRS = 8
 
 
 class Code(NamedTuple):
@@ -97,8 +98,26 @@ def parse_shell(code: Code) -> list[Statement]:
     text = _BLANK.sub(lambda found: " " * len(found[0]), code.text)
     for _ in range(3):  # of nested expansions. What is left is ASCII, so that a byte's offset is a character's
         text = _EXPANSION.sub(lambda found: "x" * len(found[0]), text)
-    root = _parser().parse(f"{text}\n".encode()).root_node
-    return _Converter(code, text).block([root] if root.is_error else root.children)
+    shown = bytearray(f"{text}\n".encode())
+    for _ in range(_MOST_REPAIRS):
+        root = _parser().parse(bytes(shown)).root_node
+        if not (ends := list(_missed_line_ends(root, shown))):
+            return _Converter(code, text).block([root] if root.is_error else root.children)
+        for at in ends:
+            shown[at] = ord(";")
+    return [Statement("unread", code, blocks=[[]])]
+
+
+def _missed_line_ends(root: "Node", shown: bytearray) -> Iterator[int]:
+    """The grammar takes a line of assignments, such as `A=1 B=2`, for the start of the next line's command."""
+    nodes = [root]
+    while nodes:
+        node = nodes.pop()
+        parts = [each for each in node.children if each.type != "comment"]
+        nodes += parts
+        for first, second in pairwise(parts if node.type in _SIMPLE else ()):
+            if re.search(rb"(?<!\\)\n", shown[first.end_byte : second.start_byte]):
+                yield first.end_byte
 
 
 def _listed(operator: str, left: Statement, right: Statement) -> Statement:
@@ -165,8 +184,6 @@ class _Converter:
 
     def _simple(self, node: "Node") -> Statement:
         parts = [node] if node.type == "variable_assignment" else node.children
-        if any(re.search(r"(?<!\\)\n", self.shown[a.end_byte : b.start_byte]) for a, b in pairwise(parts)):
-            return self._unread(node)  # the grammar has run two lines together
         words = self._words([each for each in parts if not each.type.endswith("_redirect")])
         return self._redirected(Statement("simple", self._code(node), words), parts)
 

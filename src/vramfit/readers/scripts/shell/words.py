@@ -132,6 +132,7 @@ class Expander:
     def _files(self, word: Word, field: Sequence[Piece]) -> list[Word]:
         bare = "".join(each.word.text for each in field if each.kind != QUOTED)
         if not is_known(word.text):
+            word = word._replace(may_vanish=all(each.kind != QUOTED for each in field) and not word.text.strip(GAP))
             is_one = MANY not in bare and word.text != MANY
             return [word._replace(text=word.text.replace(MANY, GAP)) if is_one else word]
         if (
@@ -300,7 +301,9 @@ class Expander:
     ) -> Sequence[Word]:
         is_open = bool(spread) and any(each.text == MANY for each in members)
         if prefix == "#":
-            is_counted = not is_open if spread else is_known(members[0].text)
+            is_counted = (
+                not is_open and [each.text for each in members] != [GAP] if spread else is_known(members[0].text)
+            )
             return [Word(str(len(members if spread else members[0].text)) if is_counted else GAP)]
         if prefix == "!" and spread:
             keys = self.state.variable(name).keys or map(str, range(len(members)))
