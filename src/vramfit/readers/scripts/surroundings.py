@@ -1,0 +1,52 @@
+"""The world around a script, as one library: its project, its disk, its configs and its command line."""
+
+from pathlib import Path
+
+from vramfit.readers.scripts.call import Circumstances
+from vramfit.readers.scripts.dataclass_parsers import DataclassParsers
+from vramfit.readers.scripts.disk import Disk
+from vramfit.readers.scripts.formats import Formats
+from vramfit.readers.scripts.parsers import Parsers
+from vramfit.readers.scripts.project import Project
+from vramfit.readers.scripts.python.libraries import Libraries
+from vramfit.readers.scripts.source import Spot
+
+_MOST_NAMED = 12
+
+
+class Surroundings(Libraries):
+    """For one reading. With `assumes` off, a variable of the environment that nothing sets is unknown."""
+
+    def __init__(self, script: Path, circumstances: Circumstances, *, assumes: bool = True) -> None:
+        self._script, self.disk = script, Disk(circumstances)
+        self.project = project = Project(script, self.disk, assumes=assumes)
+        self.variables = project.environ.variables  # of the environment, as they now stand
+        super().__init__(project, self.disk, Formats(), Parsers(project), DataclassParsers(project))
+
+    def doubts(self) -> dict[str, tuple[Spot, str]]:
+        """By the name for --harmless, with the cause."""
+        words = [(spot, each) for each in self.project.untaken()[:_MOST_NAMED] if (spot := each.site or each.spot)]
+        return {
+            (word.data if isinstance(word.data, str) else spot.text).partition("=")[0].lstrip("-")[:80]: (
+                spot,
+                "is on the command line, and no parser of the script takes it",
+            )
+            for spot, word in words
+        }
+
+    def assumptions(self) -> list[str]:
+        names = ", ".join(sorted(self.project.environ.assumed)[:40])
+        return [f"{names}: taken to be unset, so the script's default holds."] if names else []
+
+    def causes(self) -> list[str]:
+        """What the user could supply. They are worth saying where a setting is unknown."""
+        found = []
+        if required := list(self.project.required)[:_MOST_NAMED]:
+            words = " ".join(f"{name} ..." if name.startswith("-") else name.upper() for name in required)
+            found.append(
+                f"{self._script} requires {', '.join(required)}. "
+                f"Give the whole command: `vramfit check ... -- python {self._script} {words}`."
+            )
+        if missing := list(self.disk.missing)[:_MOST_NAMED]:
+            found.append(f"The script reads {', '.join(missing)}, which is not here, so what that sets is unknown.")
+        return found
