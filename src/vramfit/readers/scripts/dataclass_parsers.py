@@ -82,7 +82,8 @@ def library_fields(kind: object) -> Callable[[str], object]:
         return lambda key: key in known_keys("trl") and not any(each.fullmatch(key) for each in others)
     own = f"trl_{last.removesuffix('Config').lower()}"
     if last == "TrainingArguments" or own in key_files():
-        return lambda key: key in known_keys("training_arguments") or (own in key_files() and key in known_keys(own))
+        added = known_keys(own) | {"trust_remote_code"} if own in key_files() else frozenset()
+        return lambda key: key in known_keys("training_arguments") or key in added
     return lambda key: last and key not in known_keys("trl")
 
 
@@ -108,11 +109,10 @@ class DataclassParser(Parser):
                 if is_plain or (default and default.data is not None):
                     keywords |= {"nargs": Value("?"), "const": Value(True)}
                 default = default or Value(False if is_plain else None)
-                if default.data is True:
-                    negative = {"action": Value("store_false"), "dest": Value(name), "default": default}
-                    self.declare(py, _spellings(f"no_{name}"), negative, at)
             keywords |= {"default": default} if default else {"required": Value(True)}
             self.declare(py, [*_spellings(name), *([aliases] if isinstance(aliases, str) else aliases)], keywords, at)
+            if default and default.data is True:
+                self.declare(py, _spellings(f"no_{name}"), {"action": Value("store_false"), "dest": Value(name)}, at)
 
     def _taker(self, key: str) -> Value | None:
         own = (each for each in self.kinds if isinstance(each.data, Class) and key in record_fields(each.data))

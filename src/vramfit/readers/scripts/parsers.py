@@ -204,7 +204,7 @@ def matched(arguments: Sequence[Argument], words: Sequence[Value], abbreviates: 
     uses = [
         Use(argument, (word := spelt(option)), [traced(each, word) for each in given])
         for argument, option, given in parser.uses
-        if option or given
+        if option or given or argument.get("nargs") == "..."
     ]
     return uses, [traced(each, NONE) for each in left]
 

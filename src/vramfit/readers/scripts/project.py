@@ -11,9 +11,11 @@ from itertools import islice
 from pathlib import Path
 
 from vramfit.readers.scripts.disk import READABLE, ROOT_MARKERS, Disk, lines_in, name_in, source_of, whole
+from vramfit.readers.scripts.programs import is_harmless
 from vramfit.readers.scripts.python import containers
 from vramfit.readers.scripts.python.machine import MAX_STEPS, Call, Foreign, Library, Machine
 from vramfit.readers.scripts.python.standard import iterated
+from vramfit.readers.scripts.shell.state import Word
 from vramfit.readers.scripts.source import Source, Spot
 from vramfit.readers.scripts.values import (
     NONE,
@@ -40,11 +42,6 @@ _SECRET = re.compile(r".*(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS)|HOME|USER|PATH|
 _SETTING = re.compile(r"""\s*(?:export\s+)?([\w.]+)\s*=\s*(?:"([^"\\$]*)"|'([^'\\$]*)'|([^"'$]*?))(?:\s+#.*)?\s*""")
 _STARTS = re.compile(
     r"subprocess\.(run|call|check_call|check_output|Popen|get(status)?output)|os\.(system|popen|(exec|spawn)[lv]p?e?)"
-)
-_IDLE_COMMAND = re.compile(
-    r"\s*((python[\d.]* -m |uv )?pip[\d.]*|nvidia-smi|nvcc|git|git-lfs|hf|huggingface-cli|wandb (login|offline)|apt|apt-get"
-    r"|wget|curl|gdown|aws|gsutil|rsync|tar|(un)?zip|mkdir|rm|cp|mv|ln|ls|cat|cd|echo|grep|sed|awk|head|tail|wc|df|du"
-    r"|free|chmod|touch|hostname|uname|which|clear|true)(\s[^`]*)?|\s*\d*\s*"
 )
 
 
@@ -238,8 +235,9 @@ class Project(Library):
         text = " ".join("?" if (word := name_in(each)) is None else word for each in words)
         if not isinstance(command.data, Items) and name_in(command) is None:
             text = _template(command)
-        parts = [text] if isinstance(command.data, Items) else re.split(r"[;&|\n]|\$\(", text)
-        if not all(map(_IDLE_COMMAND.fullmatch, parts)):
+        parts = [text] if isinstance(command.data, Items) else re.split(r"[;|\n`]|(?<!>)&|\$\(", text)
+        commands = [re.sub(r"^\s*(python[\d.]* -m|sudo|cd \S+) *", "", each).split() for each in parts]
+        if not all(is_harmless(list(map(Word, each))) for each in commands if each):
             py.gaps.setdefault(call.name, call.spot)
         if re.search(r"\b(sed|cp|mv|ln|wget|curl|rsync)\b|>", text):
             for name in filter(READABLE.fullmatch, re.findall(r"[\w./~-]+", text)):

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from os.path import abspath
 from pathlib import Path
 
 from vramfit.readers.scripts.python.expressions import STARRED, bind
@@ -32,7 +33,7 @@ class Modules:
     def _load(self, source: Source, name: str, spot: Spot) -> Scope:
         py = self._py
         scope = self._loaded[source.path] = Scope(
-            "module", {"__name__": Value(name), "__file__": Value(str(source.path))}
+            "module", {"__name__": Value(name), "__file__": Value(abspath(source.path))}
         )
         if (module := parse_module(source)) is None:
             scope.fields[REST] = Value(Unknown(origin=name, is_optional=True), spot)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
+from os.path import abspath
 from typing import Any, NamedTuple
 
 from vramfit.errors import VramfitError
@@ -141,7 +142,9 @@ class Exit:
 class Machine(ABC):
     def __init__(self, source: Source, library: Library, choices: Mapping[Hashable, int]) -> None:
         self.source, self.library, self.journal, self._choices = source, library, Journal(), choices
-        self.main = self.scope = Scope("module", {"__name__": Value("__main__"), "__file__": Value(str(source.path))})
+        self.main = self.scope = Scope(
+            "module", {"__name__": Value("__main__"), "__file__": Value(abspath(source.path))}
+        )
         self.calls: list[tuple[Function, Scope]] = []  # those in progress
         self.exits: list[Exit] = []
         self.path: list[Spot | int] = []  # the calls and the turns of loops that led here
