@@ -12,10 +12,9 @@ from tests.scripts.test_python import LOADS, TRAINS, UNSLOTH
 from vramfit.errors import VramfitError
 from vramfit.gpus.capacity import capacity_for
 from vramfit.options.declared import parse_options
-from vramfit.readers.scripts.call import Circumstances
-from vramfit.readers.scripts.interpreter import Interpreter
-from vramfit.readers.scripts.library import Library
 from vramfit.readers.scripts.opening import open_script
+from vramfit.readers.scripts.python.interpreter import Interpreter
+from vramfit.readers.scripts.python.machine import Library
 from vramfit.readers.scripts.script_file import Request
 from vramfit.readers.scripts.source import Source
 from vramfit.readers.scripts.values import plain_or
@@ -82,9 +81,9 @@ def test_arithmetic_agrees_with_python():
     draw, compared = random.Random(0), 0
     for text in (expression(draw, 4) for _ in range(500)):
         source = Source(Path("a.py"), f"x = {text}")
-        interpreter = Interpreter(source, Library(Circumstances(CARD)))
+        interpreter = Interpreter(source, Library(), {})
         interpreter.run(source, ast.parse(source.text))
         with suppress(ZeroDivisionError):
-            assert eval(text) == plain_or(interpreter.module.names["x"]), text
+            assert eval(text) == plain_or(interpreter.main.fields["x"]), text
             compared += 1
     assert compared > 400

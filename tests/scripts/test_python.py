@@ -15,8 +15,8 @@ tokenizer = AutoTokenizer.from_pretrained("{MODEL}")
 model = AutoModelForCausalLM.from_pretrained("{MODEL}", dtype=torch.bfloat16)
 """
 TRAINS = """
-tokenizer("", truncation=True, max_length=256)
-Trainer(model=model, args=TrainingArguments(per_device_train_batch_size=n)).train()
+data = data.map(lambda row: tokenizer(row["text"], truncation=True, max_length=256))
+Trainer(model=model, args=TrainingArguments(per_device_train_batch_size=n), train_dataset=data).train()
 """
 UNSLOTH = f"""\
 from unsloth import FastLanguageModel

@@ -1,40 +1,14 @@
-"""A call into a library, and what its circumstances are."""
+"""The circumstances in which a script runs."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os.path import abspath, expanduser, isfile
 from pathlib import Path
-from typing import NamedTuple
 
 from vramfit.files import read_text
 from vramfit.gpus.capacity import Capacity
 from vramfit.readers.scripts.source import Spot
-from vramfit.readers.scripts.values import NONE, Thing, Value, guessed
-
-
-class Call(NamedTuple):
-    arguments: list[Value]
-    keywords: dict[str, Value]
-    spot: Spot
-
-    def named(self, *positions: str) -> dict[str, Value]:
-        """Every argument by name, given the names of the first ones."""
-        return dict(zip(positions, self.arguments, strict=False)) | self.keywords
-
-    def first(self, name: str) -> Value:
-        return self.named(name).get(name, NONE)
-
-    def given(self, kind: str) -> list[Thing]:
-        """The objects of a kind among the arguments."""
-        found = (guessed(each).data for each in (*self.arguments, *self.keywords.values()))
-        return [each for each in found if isinstance(each, Thing) and each.kind == kind]
-
-    @property
-    def name(self) -> str:
-        """As the script spells it."""
-        written = Spot(self.spot.source, getattr(self.spot.at, "func", self.spot.at)).text
-        return re.split(r"[^\w.]", written)[-1].lstrip(".")[-80:] or "that call"
+from vramfit.readers.scripts.values import Value
 
 
 @dataclass(frozen=True)

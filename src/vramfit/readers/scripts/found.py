@@ -1,5 +1,6 @@
 """One training run as a script or a command describes it, in its trainer's keys."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 from vramfit.documents.document import Document, Node
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import Unknown, Value, guessed, plain, plain_or
+from vramfit.trainers.common.key_lists import key_files, key_list
+from vramfit.trainers.trl.task import SUBCOMMAND
 
 
 class Entry(NamedTuple):
@@ -33,6 +36,26 @@ class Home(NamedTuple):
     name: str
 
 
+class Weights(NamedTuple):
+    """Of a model that takes room on the card, and is not the one that trains."""
+
+    spot: Spot
+    name: str | None
+    dtype: str | None  # None for the loader's default
+    quant: str | None
+    can_offload: bool  # its loader leaves on the host whatever has no room
+
+
+class Load(NamedTuple):
+    """A moment before or after a run, at which another model goes to the card."""
+
+    spot: Spot
+    weights: list[Weights]  # of every such model that is then held, with this one last
+    is_later: bool
+    holds_model: bool  # the one that trained
+    holds_optimizer: bool
+
+
 @dataclass(eq=False)
 class Found:
     trainer: str  # the name of its record
@@ -53,12 +76,43 @@ class Found:
     warnings: list[str] = field(default_factory=list)
     requirements: list[Value] = field(default_factory=list)  # that `pip install` is given, in order, such as trl<0.20
 
+    causes: list[str] = field(default_factory=list)  # why a setting could be unknown, and what would supply it
+    beside: list[Weights] = field(default_factory=list)  # on the card while it trains
+    loads: list[Load] = field(default_factory=list)
+    evaluation: Spot | None = None  # the script's own call that decides the evaluation batch
+    stage: object = None  # the same for the runs that different paths through a script give in one place
+    choices: dict[Hashable, tuple[int, Spot]] = field(default_factory=dict)  # the way at each fork of its path
+
+    @property
+    def position(self) -> Hashable:
+        return self.start.source.path, self.start.source.cell, self.start.span
+
+    def settings(self) -> dict[str, Value]:
+        """Those that may bear on memory."""
+        task = f"trl_{self.get(SUBCOMMAND)}"
+        lists = [key_list(name) for name in ("training_arguments", "trl", task) if name in key_files()]
+        kept = {key: each.value for key, each in self.entries.items() if all(key not in one.harmless for one in lists)}
+        return kept | self.options
+
+    def identity(self) -> Hashable:
+        """The runs of a sweep over seeds or learning rates are one run."""
+        values = sorted((str(key), repr(plain_or(value, "?"))) for key, value in self.settings().items())
+        beside = [each[1:] for each in self.beside]
+        return self.position, self.trainer, repr((values, self.launcher, beside)), *self.unknowns
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self.unknowns) or not all(Entry(each, "").is_known for each in self.settings().values())
+
     def put(self, key: str, value: Value | None, name: str | None = None) -> None:
         if value is not None:
             self.entries[key] = Entry(value, name or key)
 
     def get(self, key: str, default: object = None) -> Any:
         return plain_or(self.entries[key].value, default) if key in self.entries else default
+
+    def guess(self, key: str) -> Any:
+        return plain_or(guessed(self.entries[key].value)) if key in self.entries else None
 
     def document(self, path: Path) -> Document:
         """A value that is not known is left out, unless something stands in for it."""

@@ -1,12 +1,12 @@
 """From a trainer's objects to TRL's keys, and the few keys that only a script has."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from vramfit.errors import VramfitError
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.readers.scripts.found import Found, Home
-from vramfit.readers.scripts.models import DOUBT, MODEL, adapters_of
+from vramfit.readers.scripts.training.script import DOUBT, LOOP, MODEL, adapters_of
 from vramfit.readers.scripts.values import (
     NONE,
     REST,
@@ -23,7 +23,6 @@ from vramfit.trainers.common.key_lists import key_list
 from vramfit.trainers.common.reading import MODELLED_TASKS
 from vramfit.trainers.trl.task import SUBCOMMAND
 
-TRAINER, LOOP = "trainer", "loop"
 PEFT_UNMODELLED = {key: what for key, what in key_list("peft").unmodelled.items() if key != "target_parameters"}
 _PLAIN = {"Trainer": "transformers", "Seq2SeqTrainer": "transformers", LOOP: "manual"}
 _TASKS = {f"{each.title}Trainer": name for name, each in OBJECTIVES.items()} | {"UnslothTrainer": "sft"}
@@ -76,7 +75,7 @@ def _note_unknowns(found: Found, thing: Thing) -> None:
         if key == REST:
             found.unknowns[spot.text[:80]] = spot, "holds settings that could not be followed"
         elif str(key).startswith(DOUBT):
-            found.unknowns[key.removeprefix(DOUBT)] = spot, f"can change the {thing.kind}, and is not known to vramfit"
+            found.unknowns[key.removeprefix(DOUBT)] = spot, guessed(value).data
 
 
 def _thing_in(found: Found, value: Value | None, what: str) -> Thing | None:
@@ -98,7 +97,7 @@ def _take_model(found: Found, model: Thing) -> None:
         found.put("attn_implementation", model.fields["use_flash_attention_2"]._replace(data="flash_attention_2"))
     _take_quantization(found, model.fields.get("quantization_config"))
     if config := _thing_in(found, model.fields.get("config"), "config"):
-        _take(found, config, {"use_cache": "use_cache", "num_labels": "num_labels"})
+        _take(found, config, {name: name for name in ("use_cache", "num_labels", "attn_implementation")})
     _take_adapters(found, model.fields.get("adapters"))
     found.model_identity = model.born
 
@@ -185,9 +184,8 @@ def _take_init_kwargs(found: Found) -> None:
     _take_model(found, Thing(MODEL, {**fields, "model_name": name}, None))
 
 
-def _take_other_models(found: Found, trainer: Thing, model: Thing | None, held: Sequence[Thing]) -> None:
-    used = [model, reference := guessed(trainer.fields.get("ref_model", NONE)).data]
-    if reference is not None:
+def _take_other_models(found: Found, trainer: Thing) -> None:
+    if trainer.get("ref_model") is not None:
         found.put("ref_model", Value(True, trainer.fields["ref_model"].site))
     rewards = trainer.fields.get("reward_funcs", NONE)
     for each in rewards.data if is_list(rewards.data) else [rewards]:
@@ -196,11 +194,6 @@ def _take_other_models(found: Found, trainer: Thing, model: Thing | None, held: 
             if "reward_model_name_or_path" in found.entries:
                 found.unknowns["reward_funcs"] = each.spot or found.start, "names more than one reward model"
             found.put("reward_model_name_or_path", each.data.fields["model_name"] if is_model else each)
-            used.append(each.data)
-    trained = [each.model_identity for each in found.earlier]
-    for other in held:
-        if other.kind == MODEL and other.call and other.born not in trained and all(other is not each for each in used):
-            found.unknowns["from_pretrained"] = other.call, "loads another model, which is still held during training"
 
 
 def _take_environment(found: Found, environment: Mapping[str, Value]) -> None:
@@ -221,10 +214,7 @@ def options_in(environment: Mapping[str, Value]) -> dict[str, Value]:
     return options
 
 
-def gather(
-    trainer: Thing, script: Thing, environment: Mapping[str, Value], held: Sequence[Thing], earlier: list[Found]
-) -> Found:
-    """`held` has the objects that the script's variables refer to."""
+def gather(trainer: Thing, script: Thing, environment: Mapping[str, Value]) -> Found:
     kind, given = trainer.get("class"), trainer.fields.get(MODEL, NONE)
     assert trainer.call
     if kind not in _PLAIN and kind not in _TASKS:
@@ -232,31 +222,30 @@ def gather(
     model = guessed(given).data
     model = model if isinstance(model, Thing) and model.kind == MODEL else None
     is_unsloth = bool(model and str(model.get("loader")).startswith("Fast"))
-    found = Found("unsloth" if is_unsloth else _PLAIN.get(kind, "trl"), trainer.call, earlier=earlier)
+    found = Found("unsloth" if is_unsloth else _PLAIN.get(kind, "trl"), trainer.call)
     found.put(SUBCOMMAND, Value(_TASKS.get(kind, "sft"), trainer.call), kind)
     if kind == LOOP:
         _take_loop(found, script)
     else:
         _take_arguments(found, trainer)
     _note_unknowns(found, trainer)
+    _note_unknowns(found, script)
     if model:
         _take_model(found, model)
         _take_checkpointing(found, model)
     else:
         found.put("model_name_or_path", given._replace(spot=given.spot or trainer.call), MODEL)
         _take_init_kwargs(found)
-    if kind in _PLAIN:
-        found.put("max_length", script.fields.get("max_length", Value(Unknown(), trainer.call)))
-    elif length := found.entries.pop("max_seq_length", None):
+    if length := found.entries.pop("max_seq_length", None):
         found.entries.setdefault("max_length", length)
-    if images := script.fields.get("images"):
+    if (images := guessed(script.fields.get("images", NONE))) and isinstance(images.data, Thing):
         limit = images.data.fields.get("max_pixels")
         found.put("images", Value(images.data.kind + ", resizing" * ("resize" in images.data.fields), images.spot))
         found.put("model_max_length", images.data.fields.get("max_seq_length"), "max_seq_length")
         found.put("max_pixels", limit)
-    found.own_rows = [key for key in ("formatting_func", "data_collator") if isinstance(trainer.get(key), Function)]
-    found.own_rows += ["padding"] if "padding" in script.fields else []
     found.put("use_liger_kernel", script.fields.get("liger"))
-    _take_other_models(found, trainer, model, held)
+    _take_other_models(found, trainer)
+    found.put("memory_fraction", script.fields.get("memory_fraction"))
+    found.options |= {"gpus": script.fields["gpus"]} if "gpus" in script.fields else {}
     _take_environment(found, environment)
     return found

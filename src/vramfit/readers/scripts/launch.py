@@ -1,6 +1,5 @@
 """From a script, a notebook or a command to the runs that it starts."""
 
-import ast
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +8,10 @@ from pathlib import Path
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.commands import trainer_run
+from vramfit.readers.scripts.follow import Kernel, follow_python
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.gather import options_in
-from vramfit.readers.scripts.interpreter import Interpreter
 from vramfit.readers.scripts.launchers import Program, launcher_of, program_of
-from vramfit.readers.scripts.library import Library
 from vramfit.readers.scripts.notebook import Notebook
 from vramfit.readers.scripts.parsers import config_file, options_of
 from vramfit.readers.scripts.programs import is_harmless, leaves_the_gpu_alone, other_framework, requirements_of
@@ -24,7 +22,6 @@ from vramfit.readers.scripts.shell.syntax import Code, masked
 from vramfit.readers.scripts.source import Source, Spot, sources_of
 from vramfit.readers.scripts.values import REST, Value, plain_or
 from vramfit.releases.dates import RELEASES
-from vramfit.trainers.common.key_lists import key_list
 
 _PINNED = (*RELEASES, "liger[-_]kernel", "axolotl", "llamafactory")
 _PIN = re.compile(rf"({'|'.join(_PINNED)})(?:\[[\w,]*\])? *== *(\d+\.\d+(?:\.\d+)?)")
@@ -87,7 +84,7 @@ class Launches:
             self.shell.unread.setdefault(name, (spot, _MAY_USE_THE_GPU))
         cards = self.shell.state.variable("CUDA_VISIBLE_DEVICES")
         visible = cards.words[0].value if cards.words and "x" in cards.flags else None
-        process = _Process(spot, visible, [self.runs.setdefault(_identity(each), each) for each in runs])
+        process = _Process(spot, visible, [self.runs.setdefault(each.identity(), each) for each in runs])
         for other in filter(process.could_share_with, self.shell.jobs[-_MOST_DOUBTS:]):
             for each in (*process.runs, *other.runs):
                 each.unknowns["&"] = (
@@ -224,47 +221,29 @@ def _values(word: Word) -> list[Value]:
     return [word._replace(guess=None).value] * 2 if MANY in word.text else [word.value]
 
 
-def _identity(found: Found) -> object:
-    """The runs of a sweep over seeds or learning rates are one run."""
-    harmless = key_list("training_arguments").harmless
-    settings = {key: each.value for key, each in found.entries.items() if key not in harmless} | found.options
-    values = repr({key: plain_or(value, GAP) for key, value in settings.items()})
-    return (
-        found.start.source.path,
-        found.start.source.cell,
-        found.start.span,
-        values,
-        repr(found.launcher),
-        *found.unknowns,
-    )
-
-
 def read_python(path: Path, circumstances: Circumstances, depth: int = 0) -> list[Found]:
     """The runs of a script or a notebook, and those that its magics launch."""
-    sources, library = sources_of(path, circumstances.texts), Library(circumstances)
-    interpreter, launches = (
-        Interpreter(Source(path, ""), library),
-        Launches(circumstances, library.environment, (), depth),
+    sources = sources_of(path, circumstances.texts)
+    return follow_python(path, circumstances, lambda kernel: _read_cells(kernel, sources, circumstances, depth))
+
+
+def _read_cells(kernel: Kernel, sources: Sequence[Source], circumstances: Circumstances, depth: int) -> list[Found]:
+    launches = Launches(circumstances, kernel.environment, (), depth)
+    launches.held = kernel.started
+    notebook = Notebook(
+        launches.shell,
+        lambda source, statements: kernel.run(source, statements, launches.shell.files.circumstances),
+        kernel.environment,
     )
-
-    def python(source: Source, statements: Sequence[ast.stmt]) -> Mapping[str, Value]:
-        """The one place where code is handed to the interpreter, with the files and the folder that magics left."""
-        library.circumstances = launches.shell.files.circumstances
-        interpreter.run(source, ast.Module(list(statements), []))
-        return interpreter.module.names
-
-    launches.held = lambda: list(library.runs.values())
-    notebook = Notebook(launches.shell, python, library.environment)
     for source in sources:
         notebook.run(source)
-    runs = launches.finished(library.finished(), sources)
+    runs = launches.finished(kernel.finished(), sources)
     if notebook.notes and not runs:
         raise VramfitError(notebook.notes[0].partition(" Jupyter")[0])
     sound = next((Spot(each, found.span()) for each in sources if (found := _SOUND.search(each.text))), None)
     for each in runs:
         if sound and "images" in each.entries:
             each.unknowns["audio"] = sound, "or video in the samples is not counted"
-        each.asks_for_emulated_bf16 |= library.asks_for_emulated_bf16
         each.warnings += notebook.notes[:_MOST_DOUBTS]
     return runs
 

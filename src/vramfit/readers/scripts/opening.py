@@ -1,27 +1,26 @@
 """Every run of a script, a notebook or a command, each with what the others and the script's own work leave it."""
 
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from vramfit.doubt import Doubt
 from vramfit.errors import VramfitError
-from vramfit.estimator import assess, fits, worst_trial
+from vramfit.estimator import fits, worst_trial
 from vramfit.gpus.capacity import Capacity
-from vramfit.readers.resizing import resizing_doubts
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.launch import read_python, read_shell
-from vramfit.readers.scripts.library import MOST_RUNS
+from vramfit.readers.scripts.room import room_doubts
 from vramfit.readers.scripts.script_file import Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
-from vramfit.run.checkpoint import stored_bytes
-from vramfit.trainers.common.reading import Resizing
-from vramfit.units import format_bytes
 
 PYTHON = (".py", ".ipynb")
+MOST_RUNS = 16
+_REFUSED = re.compile("refuses|cannot be trained in full")
 _COMMAND = Path("the command")
 _EMULATION = (
     "torch answers is_bf16_supported() with true on this card too, unless it is given including_emulation=False. "
@@ -29,7 +28,8 @@ _EMULATION = (
 )
 
 
-def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> list[Found]:
+def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> list[list[Found]]:
+    """For each run, what the paths through the script make of it."""
     if not isinstance(target, Path):
         source = Source(_COMMAND, circumstances.texts.get(_COMMAND) or shlex.join(target) + "\n")
         runs, name = read_shell(source, circumstances), "The command"
@@ -42,37 +42,12 @@ def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> lis
             f"{name} starts no training that vramfit knows: a Trainer, a loop that calls backward on a loaded model, "
             "or `trl`, `axolotl train` or `llamafactory-cli train`. Describe the run to `vramfit explain`."
         )
-    if len(runs) > MOST_RUNS:
+    stages: dict[object, list[Found]] = {}
+    for each in runs:
+        stages.setdefault(each.stage or each, []).append(each)
+    if len(stages) > MOST_RUNS:
         raise VramfitError(f"{name} has over {MOST_RUNS} runs.")
-    return runs
-
-
-def _held_beside(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> dict[str, int]:
-    """What the script keeps on the card that is no part of this run."""
-    found, job, held = file.found, file.job, {}
-    for earlier in filter(files.__contains__, found.earlier):
-        same = earlier.model_identity == found.model_identity != 0
-        kept = ("optimizer",) if same else ("optimizer", "weights", "adapters")
-        live = assess(files[earlier].job).breakdown
-        held[f"the trainer of {earlier.start.place}"] = sum(each.bytes for each in live if each.category in kept)
-    is_awake = found.get("fast_inference") and not found.get("UNSLOTH_VLLM_STANDBY")
-    if is_awake and not job.objective.generates and job.model.spec:
-        share = found.get("gpu_memory_utilization", 0.5) * (job.capacity.free_bytes or 0)
-        held["vLLM"] = max(0, int(share) - stored_bytes(job, "bf16"))
-    return held
-
-
-def _lacks_room(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> list[Doubt]:
-    job, found, doubts = file.job, file.found, []
-    if (held := _held_beside(file, files)) and job.capacity.free_bytes:
-        left = replace(job.capacity, free_bytes=max(1, job.capacity.free_bytes - sum(held.values())))
-        if not fits(replace(job, capacity=left, doubts=())) and fits(replace(job, doubts=())):
-            words = " and ".join(f"{name} still holds {format_bytes(size)}" for name, size in held.items())
-            doubts.append(Doubt("held", f"{words[0].upper()}{words[1:]}, and the run has no room for that. Free it."))
-    resized = found.entries.get("words") or found.entries.get("added_words")
-    if resized and resized.spot:
-        doubts += resizing_doubts(job, Resizing("words", f"{resized.spot.place}:", "Pass mean_resizing=False."))
-    return doubts
+    return list(stages.values())
 
 
 def _at_worst_split(file: ScriptFile) -> ScriptFile:
@@ -85,6 +60,35 @@ def _at_worst_split(file: ScriptFile) -> ScriptFile:
     return max(file, other, key=lambda each: worst_trial(each.job).peak_bytes)
 
 
+def _deciding_place(worst: Found, other: Found) -> str:
+    differing = (spot for key, (way, spot) in worst.choices.items() if other.choices.get(key, (way,))[0] != way)
+    return next(differing, worst.start).place
+
+
+def _worst_path(runs: Sequence[Found], opened: Callable[[Found], ScriptFile]) -> ScriptFile:
+    """Of the runs that one place in a script could start. One that its trainer would refuse is taken not to happen."""
+    files, errors = list[ScriptFile](), list[VramfitError]()
+    for found in runs:
+        try:
+            files.append(opened(found))
+        except VramfitError as error:
+            errors.append(error)
+    if not files:
+        raise errors[0]
+    unread = [Doubt("path", f"On another path, {each}") for each in errors if not _REFUSED.search(str(each))]
+    worst = files[0]
+    if files[1:]:
+        fitting = [each for each in files if fits(replace(each.job, doubts=()))]
+        failing = [each for each in files if each not in fitting]
+        worst = max(failing or files, key=lambda each: worst_trial(each.job).peak_bytes)
+        unread += [doubt for each in files for doubt in each.job.doubts]
+        place = _deciding_place(worst.found, next(each for each in (*fitting, *files) if each is not worst).found)
+        others = "The run fits on another, so that line decides" if failing and fitting else "This is the worst way"
+        worst.reading.warnings.append(f"{place} could go more than one way. {others}.")
+    worst.job = replace(worst.job, doubts=(*worst.job.doubts, *unread))
+    return worst
+
+
 def open_script(target: Path | Sequence[str], request: Request, capacity: Capacity) -> list[ScriptFile]:
     """`target` is a file, or the words of a command."""
     folders = (Path(), target.parent) if isinstance(target, Path) else (Path(),)
@@ -92,16 +96,28 @@ def open_script(target: Path | Sequence[str], request: Request, capacity: Capaci
 
     def again(index: int, path: Path | None = None, text: str = "", emulated: bool = False) -> ScriptFile:
         texts = {path: text} if path else {}
-        runs = _found_in(target, replace(circumstances, texts=texts, counts_emulated_bf16=emulated))
-        return ScriptFile(runs[min(index, len(runs) - 1)], request, partial(again, index))
+        stages = _found_in(target, replace(circumstances, texts=texts, counts_emulated_bf16=emulated))
+        runs = stages[min(index, len(stages) - 1)]
+        return _worst_path(runs, lambda found: ScriptFile(found, request, partial(again, index)))
+
+    def opened(index: int, found: Found) -> ScriptFile:
+        file = files[found] = _at_worst_split(ScriptFile(found, request, partial(again, index)))
+        doubts = room_doubts(file, files)
+        file.job = replace(file.job, doubts=(*file.job.doubts, *doubts))
+        return file
 
     files: dict[Found, ScriptFile] = {}
-    for index, found in enumerate(_found_in(target, circumstances)):
-        file = files[found] = _at_worst_split(ScriptFile(found, request, partial(again, index)))
-        doubts = _lacks_room(file, files)
-        if found.asks_for_emulated_bf16 and not {"dtype", "autocast"} & {*request.flags}:
-            is_safe = fits(replace(again(index, emulated=True).job, doubts=()))
-            file.reading.warnings += [_EMULATION.format("fits too")] * is_safe
-            doubts += [Doubt("bf16", _EMULATION.format("does not fit"))] * (not is_safe)
-        file.job = replace(file.job, doubts=(*file.job.doubts, *doubts))
-    return list(files.values())
+    worst = [_worst_path(runs, partial(opened, at)) for at, runs in enumerate(_found_in(target, circumstances))]
+    for index, file in enumerate(worst):
+        if file.found.asks_for_emulated_bf16 and not {"dtype", "autocast"} & {*request.flags}:
+            if fits(replace(again(index, emulated=True).job, doubts=())):
+                file.reading.warnings.append(_EMULATION.format("fits too"))
+            else:
+                file.job = replace(
+                    file.job, doubts=(*file.job.doubts, Doubt("bf16", _EMULATION.format("does not fit")))
+                )
+        if spot := file.found.evaluation:
+            peaks = worst_trial(file.job).peaks
+            if max(peaks, key=peaks.__getitem__) == "evaluation":
+                file.reading.warnings.append(f"The peak is in the evaluation at {spot.place}.")
+    return worst

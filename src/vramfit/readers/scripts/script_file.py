@@ -103,12 +103,13 @@ class ScriptFile(TrainingFile):
         found, request = self.found, self.request
         if request.model:
             model = load_model(request.model, request.overrides)
-        elif isinstance(found.get(dialect.model_key), str):
+        elif isinstance(found.guess(dialect.model_key), str):
             model = model_of(found.document(found.start.source.path), dialect, request.overrides)
         else:
             entry = found.entries.get(dialect.model_key)
             place = ((entry and (entry.value.site or entry.spot)) or found.start).place
-            raise VramfitError(f"{place}: the model's name could not be worked out. Give it with --model.")
+            remedy = " ".join(found.causes) or "Give it with --model."
+            raise VramfitError(f"{place}: the model's name could not be worked out. {remedy}")
         words = found.get("words") or (model.spec and model.spec.vocab_size + (found.get("added_words") or 0))
         if model.spec and type(words) is int and not self._has_vocabulary():
             words = round_up(words, found.get("words_multiple") or 1)
@@ -122,8 +123,8 @@ class ScriptFile(TrainingFile):
         reading, edits = super()._read(options)
         if "dataset" in options:
             self._read_rows(reading, self._keys(edits))
-        reading.doubts += self._doubts(reading)
-        reading.warnings += self.found.warnings
+        reading.doubts += (doubts := self._doubts(reading))
+        reading.warnings += [*self.found.warnings, *(self.found.causes if doubts else ())]
         if self.found.lacks_gpu_count and reading.known("gpus") is None and not reading.lacks_gpu_count:
             reading.lacks_gpu_count = True
             reading.warnings.append("The launcher takes every GPU, so the run is estimated on one. Add --gpus N.")
@@ -168,6 +169,10 @@ class ScriptFile(TrainingFile):
                 spot = value.spot or value.site or self.found.start
                 what = "The length" if name == "sequence_len" else name.partition(" ")[2].partition("=")[0] or name
                 doubts.append(Doubt(name, f"{spot.place}: {what} could not be worked out. {remedy}"))
+        entry = self.found.entries.get(self.trainer.model_key)
+        if entry and not entry.is_known and not self.request.model:
+            place = (entry.spot or self.found.start).place
+            doubts.append(Doubt("model", f"{place}: the model's name could be changed here. Give it with --model."))
         for name, (spot, what) in self.found.unknowns.items():
             if not {name, name.rpartition(".")[2]} & supplied:
                 doubts.append(Doubt(name, f"{spot.place}: {name} {what}. {_harmless(name)}"))

@@ -12,6 +12,7 @@ from vramfit.readers.scripts.source import Source, Spot
 SCALARS = (bool, int, float, str, type(None), PurePath)
 REST = "**"  # in a dict or an object, it stands for any number of keys that are not known
 _MOST_PLAIN = 5000  # values in one setting
+_MOST_SUMMARIZED = 64
 _DTYPES = {name: name for name in ("bfloat16", "float16", "float32")} | {"half": "float16", "float": "float32"}
 _ENUMS = ("OptimizerNames", "IntervalStrategy", "SaveStrategy", "SchedulerType", "HubStrategy")
 now = count().__next__  # orders the making of objects
@@ -89,6 +90,16 @@ class Thing:
     def get(self, name: str, default: object = None) -> Any:
         return self.fields[name].data if name in self.fields else default
 
+    def standing_for(self, objects: frozenset[Any]) -> "Thing | None":
+        """An object that allows for being any of these, of which it is one itself."""
+        return None
+
+
+class Vague(Thing):
+    """A library's object that stands for many, such as any of a model's weights. No test of it has a known answer."""
+
+    outlives_calls = True  # it also stands for what unknown code returns for it
+
 
 @dataclass(eq=False, repr=False)
 class Scope(Thing):
@@ -152,7 +163,7 @@ UNKNOWN, NONE = Value(Unknown()), Value(None)
 
 
 def is_known(data: object) -> bool:
-    return not isinstance(data, Unknown | Method)
+    return not isinstance(data, Unknown | Method | Vague)
 
 
 def is_optional(value: Value) -> bool:
@@ -204,6 +215,21 @@ def any_number_of(values: Iterable[Value], spot: Spot | None = None) -> Value:
 def present(value: Value) -> Value:
     """What an entry holds, given that it is there."""
     return value._replace(data=replace(value.data, is_optional=False)) if is_optional(value) else value
+
+
+def summarized(value: Value) -> Value:
+    """An unknown value that can only be a library's objects of one kind, as the object that stands for them."""
+    data = value.data
+    if not isinstance(data, Unknown) or data.is_optional or not 0 < len(data.reaches) <= _MOST_SUMMARIZED:
+        return value
+    if data.guess and data.guess.data is not None and not reached([data.guess]):
+        return value
+    for each in sorted((each for each in data.reaches if isinstance(each, Thing)), key=lambda each: each.born):
+        if data.origin and not getattr(each, "outlives_calls", True):
+            break
+        if found := each if isinstance(each, Vague) and len(data.reaches) == 1 else each.standing_for(data.reaches):
+            return value._replace(data=found)
+    return value
 
 
 def guessed(value: Value) -> Value:

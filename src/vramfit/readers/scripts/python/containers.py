@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from vramfit.readers.scripts.python import operators
 from vramfit.readers.scripts.python.journal import merged
-from vramfit.readers.scripts.python.machine import Call, Machine
+from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.python.operators import NO_KEY, computed, entry_of, joined, key_of, members_of, updated
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import (
@@ -144,6 +144,8 @@ def of_list(py: Machine, items: Items, name: str, call: Call) -> Value:
         return computed(py, lambda whole, *more: getattr(whole, name)(*more), [Value(items), *given], spot)
     if name in ("append", "add", "extend", "update") and len(given) == 1:
         added = [first] if name in ("append", "add") else members_of(first)
+        if added is None and isinstance(first.data, Foreign):
+            added = members_of(first.data.method(py, "__members__", call._replace(arguments=[])) or NONE)
         members = joined(items, [any_number_of([first], spot)] if added is None else added)
         py.spend(len(members) // 32, spot.at)
         py.journal.fill(items, distinct(members) if items.kind == "set" else members)

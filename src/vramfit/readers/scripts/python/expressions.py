@@ -23,6 +23,7 @@ from vramfit.readers.scripts.values import (
     Table,
     Thing,
     Unknown,
+    Vague,
     Value,
     any_number_of,
     fork_of,
@@ -32,6 +33,7 @@ from vramfit.readers.scripts.values import (
     one_of,
     present,
     reached,
+    summarized,
     truth,
 )
 
@@ -130,22 +132,33 @@ def _key(py: Machine, node: ast.expr) -> Value | slice:
     return slice(*map(py.value, (node.lower, node.upper, node.step))) if isinstance(node, ast.Slice) else py.value(node)
 
 
-def _as_value(key: Value | slice) -> Value:
-    return Value(Unknown()) if isinstance(key, slice) else key
+def _as_value(key: Value | slice, spot: Spot) -> Value:
+    """`spot` is that of the slice, or of its subscript."""
+    if not isinstance(key, slice):
+        return key
+    at = spot.at.slice if isinstance(spot.at, ast.Subscript) else spot.at
+    return Value(Thing("slice", {"start": key.start, "stop": key.stop, "step": key.step}, spot._replace(at=at)))
 
 
 def item_of(py: Machine, whole: Value, key: Value | slice, spot: Spot) -> Value:
     whole = seen_through(whole)
     data = whole.data
+    if isinstance(data, Items) and isinstance(key, slice):
+        sliced = py.library.method(py, whole, "__getitem__", Call([_as_value(key, spot)], {}, spot))
+        return sliced or operators.item_of(py, whole, key, spot)
     if isinstance(data, (*SCALARS, list, dict)):
         return operators.item_of(py, whole, key, spot)
     if isinstance(data, Class) and isinstance(key, Value) and data.imported:  # an Enum's member, by name
         return data.fields.get(key.data) or one_of([whole]) if isinstance(key.data, str) else one_of([whole])
     if isinstance(data, Thing):
-        if own := special(py, whole, "__getitem__", [_as_value(key)], spot):
+        if own := special(py, whole, "__getitem__", [_as_value(key, spot)], spot):
             return own
         is_row = isinstance(data, Instance) and data.of.is_record and not data.of.imported
         return operators.item_of(py, Value(Items(iterated(py, whole, spot))), key, spot) if is_row else one_of([whole])
+    if isinstance(key, Value) and (rows := reached([whole])) and all(isinstance(each, Table) for each in rows):
+        entries = [each.get(operators.key_of(key), NONE) for each in rows]
+        if all(isinstance(summarized(each).data, Vague) for each in entries):  # any of a list of rows
+            return one_of(entries)
     guess = guessed(whole).data
     known = guess.get(operators.key_of(key)) if isinstance(guess, dict) and isinstance(key, Value) else None
     return one_of([whole], guess=known, origin=getattr(data, "origin", getattr(data, "dotted", "")))
@@ -229,7 +242,12 @@ def holds(py: Machine, test: ast.expr) -> bool | None:
 def _conditional(py: Machine, node: ast.IfExp) -> Value:
     if (is_met := holds(py, node.test)) is not None:
         return py.value(node.body if is_met else node.orelse)
-    return py.choose(py.spot(node), lambda: py.value(node.body), lambda: py.value(node.orelse))
+
+    def way(is_met: bool) -> Value:
+        py.library.assumed(py, node.test, is_met)
+        return py.value(node.body if is_met else node.orelse)
+
+    return py.choose(py.spot(node), lambda: way(True), lambda: way(False))
 
 
 def _text(py: Machine, node: ast.JoinedStr) -> Value:
@@ -349,7 +367,7 @@ EXPRESSIONS: dict[type, Callable[[Machine, Any], Value]] = {
     ast.NamedExpr: _named,
     **dict.fromkeys((ast.Yield, ast.YieldFrom), _yield),
     ast.Await: lambda py, node: one_of([py.value(node.value)]),
-    ast.Slice: lambda py, node: _as_value(_key(py, node)),
+    ast.Slice: lambda py, node: _as_value(_key(py, node), py.spot(node)),
 }
 
 
@@ -412,7 +430,7 @@ def set_item(py: Machine, whole: Value, key: Value | slice, value: Value | None,
     if isinstance(whole.data, Table | Items):
         containers.set_item(py, whole.data, key, value, spot)
     elif not special(
-        py, whole, "__setitem__" if value else "__delitem__", [_as_value(key), *filter(None, [value])], spot
+        py, whole, "__setitem__" if value else "__delitem__", [_as_value(key, spot), *filter(None, [value])], spot
     ):
         _store_in_unknown(py, whole, value, spot)
 

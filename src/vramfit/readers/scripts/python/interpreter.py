@@ -24,6 +24,7 @@ from vramfit.readers.scripts.values import (
     Class,
     Function,
     Holder,
+    Instance,
     Items,
     Method,
     Name,
@@ -36,6 +37,7 @@ from vramfit.readers.scripts.values import (
     guessed,
     one_of,
     present,
+    summarized,
 )
 
 _MOST_REENTRIES = 8  # of a function that calls itself
@@ -75,7 +77,7 @@ class Interpreter(Machine):
         found: Value = self.step(EXPRESSIONS.get(type(node), _not_followed), node)
         if isinstance(found.data, Unknown) and self.exits and not isinstance(node, ast.Name):
             self.may_raise()
-        return found if found.spot else found._replace(spot=self.spot(node))
+        return summarized(found if found.spot else found._replace(spot=self.spot(node)))
 
     def escape(self, values: list[Value], spot: Spot) -> None:
         self._escapes.escape(values, spot)
@@ -127,6 +129,10 @@ class Interpreter(Machine):
         if isinstance(data, Method):
             return self._call_method(data.owner, data.name, call) or self._unfollowed(callee, f".{data.name}", call)
         if isinstance(data, Thing):
+            base = objects.library_part(data)
+            is_own = isinstance(data, Instance) and objects.member_of(data.of.ancestors, "__call__")
+            if isinstance(base, Foreign) and not is_own:
+                return self.call(Value(Method(Value(base), "__call__")), call)
             own = objects.attribute_of(self, callee, "__call__", call.spot)
             return self.call(present(own), call) if own else self.fail_or_unknown("TypeError")
         return self._call_unknown(callee, call) if isinstance(data, Unknown) else self.fail_or_unknown("TypeError")

@@ -14,6 +14,7 @@ from vramfit.readers.scripts.values import (
     Scope,
     Thing,
     Unknown,
+    Vague,
     Value,
     any_number_of,
     earliest,
@@ -182,6 +183,10 @@ def _merged_lists(
     return [*start, rest._replace(data=replace(rest.data, fork=earliest(rest.data.fork, fork)))]
 
 
+def _is_anything(data: object) -> bool:
+    return isinstance(data, Unknown) and not data.reaches
+
+
 def merged(first: Value | None, second: Value | None, spot: Spot, fork: Fork | None = None, depth: int = 0) -> Value:
     """What a slot holds after two paths meet. None stands for a key that is not set."""
     if first and second and _is_same(first.data, second.data):
@@ -190,6 +195,8 @@ def merged(first: Value | None, second: Value | None, spot: Spot, fork: Fork | N
     if first and second and depth < _MOST_NESTING and _are_tuples(first, second):
         return Value(Items(_merged_lists(first.data, second.data, spot, fork, depth + 1), "tuple"), spot)
     guess, reaches = guess_among(values), reached(values)
+    if any(isinstance(each, Vague) for each in reaches) and any(_is_anything(each.data) for each in values):
+        reaches |= {Thing("other", call=spot)}  # so that the vague object is not taken to stand for both
     origins = {each.data.origin for each in values if isinstance(each.data, Unknown)}
     roots = {origin.partition(".")[0] for origin in origins}
     unknown = Unknown(

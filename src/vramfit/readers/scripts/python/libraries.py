@@ -47,3 +47,7 @@ class Libraries(Library):
     def tested(self, py: Machine, test: ast.expr) -> None:
         for each in self._parts:
             each.tested(py, test)
+
+    def assumed(self, py: Machine, test: ast.expr, holds: bool) -> None:
+        for each in self._parts:
+            each.assumed(py, test, holds)

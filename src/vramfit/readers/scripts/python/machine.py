@@ -113,7 +113,7 @@ class Library:
         return None
 
     def method(self, py: "Machine", owner: Value, name: str, call: Call) -> Value | None:
-        """Of a path, where the answer depends on the disk."""
+        """Of a path, where the answer depends on the disk; or a slice of a list."""
         return None
 
     def is_known(self, module: str) -> bool:
@@ -126,6 +126,9 @@ class Library:
 
     def tested(self, py: "Machine", test: ast.expr) -> None:
         """A condition turned out to be unknown."""
+
+    def assumed(self, py: "Machine", test: ast.expr, holds: bool) -> None:
+        """One way of such a condition begins."""
 
 
 @dataclass
@@ -153,6 +156,7 @@ class Machine(ABC):
         self.events: list[Any] = []  # the library's findings. A loop's are those of the turn that stands for all
         self.gaps: dict[str, Spot] = {}  # code that could have changed anything, in words
         self.undecided: Fork | None = None  # the first that hid which function was called
+        self.chosen: dict[Hashable, tuple[int, Spot]] = {}  # the way that was taken at each fork with a choice
         self.repeats = 0  # open loops of an unknown length
         self._seen_forks: set[Hashable] = set()
         self._spent = self._depth = 0
@@ -233,6 +237,8 @@ class Machine(ABC):
             return None, None
         self._seen_forks.add(key)
         fork = Fork(key, ways, spot)
+        if key in self._choices:
+            self.chosen[key] = self._choices[key], spot
         return fork, self._choices.get(key)
 
     def either(self, spot: Spot, *ways: Callable[[], object]) -> None:

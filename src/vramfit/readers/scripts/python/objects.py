@@ -168,6 +168,8 @@ def initialize(py: Machine, made: Instance, ancestors: list[Class], call: Call) 
     kind = next((each for each in ancestors if "__init__" in each.fields or each.is_record), None)
     if kind is None:
         _initialize_base(py, made, call)
+        if BASE in made.fields and (after := member_of(made.of.ancestors, "__post_init__")):  # a library's dataclass
+            py.call(after, Call([Value(made)], {}, call.spot))
     elif "__init__" in kind.fields:
         py.call(kind.fields["__init__"], call._replace(arguments=[Value(made), *call.arguments]))
     else:

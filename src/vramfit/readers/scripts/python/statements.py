@@ -24,9 +24,14 @@ from vramfit.readers.scripts.python.standard import exception_matches, special
 from vramfit.readers.scripts.values import NONE, Instance, Items, Scope, Table, Unknown, Value, one_of, reached
 
 
+def _branch(py: Machine, node: ast.If, is_met: bool) -> None:
+    py.library.assumed(py, node.test, is_met)
+    py.block(node.body if is_met else node.orelse)
+
+
 def _if(py: Machine, node: ast.If) -> None:
     if (is_met := holds(py, node.test)) is None:
-        py.either(py.spot(node), partial(py.block, node.body), partial(py.block, node.orelse))
+        py.either(py.spot(node), partial(_branch, py, node, True), partial(_branch, py, node, False))
     else:
         py.block(node.body if is_met else node.orelse)
 
@@ -240,6 +245,7 @@ def _assert(py: Machine, node: ast.Assert) -> None:
         py.fail("AssertionError")
     elif is_met is None:
         py.may_raise()
+        py.library.assumed(py, node.test, True)
 
 
 def _assign(py: Machine, node: ast.Assign) -> None:
