@@ -6,7 +6,7 @@ import io
 import os
 import runpy
 import sys
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
@@ -60,7 +60,7 @@ def read(words=(), script="train.py", environment=None, **circumstances):
 
 
 def run(words=(), script="train.py", environment=None):
-    """Empty if it stops before it records anything."""
+    """Empty if it fails."""
     records, folder, here = [], os.path.abspath(Path(script).parent), os.getcwd()
     sys.modules["stand_in"] = SimpleNamespace(record=lambda *values: records.extend(copy.deepcopy(values)))
     with (
@@ -70,9 +70,12 @@ def run(words=(), script="train.py", environment=None):
         patch.dict(os.environ, environment or {}),
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
-        suppress(Exception, SystemExit),
     ):
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
+        try:
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
+        except (Exception, SystemExit) as error:
+            if getattr(error, "code", 1):
+                records.clear()
     os.chdir(here)
     for name, module in list(sys.modules.items()):
         places = [vars(module).get("__file__"), repr(vars(module).get("__path__"))] if module else []
@@ -88,7 +91,7 @@ def compare(cases):
     for words in cases:
         if expected := run(words):
             found = read(words).values
-            shown = f"{Path('train.py').read_text()}\n{words}"
+            shown = f"{Path('train.py').read_text()}\n{words}\n{found}\n{expected}"
             assert len(found) == len(expected), shown
             for one, other in zip(found, expected, strict=True):
                 assert one == UNKNOWN or repr(one) == repr(other), shown

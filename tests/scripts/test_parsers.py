@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import sys
 
 import pytest
 
@@ -187,3 +188,60 @@ def test_a_required_argument_is_named_with_the_command():
     found = reading("p.add_argument('--model', required=True); a = p.parse_args(); record(a.model, a.bs)")
     assert found.values == [UNKNOWN, 1]
     assert "`vramfit check ... -- python train.py --model ...`" in found.world.causes()[0]
+
+
+SIGNATURE = "def main(batch_size: int = 1, name: str = 'n', pack: bool = True, rate: float = 0.5):\n"
+BODY = "    record(batch_size, name, pack, rate)\n"
+USUAL = [["--batch-size 64", "--batch-size=2"], ["--name 12", "--name a/b"], ["--pack", "--no-pack"], ["--rate 1e-4"]]
+PROGRAMS = {
+    "click": (
+        "import click\n@click.command()\n@click.option('-b', '--batch-size', default=4)\n"
+        "@click.option('--model', '--name', 'name', type=click.Choice(['12', 'a/b']))\n"
+        f"@click.option('--pack/--no-pack')\n@click.option('--rate', type=float)\n{SIGNATURE}{BODY}main()",
+        [*USUAL, ["-b8", "-b 3"]],
+    ),
+    "click.core": (
+        "import click\n@click.group()\n@click.option('--pack', is_flag=True)\ndef cli(pack):\n    record(pack)\n"
+        "@cli.command()\n@click.argument('size', type=int)\ndef train_it(size):\n    record(size)\ncli()",
+        [["--pack"], ["train-it 64", "train-it 2"]],
+    ),
+    "typer": (f"import typer\n{SIGNATURE}{BODY}typer.run(main)", USUAL),
+    "typer.main": (
+        "import typer\nfrom typing import Annotated, Optional\napp = typer.Typer()\n@app.command()\n"
+        "def main(name: Optional[str] = typer.Argument(None),"
+        " batch_size: Annotated[int, typer.Option('--bs', '-b')] = 1,"
+        f" pack: bool = typer.Option(False, '--pack'), rate: float = typer.Option(default=0.5)):\n{BODY}app()",
+        [["--bs 64", "-b 2"], ["model"], ["--pack"], ["--rate 2"]],
+    ),
+    "fire": (
+        f"import fire\n{SIGNATURE}{BODY}fire.Fire(main)",
+        [*USUAL[:2], ["-b 64", "--batch_size 8", "16"], ["--pack", "--nopack", "--pack false"], ["-r [a,1]", "-r a,b"]],
+    ),
+    "fire.core": (
+        "import fire\nclass Job:\n    def __init__(self, size=1):\n        self.size = size\n"
+        "    def train(self, n=2, **more):\n        record(self.size, n, more)\nfire.Fire(Job)",
+        [["train"], ["train"], ["--size 64"], ["--n=3", "--other x"]],
+    ),
+    "absl": (
+        "from absl import app, flags\nBS = flags.DEFINE_integer('bs', 1, '')\nflags.DEFINE_bool('pack', True, '')\n"
+        "app.run(lambda argv: record(BS.value, flags.FLAGS.pack, argv[1:]))",
+        [["--bs 64", "--bs=2", "-bs 3"], ["--pack", "--nopack", "--pack=false"], ["word"]],
+    ),
+    "tyro": (f"import tyro\n{SIGNATURE}{BODY}tyro.cli(main)", [*USUAL, ["--batch_size 8"]]),
+}
+
+
+@pytest.mark.parametrize("module", PROGRAMS)
+def test_entry_points_agree_with_their_libraries(module):
+    pytest.importorskip(module)
+    script, ways = PROGRAMS[module]
+
+    def cases():
+        for chance in map(random.Random, range(40)):
+            if flags := sys.modules.get("absl.flags"):  # they outlive a run
+                flags.FLAGS.remove_flag_values([each for each in ("bs", "pack") if each in flags.FLAGS])
+            yield some_words(chance, ways)
+
+    write({"train.py": script})
+    ran, known = compare(cases())
+    assert known == ran > 10

@@ -5,7 +5,10 @@ from pathlib import Path
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.dataclass_parsers import DataclassParsers
 from vramfit.readers.scripts.disk import Disk
+from vramfit.readers.scripts.entry_points import EntryPoints
 from vramfit.readers.scripts.formats import Formats
+from vramfit.readers.scripts.hydra import Hydra
+from vramfit.readers.scripts.mappings import Mappings
 from vramfit.readers.scripts.parsers import Parsers
 from vramfit.readers.scripts.project import Project
 from vramfit.readers.scripts.python.libraries import Libraries
@@ -21,7 +24,8 @@ class Surroundings(Libraries):
         self._script, self.disk = script, Disk(circumstances)
         self.project = project = Project(script, self.disk, assumes=assumes)
         self.variables = project.environ.variables  # of the environment, as they now stand
-        super().__init__(project, self.disk, Formats(), Parsers(project), DataclassParsers(project))
+        parts = (Parsers, DataclassParsers, EntryPoints, Mappings, Hydra)
+        super().__init__(project, self.disk, Formats(), *(each(project) for each in parts))
 
     def doubts(self) -> dict[str, tuple[Spot, str]]:
         """By the name for --harmless, with the cause."""
@@ -42,7 +46,10 @@ class Surroundings(Libraries):
         """What the user could supply. They are worth saying where a setting is unknown."""
         found = []
         if required := list(self.project.required)[:_MOST_NAMED]:
-            words = " ".join(f"{name} ..." if name.startswith("-") else name.upper() for name in required)
+            words = " ".join(
+                f"{name} ..." if name.startswith("-") else name.upper() if name.isidentifier() else name
+                for name in required
+            )
             found.append(
                 f"{self._script} requires {', '.join(required)}. "
                 f"Give the whole command: `vramfit check ... -- python {self._script} {words}`."
