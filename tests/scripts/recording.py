@@ -8,6 +8,7 @@ import runpy
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from pprint import pformat
 from textwrap import dedent
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -94,6 +95,6 @@ def compare(cases):
             shown = f"{Path('train.py').read_text()}\n{words}\n{found}\n{expected}"
             assert len(found) == len(expected), shown
             for one, other in zip(found, expected, strict=True):
-                assert one == UNKNOWN or repr(one) == repr(other), shown
+                assert one == UNKNOWN or pformat(one) == pformat(other), shown
             ran, known = ran + len(expected), known + sum(each != UNKNOWN for each in found)
     return ran, known
