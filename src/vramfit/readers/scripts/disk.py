@@ -83,7 +83,9 @@ class Disk(Library):
         return next((each for each in paths if self.is_file(each) or os.path.isdir(each)), next(iter(paths), None))
 
     def is_written(self, path: Path) -> bool:
-        return path in self._written or any(str(path).endswith(end) for end in self._written if isinstance(end, str))
+        """Or may be. A name of which nothing is known is taken not to be a module's."""
+        ends = (end for end in self._written if isinstance(end, str) and (end or path.suffix != ".py"))
+        return path in self._written or any(map(str(path).endswith, ends))
 
     def shown_as(self, path: Path) -> Path:
         usual = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -39,6 +39,7 @@ _ABSL_TYPES = {"string": "str", "enum": "str", "integer": "int", "float": "float
 # The keywords of an option that leave its value to the command line and its default.
 _FOLLOWED = {"help", "show_default", "metavar", "hidden", "rich_help_panel", "show_choices", "min", "max", "exists"}
 _FOLLOWED |= {"default", "type", "required", "is_flag", "file_okay", "dir_okay", "readable", "writable"}
+_NOT_FOLLOWED = {"": NONE}  # stands for any other keyword
 _FIRE_FLAG = re.compile(r"--|-[a-zA-Z]")
 
 
@@ -85,7 +86,7 @@ def _click_options(call: Call) -> list[Option] | None:
     is_odd = default and (
         isinstance(default.data, Function | Name) or (default.data is True and "/" not in "".join(names) and is_switch)
     )
-    return _options(flags or names, dest, default, {"type": converter}, given | ({"": NONE} if is_odd else {}))
+    return _options(flags or names, dest, default, {"type": converter}, given | (_NOT_FOLLOWED if is_odd else {}))
 
 
 def _parameters(function: Function) -> Iterator[tuple[str, ast.expr | None, Value | None]]:
@@ -102,14 +103,12 @@ def _kind(annotation: ast.expr | None, default: Value | None) -> dict[str, Value
 def _typer_options(py: Machine, function: Function) -> Iterator[Option]:
     for name, annotation, default in _parameters(function):
         info, words = Thing("Option" if default else "Argument"), list[Value]()
-        if isinstance(annotation, ast.Subscript) and isinstance(annotation.slice, ast.Tuple):
-            if ast.unparse(annotation.value).endswith("Annotated"):
-                with py.within(function.scope, function.source):
-                    annotation, info = annotation.slice.elts[0], py.value(annotation.slice.elts[-1]).data
-                info = info if isinstance(info, Thing) else Thing("Option", {"": NONE})
-                words = list(info.get("words", []))
-        elif annotation and not isinstance(annotation, ast.Subscript | ast.BinOp | ast.Name | ast.Attribute):
-            annotation = ast.Name("unknown")
+        if isinstance(annotation, ast.Subscript) and ast.unparse(annotation.value).endswith("Annotated"):
+            parts = getattr(annotation.slice, "elts", [annotation.slice])
+            with py.within(function.scope, function.source):
+                annotation, found = parts[0], py.value(parts[-1]).data
+            info = found if isinstance(found, Thing) else Thing("Option", _NOT_FOLLOWED.copy())
+            words = list(info.get("words", []))
         if default and isinstance(default.data, Thing) and "words" in default.data.fields:
             info = default.data
             default, *words = (
@@ -121,7 +120,7 @@ def _typer_options(py: Machine, function: Function) -> Iterator[Option]:
         given = {key: each for key, each in info.fields.items() if key != "words"}
         kind, dashed = _kind(annotation, default) if annotation else _kind(None, None), name.lower().replace("_", "-")
         is_switch = kind["type"].data == Name(SWITCH)
-        given |= {"is_flag": Value(is_switch)} | ({"": NONE} if kind.pop("nargs", None) else {})
+        given |= {"is_flag": Value(is_switch)} | (_NOT_FOLLOWED if kind.pop("nargs", None) else {})
         usual = f"--{dashed}/--no-{dashed}" if is_switch else f"--{dashed}"
         names = [name] if info.kind == "Argument" else [str(each.data) for each in words] or [usual]
         yield from _options(names, name, default, kind, given)

@@ -156,9 +156,11 @@ class Config(AttributeDict):
 
     def stored(self, py: Machine, value: Value, spot: Spot, depth: int = 0) -> Value:
         data, schema = value.data, None
+        kind = data.of if isinstance(data, Instance) else data
         if isinstance(data, Config):
             value, schema = value._replace(data=data.entries), data.schema
-        elif isinstance(data, Class | Instance) and (schema := getattr(data, "of", data)).is_record:
+        elif isinstance(kind, Class) and kind.is_record:
+            schema = kind
             made = py.call(value, Call([], {}, spot)).data if isinstance(data, Class) else data
             is_plain = isinstance(made, Instance) and not schema.imported
             if not is_plain or (made is not data and member_of(schema.ancestors, "__post_init__")):

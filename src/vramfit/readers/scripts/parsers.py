@@ -248,6 +248,8 @@ class Parser(Foreign):
 
     def forget(self, py: Machine, cause: Value) -> bool:
         py.journal.store(self.declared, REST, any_number_of([cause], cause.spot))
+        for each in reached(self.commands.values()):
+            each.forget(py, cause)
         return True
 
     def assign(self, py: Machine, name: str, value: Value | None, spot: Spot) -> None:
