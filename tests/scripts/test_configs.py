@@ -81,6 +81,7 @@ def test_generated_programs_agree_with_omegaconf():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*_self_")
 def test_generated_trees_agree_with_hydra():
     pytest.importorskip("hydra")
     ran, known = compare(hydra_cases(120))

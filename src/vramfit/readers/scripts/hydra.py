@@ -85,6 +85,10 @@ class _Composition:
     def _is_group(self, name: str) -> bool:
         return os.path.isdir(self._folder / name) or any(each.startswith(f"{name}/") for each in self._store.fields)
 
+    def _has(self, path: str) -> bool:
+        path = path.removesuffix(".yaml")
+        return path in self._store.fields or self._project.disk.is_file(self._folder / f"{path}.yaml")
+
     def _load(self, path: str, is_optional: bool) -> tuple[Table, str | None]:
         """Its own settings, and the package of its header."""
         py, disk, path = self._py, self._project.disk, path.removesuffix(".yaml")
@@ -115,7 +119,7 @@ class _Composition:
         parts = []
         for each in reversed([*defaults, *itself, *added]):
             if each.data == "_self_":
-                parts.append(nested(package, Value(own)))
+                parts += [nested(package, Value(own))] if self._has(path) else []
             else:
                 parts += self._default(each, posixpath.dirname(path), package, depth + 1)
         return parts

@@ -11,6 +11,8 @@ from vramfit.readers.scripts.source import Source, Spot
 
 SCALARS = (bool, int, float, str, type(None), PurePath)
 REST = "**"  # in a dict or an object, it stands for any number of keys that are not known
+ENTRIES = "<entries>"  # the field in which a library's kind of dict has its Table
+BASE = "<base>"  # the field of an instance that holds the library's part of it
 _MOST_PLAIN = 5000  # values in one setting
 _MOST_SUMMARIZED = 64
 _DTYPES = {name: name for name in ("bfloat16", "float16", "float32")} | {"half": "float16", "float": "float32"}
@@ -312,5 +314,7 @@ def truth(value: Value) -> bool | None:
         return True if constant_of(data) else None
     if isinstance(data, Instance):
         is_plain = not any({"__bool__", "__len__"} & each.fields.keys() for each in data.of.ancestors)
-        return True if is_plain else None
+        return None if not is_plain else truth(data.fields[BASE]) if BASE in data.fields else True
+    if isinstance(data, Thing) and ENTRIES in data.fields:
+        return truth(data.fields[ENTRIES])
     return data.holds if isinstance(data, Unknown) else True if is_known(data) else None

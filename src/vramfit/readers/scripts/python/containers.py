@@ -113,6 +113,7 @@ def of_dict(py: Machine, table: Table, name: str, call: Call) -> Value:
             update(py, table, one_entry(first, result, spot), spot)
         return result
     if name == "update":
+        first = (first.data.method(py, "__entries__", call) if isinstance(first.data, Foreign) else None) or first
         given = as_entries(first, members_of(first), spot) if call.arguments else {}
         update(py, table, given | updated(given, call.keywords, spot), spot)
         return NONE

@@ -8,6 +8,8 @@ from vramfit.readers.scripts.python.machine import Call, Foreign, Machine, pushe
 from vramfit.readers.scripts.python.operators import is_equal, updated
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import (
+    BASE,
+    ENTRIES,
     NONE,
     REST,
     Class,
@@ -29,7 +31,6 @@ from vramfit.readers.scripts.values import (
 )
 
 RETURNED, YIELDED = "return", "yield"  # variables that no script can name
-BASE = "<base>"  # the field of an instance that holds the library's part of it
 OWNER = "__class__"
 # Bases that add nothing that a setting could come from.
 _EMPTY_BASES = ("object", "ABC", "Generic", "Protocol", "Exception", "RuntimeError", "ValueError")
@@ -157,7 +158,8 @@ def construct(py: Machine, kind: Class, call: Call) -> Value:
         return next(hits, None) or one_of([*members, *call.values])
     made = Instance(kind.kind, call=call.spot, of=kind)
     initialize(py, made, kind.ancestors, call)
-    if any(member_of(kind.ancestors, name) for name in _HOOKS):
+    is_dict = ENTRIES in getattr(library_part(made), "fields", ())  # which calls its own __setattr__
+    if any(member_of(kind.ancestors, name) for name in _HOOKS if not (is_dict and name == "__setattr__")):
         py.escape([Value(made), *call.values], call.spot)
         return one_of([Value(made)], guess=Value(made))
     return Value(made)
@@ -316,7 +318,7 @@ def assign_attribute(py: Machine, thing: Thing, name: str, value: Value | None, 
     member = member_of(thing.of.ancestors, name) if isinstance(thing, Instance) else None
     if member and isinstance(member.data, Function) and member.data.setter and value:
         py.call(Value(member.data.setter), Call([Value(thing), value], {}, spot))
-    elif name in ("__dict__", OWNER):
+    elif name in ("__dict__", OWNER) and not (value and value.data is thing and BASE in thing.fields):
         py.escape([Value(thing), value or NONE], spot)
     elif isinstance(base := library_part(thing), Foreign):
         base.assign(py, name, value, spot)
