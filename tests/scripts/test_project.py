@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.scripts.conftest import MODEL, SFT
 from tests.scripts.recording import UNKNOWN, read, run, write
 from vramfit.errors import VramfitError
 from vramfit.files import refuse_input
@@ -156,3 +157,30 @@ def test_dotenv_fills_in_what_the_environment_lacks():
 )
 def test_a_command_that_could_use_the_gpu_is_a_gap(code, is_gap):
     assert bool(reading(code).gaps) == is_gap
+
+
+def trains(setup, batch="batch"):
+    return IMPORTS + setup + "\n" + SFT.replace("BATCH = 2", f"BATCH = {batch}")
+
+
+def test_a_fix_names_the_line_of_the_scripts_own_config(vramfit):
+    write({"sizes.yaml": "\nbatch: 512", "job.py": trains("batch = yaml.safe_load(open('sizes.yaml'))['batch']")})
+    assert "sizes.yaml, line 2" in " ".join(vramfit("check job.py --gpu L4").out.split())
+
+
+def test_a_script_that_stops_without_a_variable_is_still_read(check):
+    assert check(trains("assert os.getenv('PROJECT')", "2")).code == 0
+
+
+@pytest.mark.parametrize(
+    ("setup", "message"),
+    [
+        ("p.add_argument('--model', required=True)", "`vramfit check ... -- python train.py --model ...`"),
+        ("p.add_argument('--model'); assert p.parse_args().model", "`vramfit check ... -- python train.py ...`"),
+    ],
+)
+def test_a_script_that_needs_arguments_asks_for_its_command(check, setup, message):
+    script = trains(f"import argparse; p = argparse.ArgumentParser(); {setup}", "2")
+    result = check(script.replace(f'"{MODEL}"', "p.parse_args().model"))
+    assert result.code == 2
+    assert message in " ".join((result.out + result.err).split())

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
+from vramfit.errors import VramfitError
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.python.interpreter import Interpreter
@@ -20,16 +21,18 @@ from vramfit.readers.scripts.values import Fork, Value, earliest, fork_of, held_
 class Kernel:
     """One reading of a script, or of a notebook's cells in turn."""
 
-    def __init__(self, path: Path, circumstances: Circumstances, choices: Mapping[Hashable, int]) -> None:
-        self._world = Surroundings(path, circumstances)
-        self.environment = self._world.variables
-        self._training = Training(self._world.disk, self.environment)
-        self.py = Interpreter(Source(path, ""), Libraries(self._world, self._training), choices)
+    def __init__(
+        self, path: Path, circumstances: Circumstances, choices: Mapping[Hashable, int], assumes: bool
+    ) -> None:
+        self.world, self.has_stopped = Surroundings(path, circumstances, assumes=assumes), False
+        self.environment = self.world.variables
+        self._training = Training(self.world.disk, self.environment)
+        self.py = Interpreter(Source(path, ""), Libraries(self.world, self._training), choices)
 
     def run(self, source: Source, statements: Sequence[ast.stmt], circumstances: Circumstances) -> Mapping[str, Value]:
         """Gives the variables. `circumstances` has the files and the folder as magics have left them."""
-        self._world.disk.circumstances = circumstances
-        self.py.run(source, ast.Module(list(statements), []))
+        self.world.disk.circumstances = circumstances
+        self.has_stopped |= not self.py.run(source, ast.Module(list(statements), []))
         return self.py.main.fields
 
     def started(self) -> list[Found]:
@@ -39,9 +42,9 @@ class Kernel:
         self.py.finish()
         runs = runs_of(self.py, self._training.script)
         for each in runs:
-            each.unknowns |= self._world.doubts()
-            each.warnings += self._world.assumptions()
-            each.causes = self._world.causes()
+            each.unknowns |= self.world.doubts()
+            each.warnings += self.world.assumptions()
+            each.causes = self.world.causes()
             each.asks_for_emulated_bf16 |= self._training.asks_for_emulated_bf16
         return runs
 
@@ -56,9 +59,13 @@ def _deciding(runs: Sequence[Found], undecided: Fork | None) -> Fork | None:
 def follow_python(path: Path, circumstances: Circumstances, read: Callable[[Kernel], list[Found]]) -> list[Found]:
     """`read` hands the code to a kernel, and gives the runs. Those that differ only by the path share their `stage`."""
 
+    requests: list[str] = []
+
     def once(choices: Mapping[Hashable, int]) -> Followed[list[Found]]:
-        kernel = Kernel(path, circumstances, choices)
-        runs = read(kernel)
+        runs = read(kernel := Kernel(path, circumstances, choices, assumes=True))
+        if not runs and kernel.has_stopped and kernel.world.assumptions():  # it may need one of those variables
+            runs = read(kernel := Kernel(path, circumstances, choices, assumes=False))
+        requests.extend(kernel.world.requests(has_stopped=kernel.has_stopped and not choices))
         for each in runs:
             each.choices |= kernel.py.chosen
         return Followed(runs, _deciding(runs, kernel.py.undecided), kernel.py.steps)
@@ -76,4 +83,6 @@ def follow_python(path: Path, circumstances: Circumstances, read: Callable[[Kern
             kept.stage, kept.loads = kept.stage or stage, kept.loads + (each.loads if kept is not each else [])
         for each in runs:
             each.earlier = [distinct.get(one.identity(), one) for one in each.earlier]
+    if requests and not distinct:
+        raise VramfitError(requests[0])
     return list(distinct.values())

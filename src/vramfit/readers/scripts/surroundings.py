@@ -42,18 +42,22 @@ class Surroundings(Libraries):
         names = ", ".join(sorted(self.project.environ.assumed)[:40])
         return [f"{names}: taken to be unset, so the script's default holds."] if names else []
 
+    def requests(self, *, has_stopped: bool = False) -> list[str]:
+        """For the arguments that the script needs. One that stops without any is taken to need some."""
+        project, command = self.project, f"Give the whole command: `vramfit check ... -- python {self._script}"
+        if required := list(project.required)[:_MOST_NAMED]:
+            words = (
+                f"{each} ..." if each[0] == "-" else each.upper() if each.isidentifier() else each for each in required
+            )
+            return [f"{self._script} requires {', '.join(required)}. {command} {' '.join(words)}`."]
+        is_bare = (project.parsed or project.reads_argv) and not self.disk.circumstances.command
+        return [f"Without arguments, {self._script} stops before it trains. {command} ...`."] * (
+            has_stopped and is_bare
+        )
+
     def causes(self) -> list[str]:
         """What the user could supply. They are worth saying where a setting is unknown."""
-        found = []
-        if required := list(self.project.required)[:_MOST_NAMED]:
-            words = " ".join(
-                f"{name} ..." if name.startswith("-") else name.upper() if name.isidentifier() else name
-                for name in required
-            )
-            found.append(
-                f"{self._script} requires {', '.join(required)}. "
-                f"Give the whole command: `vramfit check ... -- python {self._script} {words}`."
-            )
+        found = self.requests()
         if missing := list(self.disk.missing)[:_MOST_NAMED]:
             found.append(f"The script reads {', '.join(missing)}, which is not here, so what that sets is unknown.")
         return found

@@ -55,10 +55,12 @@ class Interpreter(Machine):
         self._entered_at: dict[ast.AST, tuple[int, int]] = {}  # the open branches and the steps, as each function began
         self._registered: dict[ast.AST, tuple[Value, Spot]] = {}  # with an unknown decorator, and not called since
 
-    def run(self, source: Source, module: ast.Module) -> None:
-        """A script, or one cell. An exception ends only that."""
+    def run(self, source: Source, module: ast.Module) -> bool:
+        """A script, or one cell. An exception ends only that. Returns whether it can reach its end."""
         with self.within(self.main, source), suppress(Dead):
             self.block(module.body)
+            return True
+        return False
 
     def finish(self) -> None:
         """An unknown decorator may have registered its function, for a library to call."""
