@@ -163,3 +163,8 @@ def test_a_dict_with_attributes(definition):
     use = "d = D({'bs': 1}, n=2); d.bs = 64; d['m'] = 3; d.update(n=4)\n"
     write({"train.py": f"{definition}\n{use}record(d['bs'], d.m, d.n, getattr(d, 'x', 5), dict(**d), bool(D()))"})
     assert read().values == run() != []
+
+
+def test_a_subclass_of_dict_that_unknown_code_was_given_is_unknown():
+    write({"train.py": "import other\nclass D(dict): pass\nd = D(bs=1); other.use(d); record(d.bs, d['bs'])"})
+    assert read().values == [UNKNOWN] * 2

@@ -40,6 +40,7 @@ _ABSL_TYPES = {"string": "str", "enum": "str", "integer": "int", "float": "float
 _FOLLOWED = {"help", "show_default", "metavar", "hidden", "rich_help_panel", "show_choices", "min", "max", "exists"}
 _FOLLOWED |= {"default", "type", "required", "is_flag", "file_okay", "dir_okay", "readable", "writable"}
 _NOT_FOLLOWED = {"": NONE}  # stands for any other keyword
+_OF_THE_HELP = {"help_option_names", "show_default", "max_content_width"}
 _FIRE_FLAG = re.compile(r"--|-[a-zA-Z]")
 
 
@@ -267,8 +268,8 @@ class EntryPoints(Library):
             options = _click_options(call)
             return (options and Value(Decorator("options", project=self._project, options=options))) or None
         if name in ("command", "group"):
-            settings = plain_or(call.keywords.get("context_settings", Value(Table())), {"": ""})
-            if settings.keys() - {"help_option_names", "show_default", "max_content_width"} or "cls" in call.keywords:
+            settings = call.keywords.get("context_settings", Value(Table())).data
+            if not isinstance(settings, Table) or settings.keys() - _OF_THE_HELP or "cls" in call.keywords:
                 return None
             made = Decorator("click", project=self._project)
             return made.method(py, "__call__", call) if call.decorates else Value(made)

@@ -118,7 +118,7 @@ class AttributeDict(Foreign):
             if entry_of(self.entries, key) is None and (self.kind == "Dict" or self._hook("__missing__")):
                 return one_of([Value(self)], spot)
             return self.read(py, item_of(py, whole, key, spot), spot)
-        if name == "__setitem__":
+        if name == "__setitem__" and call.arguments:
             self.put(py, containers.one_entry(key, call.arguments[-1], spot), spot)
             return NONE
         if name == "__contains__":

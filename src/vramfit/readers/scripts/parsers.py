@@ -275,7 +275,8 @@ class Parser(Foreign):
             return Value(self)
         if name == "add_parser" and isinstance(key := call.first("name").data, str):
             inner = made_parser(py, Parser, self.project, call)
-            for each in (key, *plain_or(call.keywords.get("aliases"), ())):
+            aliases = plain_or(call.keywords.get("aliases"))
+            for each in (key, *map(str, aliases if isinstance(aliases, list) else ())):
                 py.journal.store(self.commands, each, inner)
             return inner
         if name in ("parse_args", "parse_known_args", "parse_intermixed_args"):
@@ -287,7 +288,12 @@ class Parser(Foreign):
     def _add_argument(self, py: Machine, call: Call) -> Value:
         names, keywords = [each.data for each in call.arguments], call.keywords
         shape = [keywords.get(each, NONE) for each in ("dest", "nargs", "action")]
-        if not names or not all(isinstance(each, str) for each in names) or not _is_plain(shape) or REST in keywords:
+        if (
+            not names
+            or not all(each and isinstance(each, str) for each in names)
+            or not _is_plain(shape)
+            or REST in keywords
+        ):
             self.forget(py, one_of(call.values, call.spot))
             return one_of([Value(self)])
         return Value(self.declare(py, names, keywords, call.spot))

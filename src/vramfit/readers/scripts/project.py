@@ -201,7 +201,7 @@ class Project(Library):
         if dotted in ("dotenv.load_dotenv", "dotenv.dotenv_values", "dotenv.find_dotenv"):
             return self._dotenv(py, dotted, call)
         if dotted == "importlib.import_module" and re.fullmatch(r"\w+(\.\w+)*", name_in(call.first("name")) or ""):
-            return self.imported(py, call.first("name").data, call.spot)
+            return self.imported(py, str(call.first("name").data), call.spot)
         return self._start(py, call) if _STARTS.fullmatch(dotted) else None
 
     def _dotenv(self, py: Machine, dotted: str, call: Call) -> Value:

@@ -232,7 +232,8 @@ def _initialize_base(py: Machine, made: Instance, call: Call) -> None:
 
 def library_part(data: object) -> object:
     """The library's object that an instance of the script's subclass stands for. Anything else is itself."""
-    return data.get(BASE) or data if isinstance(data, Instance) else data
+    base = data.get(BASE) if isinstance(data, Instance) else None
+    return base if isinstance(base, Thing) else data
 
 
 def _bound(py: Machine, member: Value, owner: Value, spot: Spot) -> Value:
