@@ -8,7 +8,7 @@ from vramfit.trainers.common.data_file import data_file
 
 _PAIRS = ("chosen", "rejected")
 # The sets of columns that each objective trains on.
-_COLUMNS = {
+_COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "sft": [
         ("messages",),
         ("conversations",),
