@@ -90,7 +90,8 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         races = trial.racing_bytes > usable_bytes(job)
         doubts += (racing_loader(trial.racing_bytes) if races else beyond_bound(job, trial.bound_bytes),)
     failure = None if survives or capacity is None else trial.failure(capacity, vary)
-    verdict: Verdict = "oom" if failure else "tight" if doubts or not survives else "fits"
+    obstacle = None if failure else next((doubt.reason for doubt in doubts if doubt.is_fatal), None)
+    verdict: Verdict = "oom" if failure or obstacle else "tight" if doubts or not survives else "fits"
     # Where the tensors alone are too large, or there is room to spare, the cache's size is not worth a replay.
     close = capacity is not None and trial.least_bytes <= capacity and (not fitting or trial.is_near(capacity))
     peak_name = max(trial.peaks, key=trial.peaks.__getitem__)
@@ -123,5 +124,5 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         **timing_of(job, trial.timeline)._asdict(),
         breakdown=live_at_peak(trial.timeline, trial.point, peak_name, trial.unsplit_bytes),
         warnings=(*caveats(settled), *trial.timeline.warnings),
-        made_from=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes, survives),
+        made_from=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes, survives and not obstacle, obstacle),
     )

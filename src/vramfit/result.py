@@ -22,6 +22,7 @@ class Workings:
     point: Point
     unsplit_bytes: int
     survives: bool  # with the headroom held back, doubts aside
+    obstacle: str | None = None  # the reason of a fatal doubt
 
 
 @dataclass(frozen=True)

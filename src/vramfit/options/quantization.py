@@ -13,21 +13,31 @@ from vramfit.releases.behaviours import is_within
 _OF_BITSANDBYTES = ("quant", "double_quant", "compute_dtype", "quantize_experts", "upcast_linears", "upcast_norms")
 
 
+def is_saved_by_bitsandbytes(model: Model) -> bool:
+    format = FORMATS.get(str(model.defaults.get("quant")))
+    return bool(format and not format.saved_only and model.spec and model.spec.prequantized)
+
+
 def saved_quantization(model: Model) -> Mapping[str, object]:
     """Those of a model's own options that hold under any trainer's file."""
     format = FORMATS.get(str(model.defaults.get("quant")))
     names = ("method", "quant", "quant_bits", "quant_group") if format and format.saved_only else ()
+    names = ("method", "quant", "double_quant") if is_saved_by_bitsandbytes(model) else names
     return {name: model.defaults[name] for name in names if name in model.defaults}
 
 
-def over_checkpoint(name: str, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
+def over_checkpoint(model: Model, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
     """`given`, less what a checkpoint that is saved quantized overrules. Its LoRA is on the quantized weights."""
     format = FORMATS.get(saved.get("quant", ""))
-    if format is None or not format.saved_only:
+    # Asked for 16 bits, Unsloth loads the unquantized checkpoint instead.
+    keeps_bits = is_saved_by_bitsandbytes(model) and given.get("method") == "lora" and given.get("trainer") != "unsloth"
+    if format is None or not (format.saved_only or keeps_bits):
         return given
+    if keeps_bits and given.get("strategy", "").startswith("fsdp"):  # bitsandbytes saves integers by default
+        given = {"fsdp_shard_quantized": False, **given}
     if given.get("method") == "full":
         raise VramfitError(
-            f"{name} is saved in {format.name}, which only adapters can train. Name the unquantized model."
+            f"{model.name} is saved in {format.name}, which only adapters can train. Name the unquantized model."
         )
     return {option: value for option, value in given.items() if option not in ("method", *_OF_BITSANDBYTES)}
 

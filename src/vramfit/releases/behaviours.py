@@ -124,6 +124,7 @@ class Behaviours:
     grpo_limits_vllm_context: bool = _holds("trl", since="0.18", before="0.26")  # to a prompt and its completion
     grpo_wakes_vllm_weights_first: bool = _holds("trl", since="0.25")
     grpo_sends_packed_weights: bool = _holds("trl", before="1.18")  # 1.17.1 does, and 1.20 dequantizes them
+    vllm_graphs_exceed_share: bool = _holds("trl", before="1.7")  # it takes no vLLM as new as 0.21, which budgets them
     grpo_quantizes_vllm: bool = _holds("trl", since="0.26", before="1.18")
     # TRL's DPO
     dpo_selects_log_probabilities: bool = _holds("trl", since="0.15")

@@ -34,8 +34,8 @@ Line = tuple[str, RenderableType]
 
 def _answer(estimate: Estimate, findings: Findings) -> Text:
     headline, numbers = advice.verdict(estimate, findings)
-    capacity = estimate.capacity_bytes
-    if capacity and not findings.advice.fewest_gpus and not wording.loading_fails(estimate):
+    fails_to_start = wording.loading_fails(estimate) or estimate.workings.obstacle
+    if estimate.capacity_bytes and not findings.advice.fewest_gpus and not fails_to_start:
         numbers = wording.tensors_and_cache(estimate)
         if estimate.verdict == "tight" and not estimate.workings.survives:
             numbers += f" {estimate.run.headroom:.0%} must stay free."
@@ -94,14 +94,15 @@ def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes:
     if estimate.dataset:
         lines.append(("Data", f"{wording.data(estimate.dataset)}; {wording.cut_off(estimate.dataset)} cut off"))
     lines += [("Time", words) for words in [wording.time_and_cost(estimate)] if words and estimate.workings.survives]
-    doubts = estimate.uncertain[: max(1, most_notes)]
+    uncertain = [reason for reason in estimate.uncertain if reason != estimate.workings.obstacle]
+    doubts = uncertain[: max(1, most_notes)]
     lines += [("Doubt", text(reason, "yellow")) for reason in doubts]
     lines += fix_lines(estimate, findings, most_fixes)
     lines += [("Note", text(words)) for words in notes[:most_notes]]
     lines += [("Read", text(_read(findings), "dim"))] if findings.settings and extras else []
     lines.append(("Assumed", text(in_short(estimate), "dim")))
     hidden = {
-        "doubt": len(estimate.uncertain) - len(doubts),
+        "doubt": len(uncertain) - len(doubts),
         "fix": len(findings.advice.fixes[most_fixes:]),
         "note": len(notes[most_notes:]),
     }

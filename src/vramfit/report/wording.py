@@ -127,6 +127,8 @@ def verdict(estimate: Estimate) -> tuple[str, str]:
     where = peak_of_capacity(estimate)
     if estimate.verdict == "fits":
         return "Fits.", where
+    if estimate.workings.obstacle:
+        return "Does not fit.", estimate.workings.obstacle
     if estimate.workings.survives:
         return "Not certain.", f"{where} That would fit, but the estimate could be too low."
     if estimate.verdict == "tight":

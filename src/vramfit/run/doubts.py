@@ -15,7 +15,7 @@ from vramfit.run.data import data_doubts
 from vramfit.run.fsdp import fsdp_doubts
 from vramfit.run.job import Job
 from vramfit.run.packages import release_doubts
-from vramfit.run.vllm import vllm_doubts
+from vramfit.run.vllm import vllm_doubts, vllm_graph_bytes
 from vramfit.units import format_bytes
 
 # Keys of the ways to tell positions apart that need no table of a fixed length.
@@ -45,6 +45,12 @@ def beyond_bound(job: Job, bound_bytes: int) -> Doubt:
             "dynamic",
             "Unsloth's dynamic checkpoint leaves some modules in 16 bits, and the card has no room for all of them to "
             "be. Name a -bnb-4bit repository, which leaves none, or give the checkpoint's own config.json.",
+        )
+    if vllm_graph_bytes(job):
+        return Doubt(
+            "versions",
+            f"Before vLLM 0.21 its CUDA graphs lie outside its share, so the run can need {format_bytes(bound_bytes)} "
+            "more. The card has less to spare. Lower the share, or use TRL 1.7 or later with its newest vLLM.",
         )
     return Doubt(
         about, f"{cause} can add up to {format_bytes(bound_bytes)}, depending on the data. The card has less to spare."

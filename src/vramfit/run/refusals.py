@@ -1,4 +1,4 @@
-"""Runs that torch, transformers, peft or an attention kernel would stop at their first step."""
+"""Runs that torch, transformers, peft, vLLM or an attention kernel would stop at their first step."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import adapted_modules
 from vramfit.run.job import Job
+from vramfit.run.vllm import vllm_refusals
 
 _FLASH_CARDS = {
     "flash_attention_2": ((8, 0), "an Ampere or newer"),
@@ -24,8 +25,8 @@ WITHOUT_FLEX = (
 
 
 def require_a_start(job: Job) -> None:
-    for refusals in (_of_flash(job), _of_flex(job), _of_quantized(job), _of_scans(job), _of_scaler(job)):
-        if reason := next(refusals, None):
+    for refusals in (_of_flash, _of_flex, _of_quantized, _of_scans, _of_scaler, vllm_refusals):
+        if reason := next(refusals(job), None):
             raise VramfitError(reason)
 
 

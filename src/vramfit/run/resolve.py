@@ -73,7 +73,7 @@ def with_model_defaults(model: Model, given: Mapping[str, Any]) -> dict[str, Any
         defaults = parse_options(model.defaults)
     except VramfitError as error:
         raise VramfitError(f"In the run options that {model.name}'s file carries: {error}") from None
-    return layered(defaults, over_checkpoint(model.name, defaults, given))
+    return layered(defaults, over_checkpoint(model, defaults, given))
 
 
 def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:

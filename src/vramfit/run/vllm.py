@@ -9,11 +9,13 @@ from vramfit.models.layers import LayerSpec, layers_of
 from vramfit.options.objectives import ON_THE_CARD
 from vramfit.run.checkpoint import adapter_slot_bytes, stored_bytes, unknown_skipped_bytes
 from vramfit.run.job import Job
-from vramfit.units import ITEM_BYTES, format_bytes
+from vramfit.units import GIB, ITEM_BYTES, format_bytes
 
 _BATCH_TOKENS = 4096  # the max_num_batched_tokens that TRL gives it
 _BATCHES_IN_FLIGHT = 2  # with asynchronous scheduling
 _SERVER_SHARE = 0.9
+_MOST_GRAPH_BYTES = 3 * GIB  # the upper end of what vLLM's capture_model logs that they can take
+_OLDEST_CARD = (7, 0)
 _SHARE_STEPS = 20  # a share is advised in twentieths
 
 
@@ -59,25 +61,37 @@ def _context(job: Job) -> int:
     return run.sequence_len if is_limited and run.generation in ON_THE_CARD else job.model.spec.max_length
 
 
-def _cached_elements(layer: LayerSpec, context: int, gpus: int) -> int:
+def _cached_elements(layer: LayerSpec, context: int, gpus: int, in_flight: int) -> int:
     """Of one sequence, on each card: KVCacheGroup.max_memory_usage_bytes."""
     spec = layer.sizes
     if layer.mixer not in ("attention", "latent") or layer.keys == "reuses":
         return 0
     if layer.slides and spec.sliding_window:
-        context = min(context, spec.sliding_window + _BATCHES_IN_FLIGHT * _BATCH_TOKENS)
+        context = min(context, spec.sliding_window + in_flight)
     if spec.latent:  # the compressed keys and values, which every card holds whole
         return context * (spec.latent.kv_rank + (spec.rotary_dim or spec.head_size))
     return context * 2 * ceil(spec.num_kv_heads / gpus) * spec.head_size
 
 
-def vllm_least_bytes(job: Job) -> int:
-    """Its weights, one batch's hidden states and MLP, and the cache without which it refuses to start."""
+def _weights_and_cache_bytes(job: Job, in_flight: int) -> int:
     spec, gpus, context = job.model.spec, job.run.vllm_gpus or 1, _context(job)
     assert spec
-    cache = sum(_cached_elements(layer, context, gpus) for layer in layers_of(spec))
+    cache = sum(_cached_elements(layer, context, gpus, in_flight) for layer in layers_of(spec))
+    return vllm_weight_bytes(job) + cache * ITEM_BYTES["bf16"]
+
+
+def vllm_least_bytes(job: Job) -> int:
+    """Its weights, one batch's hidden states and MLP, and the cache without which it refuses to start."""
+    spec, gpus = job.model.spec, job.run.vllm_gpus or 1
+    assert spec
     working = _BATCH_TOKENS * (2 * spec.model_dim + 3 * spec.mlp_dim * spec.experts_per_token // gpus)
-    return vllm_weight_bytes(job) + (cache + working) * ITEM_BYTES["bf16"]
+    return _weights_and_cache_bytes(job, _BATCHES_IN_FLIGHT * _BATCH_TOKENS) + working * ITEM_BYTES["bf16"]
+
+
+def vllm_graph_bytes(job: Job) -> int:
+    """The most that its CUDA graphs take beyond its share, asleep too. Unsloth's vLLM does not follow TRL's release."""
+    is_trls = job.run.generation in ON_THE_CARD and not job.trainer.shares_vllm_weights
+    return _MOST_GRAPH_BYTES if is_trls and job.behaviours.vllm_graphs_exceed_share else 0
 
 
 def vllm_bytes(job: Job) -> int:
@@ -103,6 +117,12 @@ def _holds_too_little(job: Job) -> bool:
     """A server of which nothing is said may have any number of cards."""
     is_described = bool(job.run.vllm_share or job.run.vllm_gpus)
     return is_described and _is_sized(job) and _share(job) * _card_bytes(job) < vllm_least_bytes(job)
+
+
+def _surely_fails(job: Job) -> bool:
+    """Even with no working memory. A server's card may be larger, and Unsloth shortens the context to suit."""
+    is_known = job.run.generation in ON_THE_CARD and not job.trainer.shares_vllm_weights
+    return is_known and _share(job) * _card_bytes(job) < _weights_and_cache_bytes(job, in_flight=0)
 
 
 def _about_share(job: Job) -> str:
@@ -131,9 +151,42 @@ def vllm_notes(job: Job) -> Iterator[str]:
         yield _about_share(job)
 
 
+def vllm_refusals(job: Job) -> Iterator[str]:
+    """The second is ModelConfig.verify_with_parallel_config."""
+    run, spec, behaviours = job.run, job.model.spec, job.behaviours
+    if run.generation in ON_THE_CARD and job.capacity.capability < _OLDEST_CARD:
+        yield f"vLLM needs a Volta or newer card, and {job.capacity.card} is not one. Use --generation transformers."
+    if spec and spec.num_query_heads % (run.vllm_gpus or 1):
+        yield f"--vllm-gpus {run.vllm_gpus} must divide {job.model.name}'s {spec.num_query_heads} attention heads."
+    can_share = behaviours.grpo_has_vllm_modes or behaviours.grpo_starts_vllm_on_a_device
+    if run.generation in ON_THE_CARD and not (can_share or job.trainer.shares_vllm_weights):
+        yield f"TRL {run.versions.trl} has vLLM only as a server. Use --generation server, or TRL 0.18 or later."
+
+
+def _context_doubts(job: Job) -> Iterator[Doubt]:
+    """_validate_prompt_len and _get_and_verify_max_len."""
+    run, spec = job.run, job.model.spec
+    if not (spec and run.vllm_max_model_length):
+        return
+    context = _context(job)
+    if context <= (run.prompt_len or 0):
+        yield Doubt(
+            "vllm_max_model_length",
+            f"vLLM stops at a prompt that fills its context of {context:,} tokens, and prompts may have "
+            f"{run.prompt_len:,}. Raise vllm_max_model_length.",
+        )
+    if context > spec.max_length:
+        yield Doubt(
+            "vllm_max_model_length",
+            f"vLLM refuses a context of {context:,} tokens, above {job.model.name}'s {spec.max_length:,}, unless "
+            "its positions are scaled. Lower vllm_max_model_length.",
+        )
+
+
 def vllm_doubts(job: Job) -> Iterator[Doubt]:
+    yield from _context_doubts(job)
     if _holds_too_little(job):
-        yield Doubt("vllm_share", _about_share(job))
+        yield Doubt("vllm_share", _about_share(job), is_fatal=_surely_fails(job))
     if job.run.generation in ON_THE_CARD and _is_unquantized(job) and job.behaviours.grpo_sends_packed_weights:
         yield Doubt(
             "versions",

@@ -8,7 +8,7 @@ from typing import Any
 from vramfit.documents.keys import Keys
 from vramfit.errors import did_you_mean
 from vramfit.options.declared import FLASH, SHARDS_WEIGHTS
-from vramfit.options.quantization import saved_quantization
+from vramfit.options.quantization import is_saved_by_bitsandbytes
 from vramfit.releases.behaviours import is_within
 from vramfit.trainers.common.argument_rules import note_refused
 from vramfit.trainers.common.key_lists import known_keys
@@ -139,8 +139,7 @@ def _of_the_launch(reading: Reading, keys: Keys) -> Iterator[str]:
     if strategy == "zero3":
         for key in _refused(_NOT_ZERO3, reading, keys):
             yield f"{key} with ZeRO-3"
-    spec = reading.model.spec
-    is_four_bit = spec and spec.prequantized and not saved_quantization(reading.model)  # no other format shards at all
+    is_four_bit = is_saved_by_bitsandbytes(reading.model)  # no other format shards at all
     if is_four_bit and strategy in SHARDS_WEIGHTS and is_from(reading.versions, "0.8.3"):  # configure_quantization
         yield f"a checkpoint that is saved quantized with {strategy}. Name the unquantized model"
     if strategy.startswith("zero"):
