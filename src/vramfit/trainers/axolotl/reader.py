@@ -212,8 +212,14 @@ def _read_packing(reading: Reading, keys: Keys) -> None:
     separates = attention not in ("sdpa", "eager")  # attn_supports_packing
     if keys.boolean("sample_packing"):
         reading.take("packing", keys, "sample_packing", True)
-        joined = not keys.boolean("multipack_real_batches", not separates)
-        reading.take("padding_free", keys, "multipack_real_batches", joined)
+        if stream := next(filter(keys.is_on, ("pretraining_dataset", "streaming")), None):
+            # encode_packed_streaming fills one row of micro_batch_size * sequence_len, whatever the attention.
+            reading.take("padding_free", keys, stream, True)
+            if reading.flags.get("padding_free") is False:
+                reading.rejected.append(f"With {stream} and sample_packing, Axolotl always joins a batch into one row.")
+        else:
+            joined = not keys.boolean("multipack_real_batches", not separates)
+            reading.take("padding_free", keys, "multipack_real_batches", joined)
         if attention in FLASH and keys.boolean("pad_to_sequence_len", True):
             reading.take("padded", keys, "sample_packing", False)  # every batch has the full length, and no mask
     elif keys.is_on("batch_flattening") and separates:
