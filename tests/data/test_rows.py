@@ -261,3 +261,57 @@ def test_a_scripts_own_rows_are_not_taken_for_the_datas(vramfit, tokenizer, conf
         return vramfit(f"check train.py --gpu H100 -b 1 --format json {flags}").json["peaks"]
 
     assert peak(f"--dataset {thinking_data(tokenizer)} --tokenizer {tokenizer}") == peak(f"-s {length}")
+
+
+@pytest.mark.parametrize("stream", ["streaming: true; datasets: [{path: a}]", "pretraining_dataset: [{path: a}]"])
+def test_a_packed_stream_is_one_row_under_any_attention(stream):
+    packed = "sample_packing: true; sdp_attention: true; micro_batch_size: 4; max_steps: 9"
+    assert not checked("axolotl", packed).job.run.padding_free
+    assert checked("axolotl", f"{packed}; {stream}; multipack_real_batches: true").job.run.padding_free
+    with pytest.raises(VramfitError, match="always joins a batch"):
+        checked("axolotl", f"{packed}; {stream}", padding_free=False)
+
+
+@pytest.mark.parametrize(("key", "length"), [("special_tokens: {pad_token: x}", 64), ("tokenizer_legacy: true", 2048)])
+def test_a_files_own_data_is_judged_as_a_given_data_set_is(tokenizer, key, length):
+    body = f"datasets: [{{path: {saved(*ROWS)}, type: completion}}]; {key}"
+    assert checked("axolotl", body, tokenizer=tokenizer).job.point.length == length
+    assert checked("axolotl", body, tokenizer=tokenizer, dataset=saved(*ROWS)).job.point.length == length
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set s = 'x' * 9999 %}{% for a in s %}{% for b in s %}{% for c in s %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
+    ],
+)
+def test_a_template_that_runs_on_is_stopped(tokenizer, monkeypatch, template):
+    monkeypatch.setattr("vramfit.data.tokenizer._RENDER_SECONDS", 0.02)
+    (Path(tokenizer) / "chat_template.jinja").write_text(template)
+    with pytest.raises(VramfitError, match="ran past the limit"):
+        lengths_of(saved({"messages": [ASK, ANSWER]}), tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("form", "count", "said"),
+    [
+        ('{"text": "a", "more": [%s{}]}', 2_000_000, "commas and brackets"),
+        pytest.param('[{"text": "a", "more": [%s{}]}]', 2_100_000, "commas and brackets", marks=pytest.mark.slow),
+        ('messages\n"[%s{}]"', 2_000_000, "commas and brackets"),
+        ("messages\n\"[%s{'role': 1}]\"", 100_000, "Python's notation"),
+    ],
+)
+def test_a_row_of_too_many_values_is_refused(tokenizer, form, count, said):
+    Path("rows").write_text(form % ("{}," * count))
+    with pytest.raises(VramfitError, match=said):
+        lengths_of(str(Path("rows").resolve()), tokenizer)
+
+
+def test_plain_text_is_refused_as_such_and_a_table_named_txt_is_read(tokenizer):
+    (path := Path("book.txt").resolve()).write_text("Once, long ago\nthere was, they say, a king\n")
+    with pytest.raises(VramfitError, match="is plain text"):
+        lengths_of(str(path), tokenizer)
+    path.write_text(CSV)
+    assert lengths_of(str(path), tokenizer).longest == 3

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 import ijson
 
 from vramfit.data.columns import MARKS, shapes_of
-from vramfit.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LONG
+from vramfit.data.limits import MAX_DEPTH, MAX_ROW_BYTES, MAX_VALUES, TOO_DEEP, TOO_LONG, TOO_MANY, values_in
 from vramfit.errors import VramfitError
 from vramfit.units import KIB
 
@@ -32,13 +32,15 @@ def wrapper_of(start: str) -> str | None:
 
 def document_rows(text: TextIO, name: str, *, row_depth: int) -> Iterator[tuple[str, Any]]:
     """`row_depth` brackets lie around each row. Inside a wrapper, rows count under any key."""
-    number, depth, key, pending, row = 1, 0, "", 0, ijson.ObjectBuilder()
+    number, depth, key, pending, values, row = 1, 0, "", 0, 0, ijson.ObjectBuilder()
 
     def chunks() -> Iterator[bytes]:
-        nonlocal pending
+        nonlocal pending, values
         while chunk := text.read(64 * KIB):
             if (pending := pending + len(chunk)) > MAX_ROW_BYTES:
                 raise VramfitError(f"{name}, row {number}: {TOO_LONG}")
+            if (values := values + values_in(chunk)) > MAX_VALUES:
+                raise VramfitError(f"{name}, row {number}: {TOO_MANY}")
             yield chunk.lstrip("\ufeff").encode(errors="replace")
 
     try:  # ijson.items keeps the path to every open bracket, which grows with the square of the depth
@@ -56,6 +58,6 @@ def document_rows(text: TextIO, name: str, *, row_depth: int) -> Iterator[tuple[
                 if row_depth < 2 or key in _WRAPPERS or (isinstance(row.value, dict) and shapes_of(row.value)):
                     yield f"row {number}", row.value
                     number += 1
-                pending, row = 0, ijson.ObjectBuilder()
+                pending, values, row = 0, 0, ijson.ObjectBuilder()
     except ijson.JSONError as error:
         raise VramfitError(f"{name}, row {number}: not valid JSON ({str(error).splitlines()[0]}).") from None

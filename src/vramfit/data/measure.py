@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from vramfit.data.columns import filled, shapes_of
+from vramfit.data.layout import layout_of
 from vramfit.data.lengths import Lengths, Preparation
 from vramfit.data.rows import rows_of
 from vramfit.data.samples import Sample, sample_of
@@ -93,7 +94,7 @@ def _naming(path: Path, place: str) -> Iterator[None]:
 
 def _measured(file: BinaryIO, path: Path, tokenizer: Callable[[], "Tokenizer"], preparation: Preparation) -> Lengths:
     tally, first_shape = _Tally(tokenizer), ""
-    for place, written in rows_of(file, path):
+    for place, written in rows_of(layout_of(file, path), path):
         with _naming(path, place):
             row = filled(written)
             first_shape = first_shape or shapes_of(row)[0]

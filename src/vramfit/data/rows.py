@@ -1,8 +1,6 @@
 """The rows of a JSON Lines, JSON, CSV or Parquet file, one at a time."""
 
-import codecs
 import csv
-import gzip
 import io
 import json
 import re
@@ -10,16 +8,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, TextIO
 
 from vramfit.data.columns import shapes_of
-from vramfit.data.limits import MAX_ROW_BYTES, TOO_DEEP, TOO_LONG, is_too_deep
+from vramfit.data.layout import START_BYTES, Layout
+from vramfit.data.limits import (
+    MAX_PYTHON_VALUES,
+    MAX_ROW_BYTES,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_LONG,
+    TOO_MANY,
+    is_too_deep,
+    values_in,
+)
 from vramfit.errors import VramfitError
-from vramfit.files import delimiter_of, encoding_of
-from vramfit.units import KIB
+from vramfit.files import delimiter_of
 
 _LISTS = ("messages", "conversations", "input_ids", "prompt", "completion", "chosen", "rejected", "history")
-START_BYTES = 64 * KIB
 _TITLE_LINES = 20  # how far down a CSV file's header may be
 
 Row = tuple[str, Any]  # its place, such as "line 7", and its value
@@ -36,6 +42,8 @@ def _lines(text: TextIO, path: Path) -> Iterator[str]:
 
 def _json_lines(text: TextIO, path: Path) -> Iterator[Row]:
     for number, line in enumerate(_lines(text, path), 1):
+        if len(line) > MAX_VALUES and values_in(line) > MAX_VALUES:
+            raise VramfitError(f"{path}, line {number}: {TOO_MANY}")
         try:
             if line.strip():
                 yield f"line {number}", json.loads(line)
@@ -65,8 +73,12 @@ def _cell(column: str, cell: str) -> Any:
     if column in _LISTS and re.match(opening, cell):
         from ast import literal_eval
 
+        if values_in(cell) > MAX_VALUES:
+            raise csv.Error(TOO_MANY.rstrip("."))
         with suppress(ValueError):
             return json.loads(cell)
+        if values_in(cell) > MAX_PYTHON_VALUES:
+            raise csv.Error(f"a list in Python's notation may have {MAX_PYTHON_VALUES:,} values; save it as JSON")
         with suppress(ValueError, SyntaxError, TypeError, MemoryError):
             return literal_eval(cell)
     return cell
@@ -107,6 +119,11 @@ def _csv(text: TextIO, path: Path) -> Iterator[Row]:
     filled = (cells for cells in records if "".join(cells).strip())
     try:
         header = column_names(next(filled, []))
+        if ".txt" in path.suffixes[-2:] and not shapes_of(dict.fromkeys(header)):
+            raise VramfitError(
+                f"{path} is plain text, which does not say where a sample ends. Save each sample as a line of "
+                '{"text": "..."}, or leave out --dataset if the text is cut into full rows.'
+            )
         for cells in filled:
             if any(cells[len(header) :]):
                 raise csv.Error("there are more cells than the header has; put quotes around a cell")
@@ -118,40 +135,17 @@ def _csv(text: TextIO, path: Path) -> Iterator[Row]:
         raise VramfitError(f"{path}, line {skipped + records.line_num}: {TOO_DEEP}") from None
 
 
-def _start_of(file: BinaryIO) -> bytes:
-    start = file.read(START_BYTES)
-    file.seek(0)
-    return start
-
-
-def opening_of(start: bytes, path: Path) -> tuple[str, str]:
-    """A text file's encoding and its first lines."""
-    if len(start) == START_BYTES:  # cut it after an ASCII character, which in UTF-16 comes with a zero
-        start = start.rstrip(bytes(range(128, 256)))
-        start = start[: len(start) // 4 * 4] if b"\0" in start else start
-    encoding = encoding_of(start, str(path))
-    return encoding, codecs.decode(start, encoding, "ignore").lstrip("\ufeff")
-
-
-def _text_rows(file: BinaryIO, path: Path) -> Iterator[Row]:
-    encoding, opening = opening_of(_start_of(file), path)
-    opening = opening.lstrip("\ufeff \t\r\n")
-    text = io.TextIOWrapper(file, encoding, errors="replace", newline="")
-    if opening.startswith(("[", "{")):
-        return _json(text, path, opening)
-    return _json_lines(text, path) if {".json", ".jsonl"} & set(path.suffixes[-2:]) else _csv(text, path)
-
-
-def rows_of(file: BinaryIO, path: Path) -> Iterator[Row]:
-    """The contents decide the format, since many a .json file holds JSON Lines."""
-    start = _start_of(file)
-    if start.startswith(b"PAR1"):
+def _rows(layout: Layout, path: Path) -> Iterator[Row]:
+    if layout.format == "parquet":
         from vramfit.data.parquet_rows import parquet_rows
 
-        rows = parquet_rows(file, path)
-    else:
-        rows = _text_rows(cast(BinaryIO, gzip.GzipFile(fileobj=file)) if start.startswith(b"\x1f\x8b") else file, path)
-    for place, row in rows:
+        return parquet_rows(layout.stream, path)
+    text = io.TextIOWrapper(layout.stream, layout.encoding, errors="replace", newline="")
+    return _json(text, path, layout.opening) if layout.format == "json" else _csv(text, path)
+
+
+def rows_of(layout: Layout, path: Path) -> Iterator[Row]:
+    for place, row in _rows(layout, path):
         if is_too_deep(row):
             raise VramfitError(f"{path}, {place}: {TOO_DEEP}")
         yield place, row

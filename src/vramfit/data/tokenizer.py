@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cache, cached_property
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 import tokenizers
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vramfit.errors import VramfitError, quoted
@@ -19,6 +21,7 @@ from vramfit.models.files.hub import NoSuchFile, fetch, is_hub_id
 
 _REMEDY = "Name another with --tokenizer: a Hub id, or a folder that holds tokenizer.json."
 _DOWNLOAD_SECONDS = 120  # tokenizer.json has up to some tens of megabytes
+_RENDER_SECONDS = 5  # for one sample, which takes a real template milliseconds
 
 
 class _Generation(Extension):
@@ -31,6 +34,21 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Stops a template that runs on. Only a call or a loop can repeat work, and every loop begins with a call."""
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if time.monotonic() > context.get("_deadline"):
+            raise TemplateError(f"it ran past the limit of {_RENDER_SECONDS} seconds")
+        return super().call(context, function, *args, **kwargs)
+
+    def timed(self, source: str) -> Template:
+        tree = self.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Call(nodes.Name("_same", "load"), [loop.iter], [], None, None, lineno=loop.lineno)
+        return self.from_string(tree.set_environment(self), {"_same": lambda items: items})  # type: ignore[arg-type]
+
+
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -38,14 +56,12 @@ def _refuse(message: str) -> NoReturn:
 @cache
 def _compiled(source: str) -> Template:
     """With the settings and helpers that transformers gives a template."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
     sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(
         value, ensure_ascii=ensure_ascii, **more
     )
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-    return sandbox.from_string(source)
+    return sandbox.timed(source)
 
 
 def _finder(name: str) -> Callable[[str], Path | None]:
@@ -131,8 +147,9 @@ class Tokenizer:
             template = _compiled(source)
         except TemplateError as error:
             raise VramfitError(f"{self.name}'s chat template is not valid ({error}). {_REMEDY}") from None
+        given = {"add_generation_prompt": False, **self.special, **variables}
         try:
-            return template.render({"add_generation_prompt": False, **self.special, **variables, "messages": messages})
+            return template.render(given, messages=messages, _deadline=time.monotonic() + _RENDER_SECONDS)
         except Exception as error:  # a template is a program, and fails in any way that its input makes it
             raise VramfitError(f"{self.name}'s chat template refuses it ({error}).") from None
 

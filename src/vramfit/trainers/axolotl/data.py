@@ -94,8 +94,5 @@ def local_data(keys: Keys) -> str | None:
     if not (isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], dict)):
         return None
     entry = listed[0]
-    own_wording = ("chat_template_jinja", "default_system_message", "tokenizer_config", "tokens", "special_tokens")
-    if any(map(keys.has, own_wording)) or keys.text("chat_template", "tokenizer_default") != "tokenizer_default":
-        return None
     usual = {key: value for key, value in entry.items() if key not in ("path", "ds_type", "split")} in _ENTRIES.values()
     return entry.get("path") if usual and isinstance(entry.get("path"), str) else None

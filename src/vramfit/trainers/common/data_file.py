@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import gzip
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -62,22 +61,17 @@ def data_file(job: "Job") -> DataFile | None:
     if job.run.dataset is None:
         return None
     from vramfit.data.json_rows import wrapper_of
-    from vramfit.data.rows import START_BYTES, opening_of, rows_of
+    from vramfit.data.layout import layout_of
+    from vramfit.data.rows import rows_of
 
     path = Path(os.path.expanduser(job.run.dataset))
     with path.open("rb") as file:
-        start = file.read(START_BYTES)
-        file.seek(0)
-        row = next(rows_of(file, path))[1]
-    if start.startswith(b"PAR1"):
-        return DataFile(path, "parquet", {}, row)
-    if start.startswith(b"\x1f\x8b"):
-        with gzip.open(path) as packed:
-            start = packed.read(START_BYTES)
-    encoding, opening = opening_of(start, path)
-    encoding = codecs.lookup(encoding).name
+        layout = layout_of(file, path)
+        row = next(rows_of(layout, path))[1]
+    encoding = codecs.lookup(layout.encoding).name
     options = {} if encoding.startswith(("utf-8", "ascii")) else {"encoding": encoding}
-    if not opening.lstrip().startswith(("[", "{")):
-        return DataFile(path, "csv", options | _csv_options(opening, row, path), row)
-    wrapper = opening.lstrip().startswith("{") and wrapper_of(opening)
-    return DataFile(path, "json", options | ({"field": wrapper} if wrapper else {}), row)
+    if layout.format == "csv":
+        options |= _csv_options(layout.opening, row, path)
+    elif layout.opening.startswith("{") and (wrapper := wrapper_of(layout.opening)):
+        options["field"] = wrapper
+    return DataFile(path, layout.format, options, row)

@@ -37,7 +37,7 @@ class Dialect:
     boilerplate: Callable[["Job"], dict[str, Any]] = lambda _: {}
     data_steps: Callable[["Job"], list[str]] = lambda _: []  # what the user must still do about the data
     command: Callable[[Run], str] = lambda _: ""
-    # The one local file of data that a file names, where its rows are prepared as vramfit prepares them.
+    # The one local file of data that a file names, where vramfit knows its columns. read_rows judges the rest.
     local_data: Callable[[Keys], str | None] = lambda _: None
     read_rows: Callable[[Keys, Reading], None] = lambda *_: None  # runs last, and only with a data set
     hosts: tuple[str, ...] = ()  # the other trainers that one of its keys hands the run to

@@ -133,7 +133,7 @@ def local_data(keys: Keys) -> str | None:
         ),
         None,
     )
-    if listing is None or not isinstance(name, str) or keys.has("default_system") or keys.has("tokenized_path"):
+    if listing is None or not isinstance(name, str):
         return None
     entry = read_json_object(listing).get(name.strip())
     if not (isinstance(entry, dict) and isinstance(entry.get("file_name"), str)):

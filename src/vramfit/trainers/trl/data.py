@@ -79,8 +79,6 @@ def data_steps(job: "Job") -> list[str]:
 
 def local_data(keys: Keys) -> str | None:
     listed = keys.get("datasets")
-    if keys.text("dataset_text_field", "text") != "text" or keys.has("chat_template_path") or keys.has("eos_token"):
-        return None
     if not (isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], dict)):
         return None
     files = listed[0].get("data_files")
