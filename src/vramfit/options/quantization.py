@@ -21,8 +21,8 @@ def is_saved_by_bitsandbytes(model: Model) -> bool:
 def saved_quantization(model: Model) -> Mapping[str, object]:
     """Those of a model's own options that hold under any trainer's file."""
     format = FORMATS.get(str(model.defaults.get("quant")))
-    names = ("method", "quant", "quant_bits", "quant_group") if format and format.saved_only else ()
-    names = ("method", "quant", "double_quant") if is_saved_by_bitsandbytes(model) else names
+    is_saved = (format and format.saved_only) or is_saved_by_bitsandbytes(model)
+    names = ("method", "quant", "quant_bits", "quant_group", "double_quant") if is_saved else ()
     return {name: model.defaults[name] for name in names if name in model.defaults}
 
 
