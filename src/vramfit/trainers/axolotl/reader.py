@@ -3,7 +3,7 @@
 from vramfit.documents.keys import Keys
 from vramfit.options.declared import FLASH
 from vramfit.options.objectives import OBJECTIVES, USUAL_SHARE
-from vramfit.options.quantization import saved_quantization
+from vramfit.options.quantization import is_saved_by_bitsandbytes, saved_quantization
 from vramfit.options.targets import ALL_LINEAR, modules_for
 from vramfit.trainers.axolotl.caveats import note_unmodelled
 from vramfit.trainers.axolotl.habits import embedding_upcast, prefers_reentrant
@@ -228,7 +228,7 @@ def _read_packing(reading: Reading, keys: Keys) -> None:
 
 def _read_model(reading: Reading, keys: Keys) -> None:
     spec = reading.model.spec
-    if keys.is_on("gptq") and not saved_quantization(reading.model):
+    if keys.is_on("gptq") and (is_saved_by_bitsandbytes(reading.model) or not saved_quantization(reading.model)):
         reading.errs("gptq", LOW, "uses GPTQ's kernels, and the checkpoint is not known to be in that format")
     if keys.is_on("llama4_linearized_experts") and not (spec and spec.linear_experts):
         reading.errs("llama4_linearized_experts", LOW, "gives each expert linear layers of its own")
