@@ -7,7 +7,7 @@ from collections import Counter
 from math import log2
 from pathlib import Path
 
-from benchmarks.measured import checks, gemma_peaks, mean_and_worst, runs
+from benchmarks.measured import checks, gemma_peaks, kernel_peaks, kernel_runs, mean_and_worst, rows_in, runs
 from vramfit.units import GIB
 
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
@@ -21,6 +21,7 @@ CAUSES = {
     "backprop-003": _ONE_STEP,
     "mgbench-005": "Its overlap_comm is not on record. With that on, as in its ZeRO-2 sibling, the error is 0.03%.",
     "dszero-002": "Probably the rank: it was measured on rank 0, and vramfit counts the one that needs most.",
+    "cpt-002": "Probably Unsloth's loss, which is counted uncompiled and at its largest chunk. It is in no mean.",
 }
 
 
@@ -41,7 +42,7 @@ def _by_source(finished):
 
 
 def _verdicts():
-    known = [each for each in runs() if each.row["gpu"]]
+    known = [each for each in runs() + kernel_runs() if each.row["gpu"]]
     counts = Counter((each.row["measured_outcome"], each.estimate.verdict) for each in known)
     outcomes = {"ok": "Finished", "oom": "Ran out of memory"}
     rows = [(name, *(counts[key, verdict] for verdict in ("fits", "tight", "oom"))) for key, name in outcomes.items()]
@@ -56,6 +57,18 @@ def _reserved(finished):
     ]
     mean = sum(map(abs, errors)) / len(errors)
     return f"{mean:.1%} on average over {len(errors)} runs, and by {min(errors):+.0%} to {max(errors):+.0%} at worst"
+
+
+def _kernel_sample():
+    rows, kept = rows_in("kernel-runs.csv"), kernel_runs()
+    reserved = [each for each in kept if each.row["measured_reserved_bytes"] and not each.measured]
+    failed = sum(each.row["measured_outcome"] == "oom" for each in kept)
+    return (
+        f"kernel-runs.csv has {len(rows)} runs. Left out of its row are {len(rows) - len(kept)} whose settings vramfit "
+        f"cannot express,\n{len(kernel_peaks(unsloth=True))} under Unsloth, {failed} that ran out of memory, and "
+        f"{len(reserved)} that logged only reserved memory. For those last,\n`reserved_bytes` is off by "
+        f"{_reserved(reserved)}."
+    )
 
 
 def _misses(finished):
@@ -75,9 +88,11 @@ def generated_part():
 
 {_table(("Check", "Peaks", "Mean error", "Worst"), groups)}
 
+{_kernel_sample()}
+
 ![Predicted against measured peaks, and the error of each](images/accuracy.svg)
 
-{_by_source(finished)}
+{_by_source(finished + kernel_peaks())}
 
 ### Verdicts
 
@@ -90,14 +105,14 @@ allocates. `reserved_bytes` is off by {_reserved(finished)}.
 
 ### Every miss over {MISS:.0%}
 
-{_misses(finished + gemma_peaks())}
+{_misses(finished + gemma_peaks() + kernel_peaks() + kernel_peaks(unsloth=True))}
 
 """
 
 
 def plot():
     """Two panels over one logarithmic axis of measured size."""
-    low, high, side, top = 1, 128, 300, 30
+    low, high, side, top = 1, 256, 300, 30
 
     def along(size):
         return side * log2(size / GIB / low) / log2(high / low)
@@ -108,14 +123,14 @@ def plot():
     def line(x1, y1, x2, y2, colour="#e3e3e3"):
         return f'<path d="M{x1:.0f} {y1:.0f}L{x2:.0f} {y2:.0f}" stroke="{colour}"/>'
 
-    left, right, bottom, middle, percent = 50, 420, top + side, top + side / 2, side / 10
+    left, right, bottom, middle, percent = 50, 420, top + side, top + side / 2, side / 24
     parts = [text(left, 18, "Predicted (GiB)", "start"), text(right, 18, "Error", "start")]
-    for size in (2**power for power in range(8)):
+    for size in (2**power for power in range(9)):
         step = along(size * GIB)
         parts += [line(left, bottom - step, left + side, bottom - step), text(left - 6, bottom - step + 4, size, "end")]
         for x in (left + step, right + step):
             parts += [line(x, top, x, bottom), text(x, bottom + 16, size)]
-    for error in range(-4, 5, 2):
+    for error in range(-12, 13, 4):
         y = middle - error * percent
         parts += [
             line(right, y, right + side, y, "#e3e3e3" if error else "#888"),
@@ -123,7 +138,7 @@ def plot():
         ]
     parts += [line(left, bottom, left + side, top, "#888")]
     parts += [text(x + side / 2, bottom + 34, "Measured (GiB)") for x in (left, right)]
-    finished = [each for each in runs() if each.measured]
+    finished = [each for each in runs() if each.measured] + kernel_peaks()
     series = [
         ("One GPU", "#0072b2", [each for each in finished if each.estimate.run.gpus == 1]),
         ("Several GPUs", "#d55e00", [each for each in finished if each.estimate.run.gpus > 1]),

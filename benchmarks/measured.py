@@ -16,20 +16,26 @@ class Comparison:
     row: dict
     estimate: vramfit.Estimate
     predicted: int
-    measured: int | None  # None where the run ran out of memory
+    measured: int | None  # None where the run ran out of memory, or logged only what it reserved
 
     @property
     def error(self):
         return self.predicted / self.measured - 1
 
 
-def _estimates(name):
+def rows_in(name):
     with open(FOLDER / name, newline="", encoding="utf-8") as file:
-        for row in csv.DictReader(file):
-            options = {key: value for key, value in row.items() if key in RUN_OPTIONS and value}
-            if "gpu" not in options:  # so that no card of this machine is measured; kernels are then an A100's
-                options.setdefault("test_set_gpu_mem_capacity", "1024GiB")
-            yield row, vramfit.estimate(row["model"], **options)
+        return list(csv.DictReader(file))
+
+
+def _estimates(name):
+    for row in rows_in(name):
+        if row.get("note_inexpressible"):
+            continue
+        options = {key: value for key, value in row.items() if key in RUN_OPTIONS and value}
+        if "gpu" not in options:  # so that no card of this machine is measured; kernels are then an A100's
+            options.setdefault("test_set_gpu_mem_capacity", "1024GiB")
+        yield row, vramfit.estimate(row["model"], **options)
 
 
 @cache
@@ -39,7 +45,9 @@ def _runs_in(name):
             row,
             estimate,
             estimate.peak_bytes if row["measured_includes_load"] == "true" else estimate.step_peak_bytes,
-            int(row["measured_allocated_bytes"]) if row["measured_outcome"] == "ok" else None,
+            int(row["measured_allocated_bytes"])
+            if row["measured_outcome"] == "ok" and row["measured_allocated_bytes"]
+            else None,
         )
         for row, estimate in _estimates(name)
     ]
@@ -51,6 +59,15 @@ def more_runs():
 
 def runs():
     return _runs_in("runs.csv") + more_runs()
+
+
+def kernel_runs():
+    return _runs_in("kernel-runs.csv")
+
+
+def kernel_peaks(*, unsloth=False):
+    """Unsloth's estimates are upper bounds, so they are scored apart."""
+    return [each for each in kernel_runs() if each.measured and (each.row["trainer"] == "unsloth") == unsloth]
 
 
 def gemma_peaks():
@@ -84,4 +101,5 @@ def checks():
         ("FSDP1 on two GPUs", under("fsdp"), 0.03, 0.08),
         ("ZeRO on eight GPUs", under("zero"), 0.08, 0.08),
         ("FSDP2, ZeRO, DPO and packing (more-runs.csv)", [each for each in more_runs() if each.measured], 0.015, 0.05),
+        ("Liger, LoRA kernels, tiled MLP and images (kernel-runs.csv)", kernel_peaks(), 0.02, 0.12),
     ]

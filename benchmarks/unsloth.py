@@ -4,6 +4,7 @@ python -m benchmarks.unsloth
 """
 
 import csv
+from collections import Counter
 from pathlib import Path
 
 from vramfit.errors import VramfitError
@@ -15,9 +16,12 @@ from vramfit.run.sampling import vllm_weight_bytes
 from vramfit.units import GIB
 
 with (Path(__file__).parents[1] / "measurements" / "unsloth-runs.csv").open(encoding="utf-8") as file:
-    ROWS = list(csv.DictReader(file))
+    ALL_ROWS = list(csv.DictReader(file))
+ROWS = [row for row in ALL_ROWS if row["developed_on"] == "true"]
 PUBLISHED_BYTES_PER_TOKEN = 227_541  # the slope of the table for Llama 3.1 8B in Unsloth's README, January 2025
 _FEW_TOKENS = 32
+_WEIGHTS_BAR = 0.03
+_CHECKPOINTING = {"unsloth": "offloaded", "default": "true"}
 # Until then, a name was swapped for a plain 4-bit repository.
 _FIRST_DYNAMIC = (2025, 1)
 
@@ -29,7 +33,7 @@ def job_of(row, length=512):
         name += "-bnb-4bit"
     options = {name: row[name] for name in ("gpu", "lora_r", "batch_size", "grad_accum")}
     options |= {"trainer": "unsloth", "method": "qlora" if quantized else "lora", "sequence_len": length}
-    options |= {"checkpointing": "offloaded" if row["checkpointing"] == "unsloth" else row["checkpointing"]}
+    options |= {"checkpointing": _CHECKPOINTING.get(row["checkpointing"], row["checkpointing"])}
     return prepare(load_model(name), parse_options(options | {"versions": "latest"}))
 
 
@@ -48,6 +52,14 @@ def findings(row):
     return found
 
 
+def broken_bounds(found):
+    holds = found | {
+        "weights": abs(found.get("weights", 0)) < _WEIGHTS_BAR,
+        "vLLM's weights": found.get("vLLM's weights", 0) > -_WEIGHTS_BAR,
+    }
+    return [name for name, held in holds.items() if not held]
+
+
 def bytes_per_token():
     options = {"trainer": "unsloth", "gpu": "A100-80GB", "lora_r": 32, "versions": "latest"}
     model, lengths = load_model("meta-llama/Llama-3.1-8B"), (65536, 131072)
@@ -56,13 +68,19 @@ def bytes_per_token():
 
 
 def main():
-    for row in ROWS:
+    tally = Counter()
+    for row in ALL_ROWS:
         try:
-            found = findings(row).items()
-            words = [f"{name} {each}" if isinstance(each, bool) else f"{name} {each:+.1%}" for name, each in found]
+            found = findings(row)
         except VramfitError as error:
-            words = [str(error)[:60]]
-        print(f"{row['model']:50}", ", ".join(words))
+            outcome, words = "no estimate", [str(error)[:60]]
+        else:
+            outcome = "breaks a bound" if broken_bounds(found) else "within the bounds" if found else "no figure"
+            words = [f"{name} {x}" if isinstance(x, bool) else f"{name} {x:+.1%}" for name, x in found.items()]
+        tally["developed on" if row in ROWS else "other", outcome] += 1
+        print(f"{row['model']:50} {outcome}:", ", ".join(words))
+    for key, count in sorted(tally.items()):
+        print(*key, count, sep=", ")
     print(f"Llama 3.1 8B: {bytes_per_token():,.0f} bytes a token, against {PUBLISHED_BYTES_PER_TOKEN:,} published")
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks import accuracy, measured
+from vramfit.units import MIB
 
 
 def test_errors_are_within_their_bars():
@@ -12,7 +13,8 @@ def test_errors_are_within_their_bars():
 
 
 def test_no_run_that_ran_out_of_memory_is_said_to_fit():
-    verdicts = {each.estimate.verdict for each in measured.runs() if each.row["measured_outcome"] == "oom"}
+    runs = measured.runs() + measured.kernel_runs()
+    verdicts = {each.estimate.verdict for each in runs if each.row["measured_outcome"] == "oom"}
     assert verdicts and "fits" not in verdicts
 
 
@@ -26,8 +28,23 @@ def test_finished_runs_are_not_said_to_run_out_of_memory():
     assert verdicts.count("oom") == 0 and verdicts.count("tight") <= 3
 
 
+def test_no_finished_run_with_kernels_is_said_to_run_out_of_memory():
+    verdicts = {each.estimate.verdict for each in measured.kernel_runs() if each.row["measured_outcome"] == "ok"}
+    assert verdicts and "oom" not in verdicts
+
+
+def test_the_runs_under_liger_0_7_are_met_to_a_few_mib():
+    found = [each for each in measured.kernel_peaks() if each.estimate.run.versions.liger == "0.7"]
+    assert len(found) == 11 and max(abs(each.predicted - each.measured) for each in found) < 8 * MIB
+
+
+@pytest.mark.xfail(strict=True, reason=accuracy.CAUSES["cpt-002"])
+def test_unsloths_measured_peak_is_within_12_percent():
+    assert measured.mean_and_worst(measured.kernel_peaks(unsloth=True))[1] <= 0.12
+
+
 def test_a_breakdown_accounts_for_every_byte_of_its_peak():
-    for each in measured.runs():
+    for each in measured.runs() + measured.kernel_runs():
         assert sum(tensors.bytes for tensors in each.estimate.breakdown) == each.estimate.peak_bytes, each.row["id"]
 
 

@@ -64,6 +64,7 @@ class History:
     rotates_whole_heads: bool = _until("4.49", "phi3")
     ignores_checkpointing: bool = _until("5.0", "gpt_bigcode", since="4.54")
 
+    takes_fused_gated_norm: bool = _until("5.15", *_DELTA_NETS)  # flash-linear-attention's, if that is installed
     inverts_row_by_row: bool = _until("5.17", *_DELTA_NETS)
 
     # The cache

@@ -30,6 +30,10 @@ class Storage:
     def kind(self) -> Kind:
         return self.recorder.kinds[self.allocation[0]]
 
+    @property
+    def layers(self) -> Layers:
+        return self.allocation[3]
+
     def __del__(self) -> None:
         self.recorder.free(self.allocation)
 

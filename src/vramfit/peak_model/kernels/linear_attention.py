@@ -42,3 +42,10 @@ def fused_delta_rule(sizes: Recurrent, q: Tensor, k: Tensor, v: Tensor, beta: Te
         output = tape.new("delta rule output", values, dtype)
     output.node = tape.record([*contiguous, beta, decay], backward, [contiguous[2], beta, *saved])
     return output
+
+
+def fused_gated_norm(label: str, weight: Tensor, x: Tensor, gate: Tensor) -> Tensor:
+    """LayerNormGatedFunction in fla/modules/fused_norm_gate.py saves its inputs as they are, with no fp32 copy."""
+    inputs = [*(each if each.dense else ops.clone(each) for each in (x, gate)), weight]
+    roots = x.tape.hold("norm inverse root", x.shape[:-1], "fp32", "activations")
+    return x.tape.apply(label, x.shape, x.dtype, inputs, selection.zeros_for, [*inputs, roots])

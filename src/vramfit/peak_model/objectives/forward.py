@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from vramfit.memory.lifetimes import keep_alive
 from vramfit.peak_model.core import ops
-from vramfit.peak_model.core.tape import Storage, Tensor
+from vramfit.peak_model.core.tape import Storage, Tape, Tensor
 from vramfit.peak_model.layers.adaptive import adaptive_loss
 from vramfit.peak_model.layers.network import Network
 from vramfit.peak_model.layers.routers import balancing_loss
@@ -64,7 +64,8 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
     if spec.vocab_cutoffs:
         return Output(adaptive_loss(network, hidden), None, cache)
     if run.loss != "full":
-        loss = LOGITLESS_LOSSES[run.loss](network, hidden)
+        with keep_alive(_last_cache(tape, cache) if cache and run.keep_logits else None):
+            loss = LOGITLESS_LOSSES[run.loss](network, hidden)
         if kept and balances:
             return Output(balancing_loss(network, kept, loss), None, cache, kept)
         return Output(loss, None, cache)
@@ -78,6 +79,16 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
     return Output(
         loss, ops.cast(logits, hidden.dtype) if tape.history.narrows_logits_after_loss else logits, cache, seen
     )
+
+
+def _last_cache(tape: Tape, cache: list[Storage]) -> list[Storage]:
+    """A loop's `output = model(**batch)` drops the last step's output only once the new one exists."""
+    held = []
+    for each in cache:
+        tape.begin("central_activation", each.layers)
+        held.append(tape.hold(f"{each.kind.label}, of the last step", each.kind.shape, each.kind.dtype, "activations"))
+    tape.begin("central_activation")
+    return held
 
 
 def _widen_cache(network: Network, cache: list[Storage]) -> None:

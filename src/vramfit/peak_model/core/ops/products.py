@@ -17,6 +17,8 @@ def linear(label: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     """F.linear. The input is saved only for the weight's gradient, and the weight only for the input's."""
     offset, matrix, rows = bias and autocast(bias), autocast(weight), autocast(x)  # C++ casts the last first
     saves = [rows if matrix.node else None, matrix if rows.node else None]
+    if x.tape.run.strategy == "zero3":  # LinearFunctionForZeroStage3 takes its place, and saves a frozen one's too
+        saves.append(x)
     dtype, sizes = rows.dtype, (*x.shape[:-1], *weight.shape)
 
     def backward(edges: Edges, gradient: Tensor) -> Gradients:

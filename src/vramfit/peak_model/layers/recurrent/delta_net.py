@@ -5,7 +5,7 @@ from vramfit.models.parts import Recurrent
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Tensor
-from vramfit.peak_model.kernels.linear_attention import fused_delta_rule
+from vramfit.peak_model.kernels.linear_attention import fused_delta_rule, fused_gated_norm
 from vramfit.peak_model.layers.network import Group, Weights
 from vramfit.peak_model.layers.norms import divide_by_rms
 from vramfit.peak_model.layers.positions import Positions
@@ -62,6 +62,8 @@ def _fused_inputs(sizes: Recurrent, layer: Group, x: Tensor) -> Inputs:
 
 def _gated_norm(weights: Weights, x: Tensor, gate: Tensor) -> Tensor:
     label = "gated norm output"
+    if x.tape.kernels.fuses_scans and x.tape.history.takes_fused_gated_norm:
+        return fused_gated_norm(label, parameter_of(weights), x, gate)
     hidden = ops.weigh(label, parameter_of(weights), ops.cast(divide_by_rms(ops.cast(x, "fp32")), x.dtype))
     hidden = ops.multiply(label, hidden, ops.saving_input("gate activation", ops.cast(gate, "fp32")))
     return ops.cast(hidden, x.dtype)

@@ -107,6 +107,8 @@ class Zero3(Zero):
         together = self.units[self.network.layers[-1]] if self.network.spec.num_experts else []
         fetch = largest((self._weights.largest,), *((flat.elements,) for flat in together))
         elements = smallest((self._elements(persistent=False),), (total((limit,), (fetch,)),))
+        if self.gpus == 1 and run.cpu_offload != "all":  # _no_gather_coalesced views the only shard
+            elements = 0
         return self.tape.hold("gathered and prefetched weights", (elements,), self.dtype, "weights")
 
     def _unpack_prefetched(self) -> None:
