@@ -40,7 +40,7 @@ def _data_of(job: Job) -> Lengths | None:
         return None
     from vramfit.data.measure import lengths_of
 
-    by_class = job.run.versions.release("transformers") >= (5, 0)
+    by_class = job.behaviours.tokenizers_are_built_by_class
     tokenizer = job.run.tokenizer or checkpoint_of(job.model)
     return lengths_of(job.run.dataset, tokenizer, by_class=by_class, preparation=job.preparation)
 

@@ -7,13 +7,34 @@ from typing import Any
 from vramfit.releases.dates import numbers_of
 from vramfit.releases.versions import Versions
 
+# The newest release of each package that vramfit has been compared with. benchmarks/upstream reviews later ones.
+VERIFIED_THROUGH = {
+    "torch": "2.14.1",
+    "transformers": "5.27.1",
+    "peft": "0.22.0",
+    "trl": "1.20.0",
+    "bitsandbytes": "0.50.2",
+    "accelerate": "1.16.0",
+    "deepspeed": "0.20.3",
+    "liger": "0.8.7",
+    "axolotl": "0.21.0",
+    "llamafactory": "0.9.5",
+    "unsloth": "2026.10.9",
+    # No answer depends on which release of these a run has.
+    "unsloth-zoo": "2026.10.9",
+    "vllm": "0.36.0",
+    "fla-core": "0.5.2",
+    "cut-cross-entropy": "25.1.1",
+}
+
 
 def is_within(version: str, since: str, before: str = "9999.0") -> bool:
     return numbers_of(since, 0) <= numbers_of(version) < numbers_of(before, 0)
 
 
-def _holds(library: str, since: str = "0.0", before: str = "9999.0") -> Any:
-    return field(metadata={"library": library, "since": since, "before": before})
+def _holds(library: str, since: str = "0.0", before: str = "9999.0", *, traced: bool = True) -> Any:
+    """Not `traced` if the tracer runs none of the code concerned, so that the installed release does not matter."""
+    return field(metadata={"library": library, "since": since, "before": before, "traced": traced})
 
 
 @dataclass(frozen=True)
@@ -32,7 +53,13 @@ class Behaviours:
     loading_warms_allocator: bool = _holds("transformers", since="4.50")
     warm_up_counts_quantized_bytes: bool = _holds("transformers", since="5.0")
     loading_outruns_quantization: bool = _holds("transformers", since="5.0", before="5.4")
+    quantizing_transposes_on_card: bool = _holds("transformers", since="5.0")
+    quantized_weights_return_to_host: bool = _holds("transformers", before="5.0")  # under FSDP's efficient loading
+    placeholders_take_memory: bool = _holds("transformers", since="5.0", before="5.27", traced=False)  # they are zeros
+    mxfp4_unpacking_retries_on_host: bool = _holds("transformers", since="5.2", traced=False)
+    tokenizers_are_built_by_class: bool = _holds("transformers", since="5.0")
     # transformers: the model
+    masks_have_one_builder: bool = _holds("transformers", since="4.53")  # masking_utils
     rotary_keeps_original_frequencies: bool = _holds("transformers", since="5.0")
     attention_passes_grouped_heads: bool = _holds("transformers", since="4.54")
     masks_are_boolean: bool = _holds("transformers", since="4.53")
@@ -60,6 +87,19 @@ class Behaviours:
     trainer_has_adafactor_switch: bool = _holds("transformers", before="5.0")
     trainer_prefers_fsdp2: bool = _holds("transformers", since="5.10")
     checkpointing_has_new_name: bool = _holds("transformers", since="5.23")
+    arguments_announce_fsdp: bool = _holds("transformers", before="5.0")  # with ACCELERATE_USE_FSDP
+    arguments_are_those_of_5_6: bool = _holds("transformers", since="5.6", before="5.7", traced=False)
+
+    # accelerate
+    fsdp2_upcasts_frozen_weights: bool = _holds("accelerate", before="1.13")
+    fsdp2_upcasts_before_sharding: bool = _holds("accelerate", since="1.14")
+    fsdp2_splits_root: bool = _holds("accelerate", since="1.14")
+
+    # DeepSpeed. Where a change came between two releases that were read, the costlier way is taken in between.
+    zero_makes_buckets_before_backward: bool = _holds("deepspeed", before="0.17.5")  # not for the first gradient
+    zero_clones_shard_on_card: bool = _holds("deepspeed", since="0.18.1")  # even a master shard that is offloaded
+    zero_accumulates_shard_in_fp32: bool = _holds("deepspeed", since="0.20")  # stages 1 and 2 heed grad_accum_dtype
+    zero_shards_bf16_at_stage_0: bool = _holds("deepspeed", before="0.18")  # with BF16_Optimizer
 
     # peft
     adapters_are_upcast: bool = _holds("peft", since="0.12")
@@ -115,6 +155,8 @@ class Behaviours:
     trl_reads_dtype: bool = _holds("trl", since="0.23")
     trl_reads_torch_dtype: bool = _holds("trl", before="0.27")
     trl_merges_model_kwargs: bool = _holds("trl", since="1.15")
+    trl_mixes_datasets: bool = _holds("trl", since="0.22")  # DatasetMixtureConfig
+    orpo_is_experimental: bool = _holds("trl", since="0.29")
     # TRL's GRPO
     grpo_has_reference: bool = _holds("trl", before="0.19")  # by default, as are the next two
     grpo_colocates_vllm: bool = _holds("trl", since="1.0")
@@ -136,10 +178,41 @@ class Behaviours:
     dpo_holds_outputs: bool = _holds("trl", since="0.29")
     dpo_copies_shifted_logits: bool = _holds("trl", since="0.29", before="1.6")
 
+    # Axolotl. Each of its behaviours is false in a run of another trainer, as are LLaMA-Factory's.
+    axolotl_has_fsdp1: bool = _holds("axolotl", before="0.20")
+    axolotl_stages_nf4: bool = _holds("axolotl", since="0.20")  # in host RAM, so no GPU holds the whole 4-bit model
+    axolotl_spares_embeddings: bool = _holds("axolotl", since="0.20")  # _configure_embedding_dtypes
+    axolotl_prefers_reentrant: bool = _holds("axolotl", before="0.21")
+    axolotl_limits_vllm_context: bool = _holds("axolotl", since="0.21")  # GRPOStrategy.get_vllm_kwargs
+    axolotl_requires_scan_kernels: bool = _holds("axolotl", since="0.15")
+    axolotl_loads_in_one_thread: bool = _holds("axolotl", since="0.15")  # a model that it quantizes
+    axolotl_reads_attn_implementation: bool = _holds("axolotl", since="0.12")
+    axolotl_refuses_efficient_4bit: bool = _holds("axolotl", since="0.12", before="0.13")
+    axolotl_checks_staging: bool = _holds("axolotl", since="0.19")
+    axolotl_refuses_8bit_fsdp2: bool = _holds("axolotl", since="0.8.1")
+    axolotl_refuses_quantized_fsdp2_rl: bool = _holds("axolotl", since="0.12")
+    axolotl_refuses_reentrant_qlora_rl: bool = _holds("axolotl", since="0.8")
+
+    # LLaMA-Factory
+    llamafactory_loads_as_saved: bool = _holds("llamafactory", since="0.9.4")
+    llamafactory_expands_segments: bool = _holds("llamafactory", since="0.9.3")
+    llamafactory_overrides_fsdp2_checkpointing: bool = _holds("llamafactory", since="0.9.4")
+    llamafactory_reads_with_omegaconf: bool = _holds("llamafactory", since="0.9.4")
+    llamafactory_fails_on_json: bool = _holds("llamafactory", since="0.9.5", before="0.9.6")
+    llamafactory_shards_badam: bool = _holds("llamafactory", since="0.8.3")
+    llamafactory_joins_one_row: bool = _holds("llamafactory", since="0.9.5")  # its collator asserts a batch of one
+    llamafactory_checks_neat_packing: bool = _holds("llamafactory", since="0.9.4", before="0.9.5")
+    llamafactory_checks_pissa: bool = _holds("llamafactory", since="0.8.3")
+    llamafactory_checks_mixing: bool = _holds("llamafactory", since="0.8.3")
+    llamafactory_refuses_quantized_dora: bool = _holds("llamafactory", since="0.9.3")
+    llamafactory_refuses_sharded_4bit_checkpoints: bool = _holds("llamafactory", since="0.8.3")
+
 
 @lru_cache(maxsize=64)
 def behaviours_of(versions: Versions) -> Behaviours:
-    def holds(library: str, since: str, before: str) -> bool:
-        return is_within(getattr(versions, library), since, before)
+    releases = versions.packages()
+
+    def holds(library: str, since: str, before: str, traced: bool) -> bool:
+        return library in releases and is_within(releases[library], since, before)
 
     return Behaviours(**{each.name: holds(**each.metadata) for each in fields(Behaviours)})

@@ -13,7 +13,7 @@ from vramfit.releases.dates import RELEASES
 from vramfit.releases.pins import TITLES
 
 _SITE_FOLDERS = ("lib/python3*/site-packages", "lib/python3*/dist-packages", "Lib/site-packages")
-_DISTRIBUTIONS = {"liger": "liger-kernel"}
+DISTRIBUTIONS = {"liger": "liger-kernel"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def _releases_in(folders: tuple[str, ...]) -> dict[str, str]:
     found = {}
     for package in (*RELEASES, *TITLES):
         # An interrupted upgrade leaves an empty folder of metadata beside the real one.
-        for distribution in metadata.distributions(name=_DISTRIBUTIONS.get(package, package), path=list(folders)):
+        for distribution in metadata.distributions(name=DISTRIBUTIONS.get(package, package), path=list(folders)):
             found[package] = ""
             with suppress(OSError, ValueError, KeyError, TypeError, metadata.PackageNotFoundError):
                 version = Version(distribution.version)

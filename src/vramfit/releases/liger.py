@@ -31,6 +31,15 @@ _LEARNT_BY_AXOLOTL = {
     "0.17.0": ("gemma4", "gemma4_text"),
 }
 _LOSS_BY_AXOLOTL = {"0.12.0": ("deepseek_v3", "gpt_oss", "ministral", "olmo3", "qwen3_next")}
+# Those that LLaMA-Factory's apply_liger_kernel learnt. For any other it logs a warning and goes on.
+_LEARNT_BY_LLAMAFACTORY = {
+    "0.9.0": ("gemma", "gemma2", "llama", "mistral", "mixtral", "phi3", "qwen2"),
+    "0.9.1": ("qwen2_vl",),
+    "0.9.2": ("mllama", "qwen2_5_vl"),
+    "0.9.3": ("gemma3", "gemma3_text", "glm4", "granite", "llava", "olmo2", "paligemma", "qwen3", "qwen3_moe"),
+    "0.9.4": ("glm4v", "gpt_oss"),
+    "0.9.5": ("glm", "qwen3_next", "qwen3_5"),
+}
 
 # Of these, the rotary kernel and that for experts are not counted. Either only saves memory.
 _NORMS_AND_MLP = (
@@ -40,15 +49,19 @@ _NORMS_AND_MLP = (
 _LOSS_ONLY = ("qwen3_vl", "qwen3_vl_moe", "smolvlm", "llama4", "llama4_text")
 
 
-def _knows(learnt: Mapping[str, tuple[str, ...]], release: str | None, spec: ModelSpec) -> bool:
+def _knows(learnt: Mapping[str, tuple[str, ...]], release: str | None, family: str) -> bool:
     return release is not None and any(
-        spec.model_type in families and is_within(release, since) for since, families in learnt.items()
+        family in families and is_within(release, since) for since, families in learnt.items()
     )
 
 
 def patches(spec: ModelSpec, versions: Versions) -> bool:
     axolotl = versions.packages().get("axolotl")
-    return _knows(_LEARNT, versions.liger, spec) or _knows(_LEARNT_BY_AXOLOTL, axolotl, spec)
+    return _knows(_LEARNT, versions.liger, spec.model_type) or _knows(_LEARNT_BY_AXOLOTL, axolotl, spec.model_type)
+
+
+def is_applied_by_llamafactory(family: str, versions: Versions) -> bool:
+    return _knows(_LEARNT_BY_LLAMAFACTORY, versions.trainer, family)
 
 
 def patches_layers(spec: ModelSpec, versions: Versions) -> bool:
@@ -57,7 +70,7 @@ def patches_layers(spec: ModelSpec, versions: Versions) -> bool:
 
 def fuses_loss(spec: ModelSpec, versions: Versions) -> bool:
     """Granite divides its logits, which the fused loss cannot."""
-    has_loss = patches(spec, versions) or _knows(_LOSS_BY_AXOLOTL, versions.packages().get("axolotl"), spec)
+    has_loss = patches(spec, versions) or _knows(_LOSS_BY_AXOLOTL, versions.packages().get("axolotl"), spec.model_type)
     return has_loss and not spec.logit_scale
 
 

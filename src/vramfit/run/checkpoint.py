@@ -6,7 +6,6 @@ from typing import NamedTuple
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
 from vramfit.options.targets import modules_built
-from vramfit.releases.behaviours import is_within
 from vramfit.run.job import Job
 from vramfit.units import ITEM_BYTES
 
@@ -48,7 +47,7 @@ def loading_outruns_quantization(job: Job) -> bool:
 
 def transposes_on_card(job: Job) -> bool:
     """Bnb4bitQuantize transposes a Conv1D's weight, and Params4bit copies that. Elsewhere it is done on the host."""
-    return bool(job.format and job.format.has_blocks) and is_within(job.run.versions.transformers, "5.0")
+    return bool(job.format and job.format.has_blocks) and job.behaviours.quantizing_transposes_on_card
 
 
 def expert_conversion(job: Job, shape: tuple[int, ...]) -> Conversion:
@@ -71,7 +70,7 @@ def _from_mxfp4(job: Job, count: int) -> Conversion:
         ("mxfp4 exponents", blocks, "int32"),
         ("dequantized experts, before transposing", (count,), dtype),
     ]
-    if is_within(job.run.versions.transformers, "5.2"):
+    if job.behaviours.mxfp4_unpacking_retries_on_host:
         return Conversion(held, [])
     indices: Scratch = ("indices into the mxfp4 code", pairs, "int64")
     return Conversion(held, [indices, indices, ("values of the mxfp4 code", pairs, dtype)])

@@ -9,7 +9,7 @@ from vramfit.errors import VramfitError
 from vramfit.models.weights.modules import modules_of
 from vramfit.options.declared import Run, flag
 from vramfit.options.draft import Draft
-from vramfit.releases.behaviours import is_within
+from vramfit.releases.behaviours import behaviours_of
 from vramfit.trainers import trainer_named
 from vramfit.units import ITEM_BYTES
 
@@ -20,7 +20,6 @@ _OWN = (
     *("sync_each_batch", "fsdp_wrap", "fsdp_reshard"),
     *("fsdp_hybrid", "fsdp_forward_prefetch", "fsdp_shard_quantized"),
 )
-_EMPTY_PLACEHOLDERS = "5.27"  # the first release of transformers that is known to leave them empty again
 
 
 @dataclass(frozen=True)
@@ -44,23 +43,21 @@ def setup_of(run: Run) -> Setup:
 
     A loop of your own is taken to build the model on the card and to call fully_shard on each layer and the root.
     """
-    second, accelerate = run.strategy == "fsdp2", run.versions.accelerate
+    second, behaviours = run.strategy == "fsdp2", behaviours_of(run.versions)
     habits = trainer_named(run.trainer).fsdp
     by_accelerate = second and not habits.shards_by_itself
     widens: Literal["all", "trained", "none"] = "trained"
     if second and not habits.widens_shards:
         widens = "none"
-    elif by_accelerate and not is_within(accelerate, "1.13"):
+    elif by_accelerate and behaviours.fsdp2_upcasts_frozen_weights:
         widens = "all"
-    # transformers 5 began by filling the other processes' placeholders with zeros, which takes real memory.
-    placeholders_are_real = is_within(run.versions.transformers, "5.0", _EMPTY_PLACEHOLDERS)
     return Setup(
         widens=widens,
-        widens_before_sharding=by_accelerate and is_within(accelerate, "1.14"),
-        splits_root=by_accelerate and is_within(accelerate, "1.14"),
+        widens_before_sharding=by_accelerate and behaviours.fsdp2_upcasts_before_sharding,
+        splits_root=by_accelerate and behaviours.fsdp2_splits_root,
         wraps_reference_by_layer=not second or habits.wraps_reference_by_layer,
         loads_on_card=not run.efficient_loading and (run.method == "qlora" or habits.places_model),
-        loads_in_every_process=not run.efficient_loading or placeholders_are_real,
+        loads_in_every_process=not run.efficient_loading or behaviours.placeholders_take_memory,
     )
 
 
@@ -81,7 +78,7 @@ def resolve_fsdp(draft: Draft) -> None:
         run["fsdp_shard_quantized"] = None
     if first and run["method"] != "full" and not trainer.bare_loop:
         run["fsdp_wrap"] = "layers"  # Trainer puts peft's fsdp_auto_wrap_policy in place of the one that was asked for
-    draft.default(efficient_loading=trainer.fsdp.loads_efficiently(run["versions"]))
+    draft.default(efficient_loading=trainer.fsdp.loads_efficiently(draft.behaviours))
     draft.default(sync_each_batch=False, fsdp_wrap="layers", fsdp_reshard=True)
     draft.default(fsdp_hybrid=False, fsdp_forward_prefetch=False, saving="full" if first else "sharded")
 
@@ -96,7 +93,7 @@ def _resolve_quantized(draft: Draft) -> None:
         )
     # transformers 4 sent each weight back to the host once it was quantized. Axolotl has a loader of its own for that.
     staged = trainer_named(run["trainer"]).fsdp.stages_quantized(run["versions"])
-    if is_within(run["versions"].transformers, "5.0") and not staged:
+    if not (draft.behaviours.quantized_weights_return_to_host or staged):
         run["efficient_loading"] = False
 
 

@@ -62,9 +62,8 @@ def _untraced_releases(job: Job, used: list[str]) -> list[Doubt]:
     """The tracer runs the libraries that vramfit can import, whatever --versions says."""
     ran: dict[str, Any] = {library: version for library, version in importable().items() if library in RELEASES}
     here, asked = behaviours_of(replace(job.run.versions, **ran)), job.behaviours
-    differing = {
-        each.metadata["library"] for each in fields(here) if getattr(here, each.name) != getattr(asked, each.name)
-    }
+    traced = {each.name: each.metadata["library"] for each in fields(here) if each.metadata["traced"]}
+    differing = {library for name, library in traced.items() if getattr(here, name) != getattr(asked, name)}
     return [
         Doubt(
             library,

@@ -38,7 +38,7 @@ class FsdpHabits:
     places_model: bool = False  # on the card, before it is sharded
     wraps_reference_by_layer: bool = False  # under FSDP2 too
     stages_quantized: Callable[[Versions], bool] = lambda versions: False  # it can quantize in host RAM
-    loads_efficiently: Callable[[Versions], bool] = lambda versions: True  # unless a launcher says otherwise
+    loads_efficiently: Callable[[Behaviours], bool] = lambda behaviours: True  # unless a launcher says otherwise
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -148,7 +148,7 @@ def _imports(job: Job, config: str, trainer: str) -> list[str]:
             *[trainer, config] * (not trl),
         ],
     }
-    is_experimental = run.task == "orpo" and run.versions.release("trl") >= (0, 29)
+    is_experimental = run.task == "orpo" and job.behaviours.orpo_is_experimental
     imports = {
         "datasets": ["load_dataset"] if job.data else ["Dataset"] * trl,
         **({} if _is_unsloth(job) else loading),

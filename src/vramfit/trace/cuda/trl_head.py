@@ -17,7 +17,7 @@ class _Kernel:
 
 def _accumulate(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """_addmm_fp32: CUDA multiplies 16-bit matrices straight into the fp32 total."""
-    if not chunked_logprob._MM_OUT_DTYPE:
+    if torch.__version__ < "2.8":  # compared as a version. Until then addmm had no out_dtype
         left, right = left.float(), right.float()
     torch.mm(left, right, out=total)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.releases.behaviours import Behaviours
-from vramfit.trainers.axolotl.habits import has_fsdp1
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.launch.fsdp import (
     BY_LAYER,
@@ -21,7 +20,7 @@ from vramfit.trainers.launch.fsdp import (
 
 def _section(keys: Keys, config: Keys, reading: Reading) -> Section:
     """setup_fsdp_envs hands the section to accelerate, and Trainer's own defaults fill the gaps."""
-    words, version = words_of(keys), 1 if has_fsdp1(reading.versions) else 2
+    words, version = words_of(keys), 1 if reading.behaviours.axolotl_has_fsdp1 else 2
     wraps = reading.behaviours.trainer_prefers_fsdp2 or "auto_wrap" in words
     return Section(config, keys.integer("fsdp_version") or version, wraps, "offload_params", words)
 

@@ -1,15 +1,13 @@
 """What Axolotl does to a run. benchmarks/axolotl_reference holds this to the real one."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 from vramfit.errors import VramfitError
 from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
-from vramfit.releases.behaviours import is_within
-from vramfit.releases.versions import Versions
+from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.trainers.axolotl.rows import preparation
 from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
@@ -22,30 +20,16 @@ _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _OWN_EMBEDDING = {"gpt_neox": "embed_in", "falcon": "word_embeddings", "nemotron_h": "embeddings"}
 
 
-def has_fsdp1(versions: Versions) -> bool:
-    return versions.release("axolotl") < (0, 20)
-
-
-def stages_nf4(versions: Versions) -> bool:
-    """It can quantize in host RAM, so that no GPU under FSDP2 holds the whole 4-bit model."""
-    return versions.release("axolotl") >= (0, 20)
-
-
-def prefers_reentrant(versions: Versions, strategy: str | None) -> bool:
+def prefers_reentrant(behaviours: Behaviours, strategy: str | None) -> bool:
     """normalize_config, for SFT"""
-    return versions.release("axolotl") < (0, 21) or strategy == "zero3"
-
-
-def limits_vllm_context(versions: Versions) -> bool:
-    """GRPOStrategy.get_vllm_kwargs passes vllm.max_model_len on, and leaves an unset share to TRL."""
-    return versions.release("axolotl") >= (0, 21)
+    return behaviours.axolotl_prefers_reentrant or strategy == "zero3"
 
 
 def _set_sampling_defaults(draft: Draft) -> None:
     run = draft.run
     if run["gather_for_generation"] is False:
         raise VramfitError("Axolotl has no key for --gather-for-generation false. Drop it, or use --trainer trl.")
-    if run["generation"] not in ON_THE_CARD or limits_vllm_context(run["versions"]):
+    if run["generation"] not in ON_THE_CARD or draft.behaviours.axolotl_limits_vllm_context:
         return
     draft.default(vllm_share=0.9)
     if isinstance(run["vllm_max_model_length"], int):
@@ -54,10 +38,10 @@ def _set_sampling_defaults(draft: Draft) -> None:
 
 
 def embedding_upcast(
-    versions: Versions, method: str, strategy: str, *, needs_16_bits: bool, cuts_loss: bool = False
+    behaviours: Behaviours, method: str, strategy: str, *, needs_16_bits: bool, cuts_loss: bool = False
 ) -> str:
     """_configure_embedding_dtypes. Attention other than SDPA and eager `needs_16_bits`; `method` is the adapter key."""
-    fsdp, spares = strategy.startswith("fsdp"), versions.release("axolotl") >= (0, 20)
+    fsdp, spares = strategy.startswith("fsdp"), behaviours.axolotl_spares_embeddings
     narrows = cuts_loss or ((method != "full" or fsdp or needs_16_bits) and not (fsdp and method == "qlora"))
     if narrows:
         return "never" if spares or fsdp else "loading"
@@ -66,7 +50,7 @@ def embedding_upcast(
 
 def _requires_scan_kernels(draft: Draft) -> bool:
     """Its requirements have flash-linear-attention, except on aarch64."""
-    return draft.run["versions"].release("axolotl") >= (0, 15) and draft.capacity.card not in _ARM_HOSTED
+    return draft.behaviours.axolotl_requires_scan_kernels and draft.capacity.card not in _ARM_HOSTED
 
 
 def _set_defaults(draft: Draft) -> None:
@@ -75,7 +59,7 @@ def _set_defaults(draft: Draft) -> None:
     draft.default(scan_kernels=_requires_scan_kernels(draft) or None)
     _set_sampling_defaults(draft)
     if run["checkpointing"] in (None, True):
-        reentrant = run["task"] == "sft" and prefers_reentrant(run["versions"], run["strategy"])
+        reentrant = run["task"] == "sft" and prefers_reentrant(draft.behaviours, run["strategy"])
         run["checkpointing"] = "reentrant" if reentrant else "nonreentrant"
     if run["packing"]:  # a backend that tells samples apart by itself gets the whole batch as one row
         draft.default(padding_free=run["attention"] in FLASH)
@@ -94,27 +78,26 @@ def _set_quantized_defaults(draft: Draft) -> None:
     if run["kbit_prep"] not in (None, "none"):
         draft.notes.append("Axolotl has no setting for --kbit-prep: it narrows the norms and the embeddings again.")
     run["kbit_prep"] = "none"  # `_casts` has what is left of it
-    if run["versions"].release("axolotl") >= (0, 15):
+    if draft.behaviours.axolotl_loads_in_one_thread:
         draft.default(async_load=False)
     if run["task"] == "dpo" and not draft.behaviours.dpo_prepares_kbit:  # DPOTrainer adds the adapters
         draft.default(adapter_dtype="bf16")
     if run["strategy"] == "fsdp2":
         draft.default(efficient_loading=not _cannot_stage(draft))
-        # Only 0.12 and the releases from 0.19 on check this.
-        is_checked = run["versions"].release("axolotl") == (0, 12) or is_within(str(run["versions"].trainer), "0.19")
+        is_checked = draft.behaviours.axolotl_refuses_efficient_4bit or draft.behaviours.axolotl_checks_staging
         if run["efficient_loading"] and is_checked and (cause := _cannot_stage(draft)):
             raise VramfitError(
                 f"Axolotl {run['versions'].trainer} refuses --efficient-loading under FSDP2 with {cause}. "
                 "Turn that off, and each GPU loads the whole model."
             )
-        if not stages_nf4(run["versions"]):  # each GPU quantizes the whole model all the same
+        if not draft.behaviours.axolotl_stages_nf4:  # each GPU quantizes the whole model all the same
             run["efficient_loading"] = False
 
 
 def _cannot_stage(draft: Draft) -> str | None:
     """STAGED_NF4_CONSTRAINTS"""
     run = draft.run
-    if not stages_nf4(run["versions"]):
+    if not draft.behaviours.axolotl_stages_nf4:
         return "4-bit weights"
     if run["quant"] == "fp4":
         return "--quant fp4"
@@ -123,25 +106,25 @@ def _cannot_stage(draft: Draft) -> str | None:
 
 def _refusals(draft: Draft) -> Iterator[str]:
     """The validators of utils/schemas/validation.py that options alone can fail."""
-    run = draft.run
+    run, behaviours = draft.run, draft.behaviours
     four_bits, dpo = run["quant"] in ("nf4", "fp4"), run["task"] in ("dpo", "kto", "orpo")
-    if run["strategy"] == "fsdp" and not has_fsdp1(run["versions"]):
+    if run["strategy"] == "fsdp" and not behaviours.axolotl_has_fsdp1:
         yield "FSDP1, which it dropped in 0.20. Use --strategy fsdp2, or --versions axolotl=0.19."
     if run["strategy"] == "fsdp" and "8bit" in run["optimizer"] and run["cpu_offload"] == "all":
         yield "8-bit optimizers with FSDP1's offloading. Use --optimizer adamw_torch."
-    since = partial(is_within, str(run["versions"].trainer))
-    if run["strategy"] == "fsdp2" and run["optimizer"] == "adamw_8bit" and since("0.8.1"):
+    if run["strategy"] == "fsdp2" and run["optimizer"] == "adamw_8bit" and behaviours.axolotl_refuses_8bit_fsdp2:
         yield "adamw_8bit with FSDP2. Use another --optimizer."
-    if run["strategy"] == "fsdp2" and dpo and run["quant"] and since("0.12"):
+    if run["strategy"] == "fsdp2" and dpo and run["quant"] and behaviours.axolotl_refuses_quantized_fsdp2_rl:
         yield f"quantized weights in {draft.objective.title} with FSDP2. Use --method lora, or --strategy ddp."
-    if dpo and four_bits and run["gpus"] > 1 and run["checkpointing"] == "reentrant" and since("0.8"):
+    is_reentrant = run["checkpointing"] == "reentrant"
+    if dpo and four_bits and run["gpus"] > 1 and is_reentrant and behaviours.axolotl_refuses_reentrant_qlora_rl:
         yield f"reentrant checkpointing in QLoRA {draft.objective.title} on several GPUs. Make it nonreentrant."
 
 
 def _finish(draft: Draft) -> None:
     run, flash = draft.run, draft.run["attention"] in FLASH
     usual = embedding_upcast(
-        run["versions"], run["method"], run["strategy"], needs_16_bits=flash, cuts_loss=run["loss"] == "cce"
+        draft.behaviours, run["method"], run["strategy"], needs_16_bits=flash, cuts_loss=run["loss"] == "cce"
     )
     draft.default(upcast_embeddings=usual)
     require_kto_batch(draft)
@@ -191,7 +174,11 @@ TRAINER = Trainer(
     own_options=("upcast_embeddings", "upcast_linears", "quantize_experts"),
     casts_reference=True,  # it loads both models with one loader
     turns_cache_off=lambda behaviours: True,
-    fsdp=FsdpHabits(shards_by_itself=True, widens_shards=False, stages_quantized=stages_nf4),
+    fsdp=FsdpHabits(
+        shards_by_itself=True,
+        widens_shards=False,
+        stages_quantized=lambda versions: behaviours_of(versions).axolotl_stages_nf4,
+    ),
     set_defaults=_set_defaults,
     finish=_finish,
     casts_before_adapters=_casts,

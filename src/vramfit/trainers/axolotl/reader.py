@@ -191,7 +191,7 @@ def _read_checkpointing(reading: Reading, keys: Keys) -> None:
     if mode:  # normalize_config
         written = f"{key}_kwargs.use_reentrant"
         usual = not any(map(keys.has, (written, "unfrozen_parameters", "rl")))
-        usual &= prefers_reentrant(reading.versions, reading.known("strategy"))
+        usual &= prefers_reentrant(reading.behaviours, reading.known("strategy"))
         mode = "reentrant" if usual or keys.is_on(written) else "nonreentrant"
     reading.take("checkpointing", keys, key, mode)
 
@@ -199,7 +199,7 @@ def _read_checkpointing(reading: Reading, keys: Keys) -> None:
 def _read_attention(reading: Reading, keys: Keys) -> None:
     older = [key for key in OLDER_ATTENTION if keys.is_on(key)]
     # Up to 0.16 both may be set, and attn_implementation wins from 0.12, which brought it.
-    is_named = keys.has("attn_implementation") and reading.versions.release("axolotl") >= (0, 12)
+    is_named = keys.has("attn_implementation") and reading.behaviours.axolotl_reads_attn_implementation
     key = older[0] if older and not is_named else "attn_implementation"
     if keys.is_on("gemma4_hybrid_attn_impl"):  # its wide heads take SDPA with a mask, and the others FlashAttention
         reading.take("attention", keys, "gemma4_hybrid_attn_impl", "sdpa_efficient")
@@ -249,13 +249,13 @@ def _read_upcasts(reading: Reading, keys: Keys) -> None:
     strategy, adapter = reading.known("strategy", ""), keys.text("adapter", "full") or "full"
     cuts = "CutCrossEntropyPlugin" in str(keys.get("plugins")) and keys.boolean("cut_cross_entropy", True)
     narrow = reading.known("attention", "sdpa") not in ("sdpa", "eager", "sdpa_math")
-    upcast = embedding_upcast(reading.versions, adapter, strategy, needs_16_bits=narrow, cuts_loss=cuts)
+    upcast = embedding_upcast(reading.behaviours, adapter, strategy, needs_16_bits=narrow, cuts_loss=cuts)
     four, skip = keys.boolean("load_in_4bit"), "embeddings_skip_upcast"
     if four and keys.boolean(skip):
         upcast = "never"
     elif upcast == "never" and not keys.boolean(skip, True) and reading.known("method") == "qlora":
         upcast = "never" if strategy.startswith("fsdp") else "loading"
-    if upcast != embedding_upcast(reading.versions, adapter, strategy, needs_16_bits=narrow):
+    if upcast != embedding_upcast(reading.behaviours, adapter, strategy, needs_16_bits=narrow):
         reading.take("upcast_embeddings", keys, skip if keys.has(skip) else "plugins", upcast)
     if four and reading.known("method") == "lora":
         reading.take("upcast_linears", keys, "load_in_4bit", True)

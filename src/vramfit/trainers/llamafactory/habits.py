@@ -7,27 +7,12 @@ from vramfit.errors import VramfitError
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.models.model import Model
 from vramfit.options.draft import Draft
-from vramfit.releases.behaviours import is_within
-from vramfit.releases.versions import Versions
+from vramfit.releases import liger
+from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.record import FsdpHabits, Trainer
 
 if TYPE_CHECKING:
     from vramfit.run.job import Job
-
-# The families that apply_liger_kernel learnt in each release. For any other it logs a warning and goes on.
-_LIGER_FAMILIES = {
-    "0.9.0": ("gemma", "gemma2", "llama", "mistral", "mixtral", "phi3", "qwen2"),
-    "0.9.1": ("qwen2_vl",),
-    "0.9.2": ("mllama", "qwen2_5_vl"),
-    "0.9.3": ("gemma3", "gemma3_text", "glm4", "granite", "llava", "olmo2", "paligemma", "qwen3", "qwen3_moe"),
-    "0.9.4": ("glm4v", "gpt_oss"),
-    "0.9.5": ("glm", "qwen3_next", "qwen3_5"),
-}
-
-
-def is_from(versions: Versions, release: str) -> bool:
-    """Whether the run's LLaMA-Factory is that release or a later one."""
-    return is_within(versions.trainer, release)
 
 
 def family_of(model: Model) -> str:
@@ -48,16 +33,16 @@ def _compute_dtype(model: Model, autocast: str, capability: tuple[int, int]) -> 
     return "bf16" if capability >= (8, 0) and _checkpoint_dtype(model) in ("bf16", None) else "fp16"
 
 
-def _loaded_dtype(model: Model, versions: Versions, compute_dtype: str) -> str:
+def _loaded_dtype(model: Model, behaviours: Behaviours, compute_dtype: str) -> str:
     """From 0.9.4, load_model passes torch_dtype="auto". A checkpoint that names no type is counted at the widest."""
-    return (_checkpoint_dtype(model) or "fp32") if is_from(versions, "0.9.4") else compute_dtype
+    return (_checkpoint_dtype(model) or "fp32") if behaviours.llamafactory_loads_as_saved else compute_dtype
 
 
 def _set_precision(draft: Draft) -> None:
     """init_adapter widens what is trained. A 16-bit type that is given for it stands for pure_bf16."""
     run, model = draft.run, draft.model
     compute_dtype = _compute_dtype(model, run["autocast"], draft.capacity.capability)
-    loaded = _loaded_dtype(model, run["versions"], compute_dtype)
+    loaded = _loaded_dtype(model, draft.behaviours, compute_dtype)
     widens = run["strategy"] != "zero3" or run["method"] == "qlora"
     if run["strategy"] == "zero3" and run["autocast"] != "none":  # zero.Init builds the model in DeepSpeed's type
         loaded = run["autocast"]
@@ -68,7 +53,11 @@ def _set_precision(draft: Draft) -> None:
                 f"LLaMA-Factory loads weights in the type they were saved in. {model.name} names none, so fp32 is "
                 "counted. If it is a 16-bit checkpoint, add --dtype bf16 or --dtype fp16."
             )
-    elif run["dtype"] not in ("fp32", loaded) and _checkpoint_dtype(model) and is_from(run["versions"], "0.9.4"):
+    elif (
+        run["dtype"] not in ("fp32", loaded)
+        and _checkpoint_dtype(model)
+        and draft.behaviours.llamafactory_loads_as_saved
+    ):
         draft.notes.append(f"LLaMA-Factory loads {model.name} in {loaded}, not {run['dtype']}, so that is counted.")
         run["dtype"] = loaded
     if run["compute_dtype"] and "compute_dtype" not in draft.given:
@@ -91,7 +80,7 @@ def _set_defaults(draft: Draft) -> None:
         draft.default(padded=False)
     if family_of(draft.model) == "gemma2":  # configure_attn_implementation, unless flash-attn is installed
         draft.default(attention="eager")
-    if is_from(run["versions"], "0.9.3"):
+    if draft.behaviours.llamafactory_expands_segments:
         by_torchrun = run["gpus"] > 1 or run["strategy"].startswith("zero")
         draft.default(expandable_segments=by_torchrun and run["platform"] == "linux")
     elif run["task"] == "sft" and not draft.behaviours.trainer_disables_cache:  # before configure_kv_cache
@@ -100,13 +89,12 @@ def _set_defaults(draft: Draft) -> None:
 
 def _finish(draft: Draft) -> None:
     run, family = draft.run, family_of(draft.model)
-    if run["dora"] and run["method"] == "qlora" and is_from(run["versions"], "0.9.3"):
+    if run["dora"] and run["method"] == "qlora" and draft.behaviours.llamafactory_refuses_quantized_dora:
         raise VramfitError(f"LLaMA-Factory {run['versions'].trainer} refuses --dora on quantized weights. Drop one.")
     widened = run["upcast_norms"] or (run["saved_modules_dtype"] == "fp32" and run["modules_to_save"])
     if widened and run["autocast"] == "none" and run["dtype"] != "fp32" and not run["strategy"].startswith("zero"):
         raise VramfitError("LLaMA-Factory mixes fp32 and 16-bit weights here, which fails without --autocast. Set it.")
-    has_liger = any(family in names and is_from(run["versions"], since) for since, names in _LIGER_FAMILIES.items())
-    if run["liger"] and not has_liger:
+    if run["liger"] and not liger.is_applied_by_llamafactory(family, run["versions"]):
         run["liger"] = False
         run["loss"] = "full" if run["loss"] == "liger" else run["loss"]
         draft.notes.append(
@@ -120,7 +108,7 @@ def _reference_dtype(job: "Job") -> str:
     if job.run.method != "full" or job.run.dtype != "fp32":
         return job.run.dtype
     compute_dtype = _compute_dtype(job.model, job.run.autocast, job.capacity.capability)
-    return _loaded_dtype(job.model, job.run.versions, compute_dtype)
+    return _loaded_dtype(job.model, job.behaviours, compute_dtype)
 
 
 def _preparation(job: "Job") -> Preparation:
@@ -143,7 +131,7 @@ TRAINER = Trainer(
     fsdp=FsdpHabits(
         places_model=True,
         wraps_reference_by_layer=True,
-        loads_efficiently=lambda versions: versions.release("transformers") < (5, 0),
+        loads_efficiently=lambda behaviours: behaviours.arguments_announce_fsdp,
     ),
     set_defaults=_set_defaults,
     finish=_finish,

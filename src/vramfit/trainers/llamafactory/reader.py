@@ -14,7 +14,7 @@ from vramfit.trainers.common.images import read_images
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading, unsupported_task
 from vramfit.trainers.common.table import LORA, names_in
-from vramfit.trainers.llamafactory.habits import family_of, is_from
+from vramfit.trainers.llamafactory.habits import family_of
 from vramfit.trainers.llamafactory.refusals import note_refusals, refuse_interpolation
 from vramfit.trainers.llamafactory.table import KEYS
 
@@ -127,7 +127,7 @@ def _read_precision(reading: Reading, keys: Keys) -> None:
     key, autocast = arguments.mixed_precision(keys)
     reading.take("autocast", keys, key, autocast)
     is_full = reading.options["method"] == "full"
-    if keys.boolean("pure_bf16") and (is_full or not is_from(reading.versions, "0.9.4")):
+    if keys.boolean("pure_bf16") and (is_full or not reading.behaviours.llamafactory_loads_as_saved):
         reading.take("dtype", keys, "pure_bf16", "bf16")
     else:
         reading.leave("dtype", "pure_bf16" if is_full else "model_name_or_path")
@@ -233,7 +233,7 @@ def _read_media(reading: Reading, keys: Keys) -> None:
 
 
 def read(keys: Keys, reading: Reading) -> None:
-    if is_from(reading.versions, "0.9.4"):  # OmegaConf.load
+    if reading.behaviours.llamafactory_reads_with_omegaconf:
         for key, line in keys.document.duplicates:
             raise keys.refuse(key, f"it is set again on line {line}, which LLaMA-Factory refuses. Keep one.")
     _read_task(reading, keys)
@@ -261,7 +261,9 @@ def finish(keys: Keys, reading: Reading) -> None:
         # `accelerate launch` starts the run, so LLaMA-Factory's own launcher does not set the allocator up.
         reading.take("expandable_segments", keys, "OPTIM_TORCH", False)
         # prepare_model_for_training sees the FSDP_VERSION that it exports.
-        overrides = is_from(reading.versions, "0.9.4") and not keys.boolean("gradient_checkpointing")
+        overrides = reading.behaviours.llamafactory_overrides_fsdp2_checkpointing and not keys.boolean(
+            "gradient_checkpointing"
+        )
         if overrides and reading.options.get("strategy") == "fsdp2" and reading.options["checkpointing"] == "reentrant":
             reading.take("checkpointing", keys, "use_reentrant_gc", "nonreentrant")
     else:

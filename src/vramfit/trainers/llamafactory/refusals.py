@@ -13,7 +13,7 @@ from vramfit.releases.behaviours import is_within
 from vramfit.trainers.common.argument_rules import note_refused
 from vramfit.trainers.common.key_lists import known_keys
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.llamafactory.habits import family_of, is_from
+from vramfit.trainers.llamafactory.habits import family_of
 
 TITLE = "LLaMA-Factory"
 
@@ -83,9 +83,9 @@ def _unknown_keys(reading: Reading, keys: Keys) -> Iterator[str]:
     """HfArgumentParser.parse_dict refuses even a key without a value."""
     versions, known = reading.versions, known_keys("training_arguments") | known_keys("llamafactory")
     dropped = {key: release for release, names in DROPPED.items() for key in names.split()}
-    lacked = NOT_IN_5_6.split() if is_within(versions.transformers, "5.6", "5.7") else []
+    lacked = NOT_IN_5_6.split() if reading.behaviours.arguments_are_those_of_5_6 else []
     for key in keys.values:
-        if key in dropped and not is_from(versions, dropped[key]):
+        if key in dropped and not is_within(versions.trainer, dropped[key]):
             reading.warnings.append(f"{key} is gone from {TITLE} {dropped[key]} on, and is not counted.")
         elif key in dropped:
             yield f"{key}, which it dropped in {dropped[key]}. Remove it, or name your release with --versions"
@@ -96,13 +96,13 @@ def _unknown_keys(reading: Reading, keys: Keys) -> Iterator[str]:
 
 
 def _refused(switches: dict[str, str], reading: Reading, keys: Keys) -> list[str]:
-    return [key for key, since in switches.items() if keys.is_on(key) and is_from(reading.versions, since)]
+    return [key for key, since in switches.items() if keys.is_on(key) and is_within(reading.versions.trainer, since)]
 
 
 def _combinations(reading: Reading, keys: Keys) -> Iterator[str]:
     versions, stage, kind = reading.versions, keys.text("stage", "sft"), keys.text("finetuning_type", "lora")
     for first, second, since in _EXCLUSIVE:
-        if keys.is_on(first) and keys.is_on(second) and is_from(versions, since):
+        if keys.is_on(first) and keys.is_on(second) and is_within(versions.trainer, since):
             yield f"{first} with {second}"
     if stage != "sft":
         yield from (f"{key} with stage: {stage}" for key in _refused(_ONLY_SFT, reading, keys))
@@ -110,7 +110,7 @@ def _combinations(reading: Reading, keys: Keys) -> Iterator[str]:
         yield "do_predict without predict_with_generate"
     if stage == "dpo":
         loss = keys.text("pref_loss", "sigmoid")
-        if keys.is_on("pissa_init") and loss not in ("orpo", "simpo") and is_from(versions, "0.8.3"):
+        if keys.is_on("pissa_init") and loss not in ("orpo", "simpo") and reading.behaviours.llamafactory_checks_pissa:
             yield "pissa_init with a reference model"
         if keys.is_on("dpo_label_smoothing") and loss != "sigmoid":
             yield "dpo_label_smoothing unless pref_loss is sigmoid"
@@ -130,17 +130,18 @@ def _combinations(reading: Reading, keys: Keys) -> Iterator[str]:
         yield "streaming without max_steps"
     if keys.is_on("streaming") and 0 < keys.number("val_size") < 1:
         yield "streaming with a val_size below 1"
-    if keys.has("interleave_probs") and keys.text("mix_strategy", "concat") == "concat" and is_from(versions, "0.8.3"):
+    concatenates = keys.text("mix_strategy", "concat") == "concat"
+    if keys.has("interleave_probs") and concatenates and reading.behaviours.llamafactory_checks_mixing:
         yield "interleave_probs with mix_strategy: concat"
 
 
 def _of_the_launch(reading: Reading, keys: Keys) -> Iterator[str]:
-    strategy = reading.known("strategy", "")
+    strategy, behaviours = reading.known("strategy", ""), reading.behaviours
     if strategy == "zero3":
         for key in _refused(_NOT_ZERO3, reading, keys):
             yield f"{key} with ZeRO-3"
     is_four_bit = is_saved_by_bitsandbytes(reading.model)  # no other format shards at all
-    if is_four_bit and strategy in SHARDS_WEIGHTS and is_from(reading.versions, "0.8.3"):  # configure_quantization
+    if is_four_bit and strategy in SHARDS_WEIGHTS and behaviours.llamafactory_refuses_sharded_4bit_checkpoints:
         yield f"a checkpoint that is saved quantized with {strategy}. Name the unquantized model"
     if strategy.startswith("zero"):
         yield from (f"{key} with DeepSpeed" for key in filter(keys.is_on, ("use_galore", "use_apollo")))
@@ -149,15 +150,14 @@ def _of_the_launch(reading: Reading, keys: Keys) -> Iterator[str]:
             if keys.is_on(f"use_{name}") and keys.is_on(f"{name}_layerwise"):
                 yield f"{name}_layerwise on several GPUs"
         by_ratio = keys.get("badam_mode") == "ratio"
-        if keys.is_on("use_badam") and is_from(reading.versions, "0.8.3") and (strategy != "zero3" or by_ratio):
+        if keys.is_on("use_badam") and behaviours.llamafactory_shards_badam and (strategy != "zero3" or by_ratio):
             yield "use_badam on several GPUs, except by layer under ZeRO-3"
-        elif keys.is_on("use_badam") and not (by_ratio or is_from(reading.versions, "0.8.3")):
+        elif keys.is_on("use_badam") and not (by_ratio or behaviours.llamafactory_shards_badam):
             yield "use_badam by layer on several GPUs"
-    checks_packing = is_within(str(reading.versions.trainer), "0.9.4", "0.9.5")
-    if keys.is_on("neat_packing") and checks_packing and is_within(reading.versions.transformers, "4.53"):
+    if keys.is_on("neat_packing") and behaviours.llamafactory_checks_neat_packing and behaviours.masks_have_one_builder:
         yield "neat_packing from transformers 4.53 on"
     joins = keys.is_on("neat_packing") and reading.known("attention") in FLASH
-    if joins and is_from(reading.versions, "0.9.5") and reading.known("batch_size") > 1:  # its collator asserts this
+    if joins and behaviours.llamafactory_joins_one_row and reading.known("batch_size") > 1:
         yield "neat_packing with fa2 unless per_device_train_batch_size is 1"
 
 
@@ -171,5 +171,5 @@ def note_refusals(reading: Reading, keys: Keys) -> None:
     # The data is often named on the command line, after the file.
     if reading.known("eval_batch_size") and not (keys.is_on("eval_dataset") or keys.is_on("val_size")):
         reading.warnings.append(f"{TITLE} will not start this run's evaluation without eval_dataset or val_size.")
-    if keys.document.path.suffix == ".json" and is_within(str(reading.versions.trainer), "0.9.5", "0.9.6"):
+    if keys.document.path.suffix == ".json" and reading.behaviours.llamafactory_fails_on_json:
         reading.warnings.append(f"{TITLE} 0.9.5 fails to open a .json file. Rename it to .yaml, which reads the same.")

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def _mixes_datasets(job: "Job") -> bool:
-    return job.run.versions.release("trl") >= (0, 22)  # DatasetMixtureConfig
+    return job.behaviours.trl_mixes_datasets
 
 
 def _is_whole(file: DataFile) -> bool:

@@ -13,7 +13,6 @@ from vramfit.peak_model.layers.network import Network, leaf_of
 from vramfit.peak_model.loop.optimizers import WINDOW
 from vramfit.peak_model.loop.sharding.flats import LOADING, Flat, flats_of, modules_in, tensors_of, update_shards
 from vramfit.peak_model.loop.sharding.replica import HookedReplica
-from vramfit.run.zero import habits_of
 
 
 class Zero(HookedReplica):
@@ -21,7 +20,7 @@ class Zero(HookedReplica):
         super().__init__(network)
         run = self.tape.run
         assert run.zero_bucket_size
-        self.bucket, self.habits = run.zero_bucket_size, habits_of(run)
+        self.bucket = run.zero_bucket_size
         self.dtype = run.dtype if run.autocast == "none" else run.autocast
         self.reduce_dtype = run.reduce_dtype or self.dtype
         self.accum_dtype = run.zero_accum_dtype or self.dtype

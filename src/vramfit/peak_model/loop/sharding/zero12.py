@@ -18,7 +18,7 @@ class Zero12(Zero):
         self.shards_gradients = self.tape.run.strategy == "zero2"
         # Stage 1 then moves each gradient into the parameter's grad_accum.
         self._converts_gradients = not self.shards_gradients and self.accum_dtype != self.dtype
-        self._compact = self.habits.accumulates_shard_in_fp32 and self.accum_dtype == "fp32" != self.dtype
+        self._compact = self.tape.behaviours.zero_accumulates_shard_in_fp32 and self.accum_dtype == "fp32" != self.dtype
         self._first, self._second = first_fillings(network, self.bucket)
         unfold_at(network, (self._first, self._second))
         self._filling: int | None = None  # the layer whose next gradient finds the bucket full
@@ -39,7 +39,7 @@ class Zero12(Zero):
             return
         for each in trained.trained:
             leaf_of(each).on_gradient = partial(self._on_gradient, each.shape)
-        clone = self.habits.clones_shard_on_card and trained.shard("shard, cloned")
+        clone = self.tape.behaviours.zero_clones_shard_on_card and trained.shard("shard, cloned")
         with self.where_optimizer_lives():
             self.lasting.append(trained.shard("fp32 master shard", "optimizer", "fp32"))
             if self.offloads:
@@ -61,7 +61,7 @@ class Zero12(Zero):
         ]
 
     def before_backward(self) -> None:
-        if self.habits.makes_buckets_before_backward:
+        if self.tape.behaviours.zero_makes_buckets_before_backward:
             self._hold_buckets()
         if self._converts_gradients and not self._converted:
             self._converted = self.trained.whole("accumulated gradients", "gradients", self.accum_dtype)

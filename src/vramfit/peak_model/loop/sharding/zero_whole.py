@@ -8,7 +8,7 @@ from vramfit.peak_model.core.tape import Storage
 from vramfit.peak_model.layers.network import leaf_of
 from vramfit.peak_model.loop.optimizers import WINDOW
 from vramfit.peak_model.loop.sharding.zero import Zero, discard
-from vramfit.run.zero import habits_of
+from vramfit.releases.behaviours import behaviours_of
 
 
 def uses_bf16_optimizer(run: Run) -> bool:
@@ -16,7 +16,7 @@ def uses_bf16_optimizer(run: Run) -> bool:
     if (run.dtype if run.autocast == "none" else run.autocast) != "bf16" or run.cpu_offload != "none":
         return False
     if run.strategy == "zero0":
-        return habits_of(run).shards_bf16_at_stage_0
+        return behaviours_of(run.versions).zero_shards_bf16_at_stage_0
     return run.strategy == "zero1" and run.zero_accum_dtype == "fp32"
 
 
