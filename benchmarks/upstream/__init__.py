@@ -1,0 +1,1 @@
+"""Notices new releases of the libraries that vramfit mirrors, and what they change."""
