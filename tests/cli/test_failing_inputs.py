@@ -8,8 +8,14 @@ import pytest
 
 from vramfit.units import GIB
 
-CASES_FILE = Path(__file__).parents[3] / "shared" / "data" / "failing-inputs" / "cases.json"
-CASES = json.loads(CASES_FILE.read_text(encoding="utf-8")) if CASES_FILE.is_file() else []
+DATA = Path(__file__).parents[3] / "shared" / "data"
+CASES = [
+    {"folder": ".", "root": file.parent} | case
+    for file in (DATA / "failing-inputs" / "cases.json", DATA / "open-faults" / "cases.json")
+    if file.is_file()
+    for case in json.loads(file.read_text(encoding="utf-8"))
+]
+UNBUILT_GROUPS = ("scripts", "unsloth", "layouts", "swift")
 # LLaMA-Factory does not resolve ${...} and stops at the text, as benchmarks/llamafactory_reference records.
 CORRECTED_EXITS = {"check factory-interpolation.yaml --gpu L4": [2]}
 
@@ -24,11 +30,19 @@ def test_large_images_do_not_fit_under_the_releases_of_their_report(vramfit, sha
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(c, id=c["command"], marks=[MISSED] * (c["command"] == LARGE_IMAGES)) for c in CASES]
+    "case",
+    [
+        pytest.param(case, id=f"{case['group']}: {case['command']}", marks=[MISSED] * (case["command"] == LARGE_IMAGES))
+        for case in CASES
+        if case["root"].name == "failing-inputs" or case["group"] not in UNBUILT_GROUPS
+    ],
 )
-def test_a_case_gets_its_answer(case, vramfit, shared, monkeypatch):
-    monkeypatch.chdir(shared / "data" / "failing-inputs")
+def test_a_case_gets_its_answer(case, vramfit, monkeypatch):
+    monkeypatch.chdir(case["root"] / case["folder"])
     outcome = vramfit("", *shlex.split(case["command"]), "--format", "json")
+    if outcome.code == 0 and "or_prints" in case:
+        assert case["or_prints"] in outcome.out, case["why"]
+        return
     assert outcome.code in CORRECTED_EXITS.get(case["command"], case["exit"]), f"{case['why']}\n{outcome.err}"
     if "never_prints" in case:
         assert case["never_prints"] not in outcome.out, case["why"]
@@ -39,4 +53,7 @@ def test_a_case_gets_its_answer(case, vramfit, shared, monkeypatch):
         assert outcome.json["run"][name] == value, case["why"]
     if "run_has" in case:
         assert outcome.json["run"][case["run_has"]], case["why"]
-    assert case.keys() <= {"group", "command", "exit", "why", "never_prints", "step_peak_gib", "run", "run_has"}
+    if case.get("definite"):
+        assert not outcome.json["uncertain"], case["why"]
+    checked = {"exit", "never_prints", "or_prints", "step_peak_gib", "run", "run_has", "definite"}
+    assert case.keys() <= checked | {"group", "root", "folder", "command", "why"}
