@@ -12,7 +12,7 @@ from vramfit.estimator import assess, prepare
 from vramfit.models.lookup import load_model
 from vramfit.options.declared import parse_options
 from vramfit.run.checkpoint import stored_bytes
-from vramfit.run.sampling import vllm_weight_bytes
+from vramfit.run.vllm import vllm_weight_bytes
 from vramfit.units import GIB
 
 with (Path(__file__).parents[1] / "measurements" / "unsloth-runs.csv").open(encoding="utf-8") as file:

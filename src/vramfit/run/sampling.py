@@ -8,7 +8,6 @@ from vramfit.errors import VramfitError
 from vramfit.options.declared import RUN_OPTIONS, SAMPLING, flag
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH, USUAL_LENGTH, USUAL_SHARE
-from vramfit.run.vllm import vllm_weight_bytes as vllm_weight_bytes
 from vramfit.units import round_up
 
 if TYPE_CHECKING:

@@ -26,7 +26,7 @@ from vramfit.readers.emit.script import python_script
 from vramfit.readers.training_file import TrainingFile, write_options
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
-from vramfit.run.sampling import VLLM_OPTIONS
+from vramfit.run.sampling import VLLM_OPTIONS, generation_of
 from vramfit.run.zero import ZERO_SIZES
 from vramfit.trainers import DIALECT_NAMES, dialect_named
 from vramfit.trainers.common.language import Dialect
@@ -60,7 +60,7 @@ def under(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
     launched = given.get("gpus", 1) > 1 or given.get("strategy", "").startswith("zero")
     if target == "llamafactory" and launched and given.get("platform", "linux") == "linux":  # its launcher sets this
         given = {"expandable_segments": True, **given}
-    if given.get("generation", "vllm" if "vllm_share" in given else None) in ON_THE_CARD:
+    if generation_of(given) in ON_THE_CARD:
         given = {"vllm_max_model_length": RUN_LENGTH, **given}  # or vLLM wants cache for the model's whole context
     return {"trainer": trainers[0], **given}
 

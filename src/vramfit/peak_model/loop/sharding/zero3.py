@@ -144,7 +144,7 @@ class Zero3(Zero):
     @contextmanager
     def generating(self, window: str) -> Iterator[None]:
         """unwrap_model_for_generation also takes off the hooks that prefetch."""
-        gathers = self.tape.run.gather_for_generation
+        gathers = self.tape.run.gather_for_generation or self.tape.behaviours.grpo_starts_vllm_on_a_device
         with keep_alive(gathers and self._gather_all(window)), super().forward() if gathers else self.forward():
             yield
 
