@@ -65,6 +65,7 @@ def test_no_key_passes_in_silence(read):
     bodies = [
         f"{QLORA}; plugins: [a.LigerPlugin, a.CutCrossEntropyPlugin]; val_set_size: 0.1; eval_steps: 1; save_steps: 1",
         f"{QLORA}; fsdp_config: {{cpu_ram_efficient_loading: true}}; sample_packing: true; flash_attention: true",
+        "rl: grpo",
         "rl: dpo; val_set_size: 0.1; bf16: false",
         "plugins: [a.TiledMLPPlugin]; tiled_mlp: true; base_model: Qwen/Qwen2.5-VL-7B-Instruct; image_size: 448",
         "base_model: Qwen/Qwen2.5-VL-7B-Instruct; processor_type: AutoProcessor; skip_prepare_dataset: true",

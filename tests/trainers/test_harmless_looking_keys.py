@@ -33,13 +33,6 @@ DOUBTED = [
         {},
     ),
     (
-        "axolotl",
-        "gemma4_hybrid_attn_impl",
-        "flash_attention: true; gemma4_hybrid_attn_impl: true",
-        "gemma4_hybrid_attn_impl: true",
-        {},
-    ),
-    (
         "llamafactory",
         "badam_mode",
         "finetuning_type: full; use_badam: true; badam_mode: ratio",

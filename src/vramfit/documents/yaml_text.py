@@ -11,7 +11,7 @@ _PLAIN_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "in
 
 def unquoted_value(text: str) -> object:
     """Dates, and numbers too long to convert, stay text."""
-    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
     with suppress(ValueError):
         return (
             yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(tag, text))

@@ -1,7 +1,6 @@
 """What an Axolotl file can hold that is not modelled. axolotl.ini has the keys that need no code."""
 
 from vramfit.documents.keys import Keys
-from vramfit.options.declared import FLASH
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import note_initialization, vocabulary_tables
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
@@ -40,9 +39,6 @@ def _note_vocabulary(reading: Reading, keys: Keys) -> None:
 
 def _note_patches(reading: Reading, keys: Keys) -> None:
     arguments.note_remote_code(reading, keys)
-    if keys.is_on(key := "gemma4_hybrid_attn_impl") and reading.known("attention") in FLASH:
-        reading.take("attention", keys, key, "sdpa")
-        reading.errs(key, LOW, "gives the global layers an SDPA of Axolotl's own, estimated as SDPA in every layer")
     if keys.is_on("tiled_mlp") and not keys.boolean(key := "tiled_mlp_use_original_mlp", True):
         reading.errs(key, LOW, "is off, so each MLP is compiled, which changes what is kept")
     if keys.is_on(key := "processor_kwargs") and reading.known("images"):

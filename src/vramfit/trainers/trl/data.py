@@ -63,9 +63,9 @@ def _needs_reward(job: "Job") -> bool:
 def boilerplate(job: "Job") -> dict[str, Any]:
     file = data_file(job)
     named = _source(job, file) if file and _mixes_datasets(job) else {"dataset_name": "YOUR_DATASET"}
-    if _needs_reward(job):  # the one of TRL's own that takes any row
-        named["reward_funcs"] = ["get_soft_overlong_punishment"]
-    return schedule(job) | named | saving(job)
+    # The one of TRL's own rewards that takes any row.
+    rewards = {"reward_funcs": ["get_soft_overlong_punishment"]} if _needs_reward(job) else {}
+    return schedule(job) | named | rewards | saving(job)
 
 
 def data_steps(job: "Job") -> list[str]:
