@@ -125,7 +125,7 @@ llamafactory:
   trainers/llamafactory/habits.py:
     llamafactory/model/adapter.py: init_adapter _setup_lora_tuning
     llamafactory/model/model_utils/checkpointing.py: prepare_model_for_training
-  trainers/llamafactory/refusals.py:
+  trainers/llamafactory/checks.py:
     llamafactory/hparams/parser.py: get_train_args
     llamafactory/model/model_utils/quantization.py: configure_quantization
 unsloth:

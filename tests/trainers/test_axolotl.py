@@ -7,7 +7,7 @@ from benchmarks.axolotl_reference.files import BODIES, keys_of
 from benchmarks.emitted import as_taken, questions_for
 from benchmarks.trainer_environment import load_results, predicted_parameters
 from tests.trainers import key_checks
-from vramfit.trainers.axolotl import refusals
+from vramfit.trainers.axolotl import checks
 from vramfit.trainers.common.key_lists import key_list
 
 RESULTS = load_results("axolotl")
@@ -57,7 +57,7 @@ def test_axolotl_took_every_emitted_file(release):
 def test_no_key_passes_in_silence(read):
     keys, schema = key_list("axolotl"), {key for release in RELEASES for key in RESULTS[f"schema {release}"]["keys"]}
     assert key_checks.against_schema([keys], schema) == []
-    tables = (refusals.EXCLUDES, refusals.NEEDS, refusals.REMOVED)
+    tables = (checks.EXCLUDES, checks.NEEDS, checks.REMOVED)
     assert {key for table in tables for keys in table.values() for key in keys} <= schema
     plain = read("axolotl")
     assert key_checks.passed_in_silence([plain], keys.unmodelled) == []

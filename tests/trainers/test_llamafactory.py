@@ -8,7 +8,7 @@ from benchmarks.llamafactory_reference.compare import job_of, real_peak_bytes, s
 from benchmarks.trainer_environment import load_results, predicted_parameters
 from tests.trainers import key_checks
 from vramfit.trainers.common.key_lists import key_list, known_keys
-from vramfit.trainers.llamafactory.refusals import NOT_IN_5_6
+from vramfit.trainers.llamafactory.checks import NOT_IN_5_6
 
 RESULTS = load_results("llamafactory")
 FINISHED = [name for name, found in RESULTS["runs"].items() if "error" not in found]

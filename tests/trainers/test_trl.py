@@ -11,9 +11,9 @@ from tests.trainers import key_checks
 from tests.trainers.conftest import MODEL
 from tests.trainers.test_emit import checkpoint, emit  # noqa: F401
 from vramfit.errors import VramfitError
-from vramfit.trainers.common.argument_rules import CHOICES
+from vramfit.trainers.common.arguments import CHOICES
 from vramfit.trainers.common.key_lists import key_list
-from vramfit.trainers.trl.task import other_objectives
+from vramfit.trainers.trl.tasks import other_objectives
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -9,7 +9,7 @@ from vramfit.run.savers import SAVERS
 from vramfit.trainers import trainer_named
 from vramfit.trainers.common.table import ARGUMENT_KEYS, Key, renamed
 from vramfit.trainers.launch.accelerate import accelerate_config
-from vramfit.trainers.peft.table import KEYS as PEFT_KEYS
+from vramfit.trainers.peft.keys import KEYS as PEFT_KEYS
 from vramfit.units import TORCH_DTYPES
 
 SHARDING = ("gpus", "strategy", "cpu_offload")

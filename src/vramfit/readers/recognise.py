@@ -3,9 +3,9 @@
 from vramfit.documents.document import Document
 from vramfit.errors import VramfitError, either
 from vramfit.trainers import DIALECT_NAMES, dialect_named
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import known_keys
-from vramfit.trainers.common.language import Dialect
-from vramfit.trainers.launch.companions import is_accelerate, is_deepspeed
+from vramfit.trainers.launch.configs import is_accelerate, is_deepspeed
 
 
 def _refuse_companion(document: Document) -> None:

@@ -31,9 +31,9 @@ from vramfit.run.job import Job
 from vramfit.run.resolve import layered
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.trainers import dialect_named, trainer_named
-from vramfit.trainers.common.language import Dialect
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.launch.companions import Companions
+from vramfit.trainers.launch.configs import Companions
 from vramfit.trainers.launch.sharding import read_sharding, write_sharding
 
 _OF_THE_LAUNCH = frozenset((*SHARDING, "expandable_segments", "async_load", "gpu", "scan_kernels", "image_size"))

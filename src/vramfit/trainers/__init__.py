@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vramfit.trainers.common.language import Dialect
+    from vramfit.trainers.common.config_format import Dialect
     from vramfit.trainers.record import Trainer
 
-DIALECT_NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parent.glob("*/dialect.py")))
+DIALECT_NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parent.glob("*/keys.py")))
 
 
 @cache
@@ -23,12 +23,12 @@ def trainer_named(name: str) -> "Trainer":
 
 
 def dialect_named(name: str) -> "Dialect":
-    dialect: Dialect = import_module(f"vramfit.trainers.{name}.dialect").DIALECT
+    dialect: Dialect = import_module(f"vramfit.trainers.{name}.keys").DIALECT
     return dialect
 
 
 @cache
 def options_by_key() -> dict[str, str]:
     """Every trainer's word for an option, to name the right one to whoever types it."""
-    tables = (import_module(f"vramfit.trainers.{name}.table").KEYS for name in DIALECT_NAMES)
+    tables = (import_module(f"vramfit.trainers.{name}.keys").KEYS for name in DIALECT_NAMES)
     return {key.name.rpartition(".")[2]: option for table in tables for option, key in table.items()}

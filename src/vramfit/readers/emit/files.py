@@ -29,9 +29,9 @@ from vramfit.run.job import Job
 from vramfit.run.sampling import VLLM_OPTIONS, generation_of
 from vramfit.run.zero import ZERO_SIZES
 from vramfit.trainers import DIALECT_NAMES, dialect_named
-from vramfit.trainers.common.language import Dialect
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.launch.accelerate import accelerate_config
-from vramfit.trainers.launch.companions import Companions, blank_document
+from vramfit.trainers.launch.configs import Companions, blank_document
 from vramfit.trainers.launch.deepspeed import deepspeed_config
 
 # These describe the machine and the data, so `check` is told of them by flags.

@@ -23,8 +23,8 @@ from vramfit.trainers.common.data_file import data_file
 from vramfit.trainers.common.sampling import write_sampling
 from vramfit.trainers.common.schedule import saving, schedule
 from vramfit.trainers.common.table import ARGUMENT_KEYS, renamed
-from vramfit.trainers.launch.companions import blank_document
-from vramfit.trainers.trl.task import SFT_LOSS_TYPES
+from vramfit.trainers.launch.configs import blank_document
+from vramfit.trainers.trl.tasks import SFT_LOSS_TYPES
 
 _COLLATION = ("packing", "padding_free", "pad_to_multiple_of")  # TRL has a key of each name
 # The script leaves these to the libraries.

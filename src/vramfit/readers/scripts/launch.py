@@ -22,7 +22,7 @@ from vramfit.readers.scripts.source import Source, Spot, parse, sources_of
 from vramfit.readers.scripts.values import REST, Value, plain_or
 from vramfit.releases.dates import RELEASES
 from vramfit.trainers.common.reading import MODELLED_TASKS
-from vramfit.trainers.trl.task import SUBCOMMAND
+from vramfit.trainers.trl.tasks import SUBCOMMAND
 
 _PINNED = (*RELEASES, "liger[-_]kernel", "axolotl", "llamafactory")
 _PIN = re.compile(rf"\b({'|'.join(_PINNED)})(?:\[[\w,]*\])?==(\d+\.\d+(?:\.\d+)?)")

@@ -8,7 +8,7 @@ from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
 from vramfit.releases.behaviours import Behaviours, behaviours_of
-from vramfit.trainers.axolotl.rows import preparation
+from vramfit.trainers.axolotl.data import preparation
 from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
 

@@ -1,32 +1,5 @@
-"""The images that a training file implies."""
+"""Moved to `common.rows`."""
 
-from math import isqrt
+from vramfit.trainers.common.rows import read_images
 
-from vramfit.documents.keys import Keys
-from vramfit.models.pictures import has_modelled_tower, largest_side, picture_of
-from vramfit.trainers.common.key_lists import LOW
-from vramfit.trainers.common.reading import Reading
-
-
-def read_images(reading: Reading, keys: Keys, key: str, size: object, *, within: int = 0, fill: bool = False) -> bool:
-    """One image in each sample, or enough to `fill` it. False where the file's count is not used.
-
-    A sample fails unless its images lie `within` its length, so that many tokens bound them.
-    """
-    spec = reading.model.spec
-    if reading.flags.get("images") == 0:
-        return False
-    if not (spec and spec.vision_tower and has_modelled_tower(reading.model)):
-        reading.errs(key, LOW, "adds images to the batches, and this model's tower is not followed")
-        return False
-    if size:
-        reading.take("image_size", keys, key, size)
-    tokens = picture_of(spec.vision_tower, reading.known("image_size")).tokens
-    tower, room = spec.vision_tower, within - 1
-    count = max(1, room // tokens) if fill else 1
-    is_free = largest_side(tower) and not {"images", "image_size"} & {*reading.flags}
-    if is_free and room > 0 and (room % tokens if fill else room < tokens):
-        count = -(-room // tokens)  # smaller images can fill what the largest leave
-        reading.take("image_size", keys, key, max(1, isqrt(room // count)) * tower.patch_size * tower.merge)
-    reading.take("images", keys, key, count)
-    return "images" not in reading.flags
+__all__ = ["read_images"]

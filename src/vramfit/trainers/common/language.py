@@ -1,48 +1,5 @@
-"""What a trainer's files are like. Each trainer that has files fills this in, in its dialect.py."""
+"""Moved to `common.config_format`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from vramfit.trainers.common.config_format import Dialect
 
-from vramfit.documents.keys import Conversion, Keys
-from vramfit.options.declared import Run
-from vramfit.releases.behaviours import Behaviours
-from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.table import Table
-from vramfit.trainers.launch.fsdp import TRAINERS_FSDP, FsdpSpelling
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dialect:
-    name: str
-    title: str
-    conversion: Conversion
-    keys: Table
-    model_key: str
-    revision_keys: tuple[str, ...] = ("model_revision",)
-    parameters_key: str = ""  # its name for peft's target_parameters
-    config_key: str = ""  # names a config that the model is built from, whatever the checkpoint's own says
-    key_lists: tuple[str, ...]  # its .ini files, by which a file is recognised
-    read: Callable[[Keys, Reading], None]
-    # The keys that give these options their values, in the file as it stands. Others are left out.
-    write: Callable[[Mapping[str, Any], Keys, Behaviours], dict[str, Any]]
-    # Asked before the model is looked up, so that an objective that is not modelled is refused whatever the model.
-    refuse_task: Callable[[Keys], None]
-    # The habits that depend on the number of GPUs or the strategy, which are read after the rest.
-    finish: Callable[[Keys, Reading], None] = lambda *_: None
-    # What a new file needs besides, and the command that runs it.
-    boilerplate: Callable[["Job"], dict[str, Any]] = lambda _: {}
-    data_steps: Callable[["Job"], list[str]] = lambda _: []  # what the user must still do about the data
-    command: Callable[[Run], str] = lambda _: ""
-    # The one local file of data that a file names, where vramfit knows its columns. read_rows judges the rest.
-    local_data: Callable[[Keys], str | None] = lambda _: None
-    read_rows: Callable[[Keys, Reading], None] = lambda *_: None  # runs last, and only with a data set
-    hosts: tuple[str, ...] = ()  # the other trainers that one of its keys hands the run to
-    describes_run: bool = True  # false for a file that has only the adapters
-    gpu_count_keys: tuple[str, ...] = ()
-    takes_launchers_precision: bool = True
-    sets_environment: bool = False  # the file can hold environment variables
-    fsdp: FsdpSpelling = TRAINERS_FSDP
+__all__ = ["Dialect"]

@@ -6,7 +6,7 @@ from vramfit.documents.keys import Keys
 from vramfit.options.declared import Run
 from vramfit.trainers.common.key_lists import LOW, key_list
 from vramfit.trainers.common.reading import Reading, note_unknown
-from vramfit.trainers.launch.companions import Companions
+from vramfit.trainers.launch.configs import Companions
 from vramfit.trainers.launch.deepspeed import read_deepspeed, read_stage
 from vramfit.trainers.launch.fsdp import BY_LAYER, Section, read_fsdp, strategy_word
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.releases.behaviours import Behaviours
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import LOW
-from vramfit.trainers.common.language import Dialect
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.launch.accelerate import engine_of, read_launcher
-from vramfit.trainers.launch.companions import Companions
+from vramfit.trainers.launch.configs import Companions
 from vramfit.trainers.launch.deepspeed import read_deepspeed, write_deepspeed
 from vramfit.trainers.launch.fsdp import (
     note_wrapped_classes,

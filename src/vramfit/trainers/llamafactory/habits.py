@@ -112,7 +112,7 @@ def _reference_dtype(job: "Job") -> str:
 
 
 def _preparation(job: "Job") -> Preparation:
-    from vramfit.trainers.llamafactory.rows import preparation  # which imports this file
+    from vramfit.trainers.llamafactory.data import preparation  # which imports this file
 
     return preparation(job)
 

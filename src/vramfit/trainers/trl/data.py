@@ -1,9 +1,12 @@
-"""The data and the schedule in a file of TRL's."""
+"""The data in a TRL file: what a new file says of it, and the keys that change its rows."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from vramfit.documents.keys import Keys
 from vramfit.trainers.common.data_file import HELD_OUT, DataFile, data_file
+from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit
 from vramfit.trainers.common.schedule import saving, schedule
 
 if TYPE_CHECKING:
@@ -84,3 +87,22 @@ def local_data(keys: Keys) -> str | None:
     files = listed[0].get("data_files")
     file = files[0] if isinstance(files, list) and len(files) == 1 else files
     return file if isinstance(file, str) else None
+
+
+WORDING = ("chat_template_path", "chat_template_kwargs", "eos_token", "tools", "dataset_text_field")
+
+
+def _reasons(keys: Keys, reading: Reading) -> Iterator[tuple[str, str]]:
+    yield from ((key, REWORDS) for key in WORDING if keys.is_on(key) and keys.get(key) != "text")
+    if keys.is_on("packing") and not reading.known("packing"):  # the wrapped strategy
+        yield "packing_strategy", JOINS
+    if isinstance(listed := keys.get("datasets"), list) and len(listed) > 1:
+        yield "datasets", OTHER_DATA
+    if "eval_batch_size" in reading.options and not keys.has("test_split_size"):
+        yield "eval_strategy", OTHER_DATA
+
+
+def read_rows(keys: Keys, reading: Reading) -> None:
+    if keys.is_on("assistant_only_loss"):  # SFTTrainer then takes get_training_chat_template's template
+        reading.take("keep_thinking", keys, "assistant_only_loss", True)
+    hold_at_limit(reading, keys, _reasons(keys, reading))

@@ -1,21 +1,46 @@
-"""A file for `trl sft --config` and its like, read as trl/scripts reads it."""
+"""A file for `trl sft --config` and its like: how trl/scripts reads each key, and how an option is written."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.models.files.hf_config import DTYPES
-from vramfit.options.declared import SHARDS_WEIGHTS
+from vramfit.options.declared import FLASH, SHARDS_WEIGHTS
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_parameters, read_saved_modules, read_targets
-from vramfit.trainers.common.argument_rules import note_refused
+from vramfit.trainers.common.arguments import note_refused
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import HIGH, LOW, Unmodelled, key_list, known_keys
 from vramfit.trainers.common.reading import Reading, note_unknown
-from vramfit.trainers.common.table import LORA, names_in
-from vramfit.trainers.trl.objectives import READERS
-from vramfit.trainers.trl.table import KEYS
-from vramfit.trainers.trl.task import SUBCOMMAND, read_task
+from vramfit.trainers.common.sampling import write_sampling
+from vramfit.trainers.common.table import ARGUMENT_KEYS, LORA, Key, names_in, renamed
+from vramfit.trainers.trl.data import boilerplate, data_steps, local_data, read_rows
+from vramfit.trainers.trl.tasks import (
+    MARKS,
+    READERS,
+    SFT_LOSS_TYPES,
+    SUBCOMMAND,
+    packs_by_position,
+    read_task,
+    refuse_task,
+    task_of,
+)
+from vramfit.units import TORCH_DTYPES
+
+KEYS = {
+    "double_quant": Key("use_bnb_nested_quant", False),
+    "lora_r": Key("lora_r", 16),
+    "lora_targets": Key("lora_target_modules"),
+    "lora_dropout": Key("lora_dropout", 0.05),
+    "dora": Key("use_dora", False),
+    "modules_to_save": Key("lora_modules_to_save"),
+    "pad_to_multiple_of": Key("pad_to_multiple_of"),
+    **ARGUMENT_KEYS,
+}
+
 
 STORAGE = "bnb_4bit_quant_storage"
 _LAUNCHER_KEYS = frozenset((SUBCOMMAND, "env", "accelerate_config", "config_file", "num_processes", "nproc_per_node"))
@@ -218,3 +243,96 @@ def finish(keys: Keys, reading: Reading) -> None:
         reading.errs(STORAGE, LOW, "is not a floating-point type, so the 4-bit weights cannot be sharded")
     else:
         reading.take("fsdp_shard_quantized", keys, STORAGE, False)
+
+
+def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    task = options.get("task", task_of(keys)[1])
+    if "dtype" in options:
+        edits[dtype_key(keys, behaviours)] = TORCH_DTYPES[options["dtype"]]
+    if options.get("attention") in ("eager", "sdpa", *FLASH):
+        edits[attention_key(keys, behaviours)] = options["attention"]
+    if "method" in options and keys.is_on("use_peft") != (options["method"] != "full"):
+        edits["use_peft"] = options["method"] != "full"
+    edits |= arguments.write_quantization(options, keys)
+    if options.get("quant") in ("nf4", "fp4"):
+        edits["bnb_4bit_quant_type"] = options["quant"]
+    shards = options.get("strategy") in SHARDS_WEIGHTS or options.get("fsdp_shard_quantized")
+    if shards and edits.get("load_in_4bit", keys.is_on("load_in_4bit")):
+        dtype = edits.get(key := dtype_key(keys, behaviours), keys.get(key))
+        edits[STORAGE] = dtype if dtype in DTYPES else "float32" if dtype is None else "bfloat16"
+    if "fsdp_shard_quantized" in options and not options["fsdp_shard_quantized"]:
+        edits[STORAGE] = "uint8"
+    edits |= renamed(options, KEYS)
+    if OBJECTIVES[task].generates:
+        edits |= write_sampling(options, keys, behaviours)
+        edits |= renamed(options, {"reward_model": Key("reward_model_name_or_path")})
+    else:
+        edits |= renamed(options, {"sequence_len": Key(length_key(keys, behaviours, task))})
+    edits |= arguments.write_arguments(options, keys)
+    edits |= _write_checkpointing(options, keys, behaviours)
+    edits |= arguments.write_liger(options, keys, "use_liger_kernel")
+    if task == "sft" and behaviours.trl_offers_chunked_loss and options.get("loss") in SFT_LOSS_TYPES:
+        edits["loss_type"] = SFT_LOSS_TYPES[options["loss"]]
+    edits |= _write_collation(options, keys, behaviours)
+    if options.get("dpo_reference") == "model" and edits.get("use_peft", keys.is_on("use_peft")):
+        edits |= {"force_use_ref_model": True} if behaviours.dpo_can_force_reference else {}
+    elif options.get("dpo_reference") == "adapters" and keys.is_on("force_use_ref_model"):
+        edits["force_use_ref_model"] = False
+    if task != task_of(keys)[1]:
+        edits |= MARKS.get(task, {})
+    if options.get("dpo_reference") == "precomputed" or (
+        "dpo_reference" in options and keys.has("precompute_ref_log_probs")
+    ):
+        edits["precompute_ref_log_probs"] = options["dpo_reference"] == "precomputed"
+    if options.get("expandable_segments"):
+        variable = keys.first("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
+        others = [each for each in keys.text(variable).split(",") if each and "expandable_segments" not in each]
+        edits[variable] = ",".join([*others, "expandable_segments:True"])
+    return edits
+
+
+def _write_checkpointing(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    if "checkpointing" in options:
+        mode, more = options["checkpointing"], checkpointing_key(keys, behaviours, "_kwargs")
+        edits[checkpointing_key(keys, behaviours)] = bool(mode)
+        if mode == "offloaded" or keys.has(f"{more}.offload"):
+            edits[f"{more}.offload"] = mode == "offloaded"
+        if mode in ("reentrant", "nonreentrant"):
+            edits[f"{more}.use_reentrant"] = mode == "reentrant"
+    return edits | arguments.write_switch(options, "activation_offload", keys, "activation_offloading")
+
+
+def _write_collation(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits = {}
+    if "packing" in options and options["packing"] != packs_by_position(keys):
+        edits["packing"] = options["packing"]
+        if options["packing"] and keys.has("packing_strategy"):
+            edits["packing_strategy"] = "bfd"
+    implied = options.get("packing") and behaviours.trl_joins_packed_rows
+    if "padding_free" in options and options["padding_free"] != keys.is_on("padding_free") and not implied:
+        edits["padding_free"] = options["padding_free"]
+    return edits
+
+
+DIALECT = Dialect(
+    name="trl",
+    title="TRL",
+    conversion="argparse",
+    keys=KEYS,
+    model_key="model_name_or_path",
+    parameters_key="lora_target_parameters",
+    key_lists=("trl", *(f"trl_{task}" for task in OBJECTIVES)),
+    read=read,
+    write=write,
+    refuse_task=refuse_task,
+    finish=finish,
+    boilerplate=boilerplate,
+    data_steps=data_steps,
+    local_data=local_data,
+    read_rows=read_rows,
+    command=lambda run: f"trl {run.task} --config",
+    gpu_count_keys=("nproc_per_node", "num_processes"),  # it hands these to its launcher
+    sets_environment=True,
+)

@@ -1,4 +1,4 @@
-"""The files at which LLaMA-Factory stops: its parser's rules, and those of its argument classes."""
+"""What LLaMA-Factory's parser and argument classes refuse."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from vramfit.errors import did_you_mean
 from vramfit.options.declared import FLASH, SHARDS_WEIGHTS
 from vramfit.options.quantization import is_saved_by_bitsandbytes
 from vramfit.releases.behaviours import is_within
-from vramfit.trainers.common.argument_rules import note_refused
+from vramfit.trainers.common.arguments import note_refused
 from vramfit.trainers.common.key_lists import known_keys
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.llamafactory.habits import family_of

@@ -8,11 +8,19 @@ from vramfit.options.declared import flag
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.adapters import note_initialization, read_saved_modules, read_targets
 from vramfit.trainers.common.arguments import note_revision
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
-from vramfit.trainers.common.language import Dialect
 from vramfit.trainers.common.reading import Reading, note_unknown
-from vramfit.trainers.common.table import renamed
-from vramfit.trainers.peft.table import KEYS
+from vramfit.trainers.common.table import Key, renamed
+
+KEYS = {
+    "lora_r": Key("r", 8),
+    "lora_targets": Key("target_modules"),
+    "lora_dropout": Key("lora_dropout", 0.0),
+    "dora": Key("use_dora", False),
+    "modules_to_save": Key("modules_to_save"),
+}
+
 
 _ARCHITECTURES = {"CAUSAL_LM": "decoder", "SEQ_2_SEQ_LM": "encoder_decoder", "SEQ_CLS": "encoder"}
 

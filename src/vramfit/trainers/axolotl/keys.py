@@ -1,29 +1,62 @@
-"""A file for `axolotl train`, read as Axolotl reads it."""
+"""A file for `axolotl train`: how Axolotl reads each key, and how an option is written."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.options.declared import FLASH
 from vramfit.options.objectives import OBJECTIVES, USUAL_SHARE
 from vramfit.options.quantization import is_saved_by_bitsandbytes, saved_quantization
 from vramfit.options.targets import ALL_LINEAR, modules_for
-from vramfit.trainers.axolotl.caveats import note_unmodelled
+from vramfit.releases.behaviours import Behaviours
+from vramfit.trainers.axolotl.checks import note_refusals, note_unmodelled
+from vramfit.trainers.axolotl.data import boilerplate, data_steps, local_data, read_rows
 from vramfit.trainers.axolotl.habits import embedding_upcast, prefers_reentrant
-from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels
-from vramfit.trainers.axolotl.refusals import note_refusals
-from vramfit.trainers.axolotl.table import KEYS
+from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels, write_kernels
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_parameters, read_saved_modules, read_targets
-from vramfit.trainers.common.images import read_images
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import LOW, key_list, known_keys
 from vramfit.trainers.common.reading import Reading, note_unknown, unsupported_task
+from vramfit.trainers.common.rows import read_images
 from vramfit.trainers.common.sampling import (
     COMPLETION,
+    GATHER,
+    VLLM_KEYS,
     note_endless,
     note_vllm_dtype,
     read_sampling,
     read_vllm,
     take_vllm,
+    write_sampling,
 )
-from vramfit.trainers.common.table import LORA, names_in
+from vramfit.trainers.common.table import LORA, Key, names_in, renamed
+from vramfit.trainers.launch.fsdp import (
+    BY_LAYER,
+    FsdpSpelling,
+    Section,
+    config_edits,
+    in_config,
+    spelled,
+    version_of,
+    words_of,
+)
+
+KEYS = {
+    "lora_r": Key("lora_r"),
+    "lora_dropout": Key("lora_dropout", 0.0),
+    "dora": Key("peft_use_dora", False),
+    "modules_to_save": Key("lora_modules_to_save"),
+    "lora_targets": Key("lora_target_modules"),
+    "double_quant": Key("bnb_config_kwargs.bnb_4bit_use_double_quant", True),
+    "sequence_len": Key("sequence_len", 512),
+    "batch_size": Key("micro_batch_size", 1),
+    "grad_accum": Key("gradient_accumulation_steps", 1),
+    "eval_batch_size": Key("eval_batch_size"),
+    "optimizer": Key("optimizer"),
+    "pad_to_multiple_of": Key("pad_to_multiple_of"),
+}
+
 
 VLLM_SECTION = {
     "vllm_share": "vllm.gpu_memory_utilization",
@@ -307,3 +340,146 @@ def read(keys: Keys, reading: Reading) -> None:
     if keys.boolean("use_ray"):
         arguments.read_ray_workers(reading, keys)
     note_unknown(reading, keys, known_keys("axolotl"), "not among Axolotl's keys, so it ignores that.")
+
+
+def _write_batches(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+    edits = {}
+    packs = options.get("packing", keys.is_on("sample_packing"))
+    if packs != keys.is_on("sample_packing"):
+        edits["sample_packing"] = packs
+    if "padding_free" in options and packs:
+        edits["multipack_real_batches"] = not options["padding_free"]
+    elif options.get("padding_free") or ("padding_free" in options and keys.has("batch_flattening")):
+        edits["batch_flattening"] = options["padding_free"]
+    if edits.get("sample_packing") and options.get("padded") is not False:
+        edits["pad_to_sequence_len"] = False
+    return edits
+
+
+def _write_loop(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    if options.get("resume") and not any(map(keys.is_on, SWITCHED_BY["resume"])):
+        edits["auto_resume_from_checkpoints"] = True
+    if options.get("neftune") and not any(map(keys.is_on, SWITCHED_BY["neftune"])):
+        edits["neftune_noise_alpha"] = 5
+    for name in (name for name in SWITCHED_BY if options.get(name) is False):
+        edits |= dict.fromkeys(filter(keys.is_on, SWITCHED_BY[name]))
+    if options.get("load_best_model") is False and (keys.is_on("save_steps") or keys.is_on("saves_per_epoch")):
+        edits["load_best_model_at_end"] = False
+    return edits
+
+
+def _write_task(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    if (task := options.get("task", task_of(keys))) != task_of(keys):
+        edits = {"rl": None if task in ("sft", "reward") else task, "reward_model": task == "reward" or None}
+        edits |= {"num_labels": 1, "model_type": "AutoModelForSequenceClassification"} if task == "reward" else {}
+        edits |= {"remove_unused_columns": False} if task in ("kto", "orpo", "reward") else {}
+    if task == "grpo":
+        sampling = write_sampling(options, keys.section("trl"), behaviours)
+        moved = {VLLM_KEYS[name]: key for name, key in VLLM_SECTION.items()}
+        edits |= {moved.get(key, f"trl.{key}"): value for key, value in sampling.items() if key != GATHER}
+    return edits
+
+
+def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    edits: dict[str, Any] = dict(bits := arguments.write_quantization(options, keys))
+    if "method" in options or "quant" in options:
+        four = bits.get("load_in_4bit", keys.is_on("load_in_4bit"))
+        edits["adapter"] = None if options.get("method") == "full" else "qlora" if four else "lora"
+    if edits.get("adapter") and not keys.has("adapter"):  # Axolotl has no default for these
+        needed = {"lora_r": 16, "lora_alpha": 32}
+        if not keys.has("lora_target_modules") and "lora_targets" not in options:
+            needed["lora_target_linear"] = True
+        edits |= {key: value for key, value in needed.items() if not keys.has(key)}
+    edits |= renamed(options, KEYS)
+    if "lora_targets" in options:
+        names = [name for name in options["lora_targets"] if name != ALL_LINEAR]
+        edits["lora_target_modules"] = names or None
+        if ALL_LINEAR in options["lora_targets"] or keys.has("lora_target_linear"):
+            edits["lora_target_linear"] = ALL_LINEAR in options["lora_targets"]
+    if "quant" in options and (options["quant"] == "fp4" or keys.has("bnb_config_kwargs.bnb_4bit_quant_type")):
+        edits["bnb_config_kwargs.bnb_4bit_quant_type"] = options["quant"]
+    if "grad_accum" in options and keys.has("batch_size"):
+        edits["batch_size"] = None
+    if "eval_batch_size" in options and not (keys.is_on("val_set_size") or keys.is_on("test_datasets")):
+        edits["val_set_size"] = 0.05
+        if not (keys.is_on("eval_steps") or keys.is_on("evals_per_epoch")):  # Axolotl takes one schedule
+            edits["eval_strategy"] = "epoch"
+    if dtype := options.get("dtype", options.get("autocast")):
+        edits |= arguments.write_mixed_precision(dtype, keys)
+    if "checkpointing" in options:
+        edits["gradient_checkpointing"] = bool(options["checkpointing"])
+        if options["checkpointing"] in ("reentrant", "nonreentrant"):
+            edits["gradient_checkpointing_kwargs.use_reentrant"] = options["checkpointing"] == "reentrant"
+    if options.get("attention") in ("eager", "sdpa", *FLASH):
+        edits |= {"attn_implementation": options["attention"]} | {
+            key: False for key in OLDER_ATTENTION if keys.is_on(key)
+        }
+    edits |= _write_batches(options, keys) | _write_loop(options, keys)
+    if size := options.get("image_size"):
+        width, height = map(int, size.split("x"))
+        edits["image_size"] = width if width == height else [width, height]
+    if options.get("images") and not keys.has("processor_type"):
+        edits |= {"processor_type": "AutoProcessor", "skip_prepare_dataset": True, "remove_unused_columns": False}
+    if options.get("quantize_experts"):
+        edits["quantize_moe_experts"] = True
+    if options.get("upcast_linears"):
+        edits["load_in_4bit"] = True
+    edits |= write_kernels(options, keys) | _write_task(options, keys, behaviours)
+    if options.get("dpo_reference") == "precomputed":
+        edits["precompute_ref_log_probs"] = True
+    return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
+
+
+def _section(keys: Keys, config: Keys, reading: Reading) -> Section:
+    """setup_fsdp_envs hands the section to accelerate, and Trainer's own defaults fill the gaps."""
+    words, version = words_of(keys), 1 if reading.behaviours.axolotl_has_fsdp1 else 2
+    wraps = reading.behaviours.trainer_prefers_fsdp2 or "auto_wrap" in words
+    return Section(config, keys.integer("fsdp_version") or version, wraps, "offload_params", words)
+
+
+def _write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+    if isinstance(keys.get("fsdp_config"), str):
+        return {}
+    config = keys.section("fsdp_config")
+    version = version_of(options, keys.integer("fsdp_version") or 1)
+    inside = {"auto_wrap_policy": BY_LAYER, "reshard_after_forward": True} if not config.values else {}
+    inside |= config_edits(options, config, version)
+    if "fsdp_wrap" in options:
+        inside["auto_wrap_policy"] = BY_LAYER if options["fsdp_wrap"] == "layers" else "NO_WRAP"
+    if "strategy" in options and config.has(spelled(config, "version")):
+        inside["version"] = version
+    if "cpu_offload" in options and (options["cpu_offload"] == "all") != config.is_on(
+        spelled(config, "offload_params")
+    ):
+        inside["offload_params"] = options["cpu_offload"] == "all"
+    return ({"fsdp_version": version} if "strategy" in options else {}) | in_config(config, inside)
+
+
+FSDP = FsdpSpelling(lambda keys: keys.is_on("fsdp") or keys.is_on("fsdp_config"), _section, _write)
+
+
+DIALECT = Dialect(
+    name="axolotl",
+    title="Axolotl",
+    conversion="pydantic",
+    keys=KEYS,
+    model_key="base_model",
+    parameters_key="lora_target_parameters",
+    key_lists=("axolotl",),
+    read=read,
+    write=write,
+    refuse_task=refuse_task,
+    finish=finish,
+    boilerplate=boilerplate,
+    data_steps=data_steps,
+    local_data=local_data,
+    read_rows=read_rows,
+    command=lambda run: "axolotl train",
+    revision_keys=("revision_of_model", "model_revision"),
+    config_key="base_model_config",
+    gpu_count_keys=("dp_shard_size",),  # it must equal their number where nothing else divides them
+    takes_launchers_precision=False,
+    fsdp=FSDP,
+)
