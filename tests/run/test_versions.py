@@ -152,3 +152,17 @@ def test_an_unknown_major_release_is_a_doubt(package):
         found = estimate("Qwen/Qwen3-0.6B", gpu="H100", trainer=trainer, versions=f"latest,{package}={version}")
         assert (found.verdict != "fits") == is_doubted
         assert any(f"{package} {version} is a major release" in each for each in found.uncertain) == is_doubted
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("torch=2.15", ["torch 2.15 is not yet verified, and is treated as 2.14.1."]),
+        ("torch=2.14", []),
+        ("torch=2.14 trl=1.21.9", ["trl 1.21.9 is not yet verified, and is treated as 1.21.0."]),
+        ("torch=2.14 deepspeed=0.20.9", []),  # which this run does not use
+    ],
+)
+def test_an_answer_names_each_release_that_is_not_verified(written, expected):
+    found = estimate("Qwen/Qwen3-0.6B", gpu="L4", trainer="trl", versions=f"latest {written}")
+    assert [each for each in found.warnings if "verified" in each] == expected

@@ -3,6 +3,9 @@
 import pytest
 import yaml
 
+from vramfit.estimator import prepare, timeline_of
+from vramfit.models.lookup import load_model
+from vramfit.options.declared import parse_options
 from vramfit.units import GIB
 
 RUN = "--task grpo -b 4 --prompt-len 256 --completion-len 512"
@@ -96,7 +99,8 @@ def test_whether_vllm_quantizes_follows_the_release(vramfit, words, doubt):
     [
         ("--strategy zero3 --method lora", True),
         ("--strategy zero3 --method lora --gather-for-generation false", False),
-        ("--strategy zero3 --method lora --generation server", True),
+        ("--strategy zero3 --method lora --generation server --versions trl=1.20", True),
+        ("--strategy zero3 --method lora --generation server", False),
         ("--strategy zero3 --method full --cpu-offload all", True),
         ("--strategy zero3 --method full --cpu-offload all --generation server", False),
         ("--strategy fsdp --method lora", False),
@@ -111,7 +115,7 @@ def test_which_runs_gather_the_whole_model(vramfit, words, gathers):
 
 
 def test_a_sleeping_vllm_wakes_its_weights_beside_the_gathered_model(vramfit):
-    line = f"{SHARDED} --strategy zero3 --method lora --generation vllm-sleep --vllm-share 0.6"
+    line = f"{SHARDED} --strategy zero3 --method lora --generation vllm-sleep --vllm-share 0.6 --versions trl=1.20"
     assert vramfit(line.replace("A100-40GB", "H200")).json["peaks"]["generation"] > 2 * WHOLE_32B
 
 
@@ -198,3 +202,41 @@ def test_what_else_raises_the_memory_of_sampling(vramfit, more):
     line = "explain Qwen/Qwen3-0.6B --gpu H100 --task grpo -b 8 --prompt-len 8 --completion-len 8 --format json"
     plain, raised = (vramfit(f"{line} {words}").json["peaks"]["generation"] for words in ("", more))
     assert raised > plain
+
+
+@pytest.mark.parametrize(
+    ("options", "rebuilds", "copies"),
+    [
+        ({"method": "full"}, True, False),
+        ({"method": "lora", "lora_targets": "all-linear"}, True, True),
+        ({"method": "lora", "generation": "server"}, False, False),
+        ({"method": "lora", "versions": "trl=1.20"}, False, False),
+    ],
+)
+def test_trl_1_21_has_vllm_build_each_module_again(options, rebuilds, copies):
+    run = parse_options({"gpu": "H100", "task": "grpo", "generation": "vllm"} | options)
+    kinds = {(kind.label, kind.shape) for kind in timeline_of(prepare(load_model("Qwen/Qwen3-0.6B"), run)).kinds}
+    gate_and_up = (2 * 3072 * 1024,)
+    assert (("vLLM's module, rebuilt", gate_and_up) in kinds) == rebuilds
+    assert (("copies of weights, waiting for vLLM", gate_and_up) in kinds) == copies
+
+
+@pytest.mark.parametrize(
+    ("words", "refused"),
+    [
+        ("vllm", True),
+        ("vllm-sleep", True),
+        ("server", False),
+        ("vllm --versions trl=1.20", False),
+        ("vllm --trainer unsloth", False),
+    ],
+)
+def test_trl_1_21_starts_no_vllm_from_a_quantized_checkpoint(vramfit, words, refused):
+    result = vramfit(f"explain openai/gpt-oss-20b --gpu B200 --method lora {RUN} --generation {words}")
+    assert (result.code == 2, "saved quantized" in result.err) == (refused, refused)
+
+
+def test_trl_1_21_shards_a_reference_by_layer_under_fsdp2(vramfit):
+    line = "explain Qwen/Qwen3-8B --gpu H100 --gpus 8 --task dpo --method full --strategy fsdp2 --sequence-len 512"
+    old, new = (vramfit(f"{line} --format json --versions trl={each}").json["peak_bytes"] for each in ("1.20", "1.21"))
+    assert new < old - 8 * GIB  # the reference is 15 GiB, and was gathered as one unit

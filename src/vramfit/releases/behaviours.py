@@ -1,10 +1,11 @@
 """What each release does to memory, by name. `history.py` has what holds of one family alone."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any
 
-from vramfit.releases.dates import numbers_of
+from vramfit.releases.dates import RELEASES, numbers_of, release_of
 from vramfit.releases.versions import Versions
 
 # The newest release of each package that vramfit has been compared with. benchmarks/upstream reviews later ones.
@@ -12,10 +13,10 @@ VERIFIED_THROUGH = {
     "torch": "2.14.1",
     "transformers": "5.27.1",
     "peft": "0.22.0",
-    "trl": "1.20.0",
-    "bitsandbytes": "0.50.2",
+    "trl": "1.21.0",
+    "bitsandbytes": "0.51.0",
     "accelerate": "1.16.0",
-    "deepspeed": "0.20.3",
+    "deepspeed": "0.20.4",
     "liger": "0.8.7",
     "axolotl": "0.21.0",
     "llamafactory": "0.9.5",
@@ -145,6 +146,7 @@ class Behaviours:
     trl_offers_chunked_loss: bool = _holds("trl", since="1.4", before="1.15")
     trl_packs_by_position: bool = _holds("trl", since="0.19")
     trl_joins_packed_rows: bool = _holds("trl", since="0.19", before="1.18")
+    trl_has_accelerate_shard_reference: bool = _holds("trl", since="1.21", traced=False)  # prepare_fsdp, for FSDP2
     # TRL's files
     trl_refuses_auto_padding: bool = _holds("trl", since="0.18", before="1.16")
     trl_cannot_truncate_joined_rows: bool = _holds("trl", since="1.0", before="1.18")
@@ -168,6 +170,9 @@ class Behaviours:
     grpo_sends_packed_weights: bool = _holds("trl", before="1.18")  # 1.17.1 does, and 1.20 dequantizes them
     vllm_graphs_exceed_share: bool = _holds("trl", before="1.7")  # it takes no vLLM as new as 0.21, which budgets them
     grpo_quantizes_vllm: bool = _holds("trl", since="0.26", before="1.18")
+    grpo_gathers_model_to_merge: bool = _holds("trl", before="1.21", traced=False)  # under ZeRO-3, for vLLM
+    grpo_reloads_vllm_by_module: bool = _holds("trl", since="1.21", traced=False)  # reload_weights, not load_weights
+    grpo_refuses_quantized_checkpoints: bool = _holds("trl", since="1.21", traced=False)  # for a colocated vLLM
     # TRL's DPO
     dpo_selects_log_probabilities: bool = _holds("trl", since="0.15")
     dpo_asks_for_hidden_states: bool = _holds("trl", since="0.19", before="0.29")
@@ -216,3 +221,14 @@ def behaviours_of(versions: Versions) -> Behaviours:
         return library in releases and is_within(releases[library], since, before)
 
     return Behaviours(**{each.name: holds(**each.metadata) for each in fields(Behaviours)})
+
+
+def unverified_notices(versions: Versions, used: Collection[str]) -> list[str]:
+    """For releases that are known to be out. `Versions.notices` speaks of the others."""
+    return [
+        f"{library} {version} is not yet verified, and is treated as {VERIFIED_THROUGH[library]}."
+        for library, version in versions.packages().items()
+        if library in used
+        and release_of(version) in RELEASES.get(library, ())
+        and numbers_of(version, 0) > numbers_of(VERIFIED_THROUGH[library])
+    ]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vramfit.models.media import has_tower
 from vramfit.releases import liger
+from vramfit.releases.behaviours import unverified_notices
 from vramfit.releases.versions import NEWEST
 from vramfit.run.architecture_caveats import architecture_caveats
 from vramfit.run.images import image_tokens
@@ -15,7 +16,8 @@ _VOLTA, _TURING = (7, 0), (7, 5)
 
 
 def caveats(job: Job) -> list[str]:
-    notices = job.run.versions.notices(packages_of(job.run))
+    versions, used = job.run.versions, packages_of(job.run)
+    notices = versions.notices(used) + unverified_notices(versions, used)
     return [*job.model.warnings, *job.notes, *notices, *architecture_caveats(job), *_of_options(job)]
 
 

@@ -32,6 +32,8 @@ class Setup:
     # The embedding is one unit, and the final norm and head another. Otherwise they are all in the root unit.
     splits_root: bool
     wraps_reference_by_layer: bool
+    # accelerate shards the reference model as it does the policy.
+    prepares_reference: bool
     # The whole model is on the card before it is sharded. Otherwise it waits in host RAM.
     loads_on_card: bool
     # Every process of a node holds the model in host RAM, and not only the first.
@@ -51,11 +53,15 @@ def setup_of(run: Run) -> Setup:
         widens = "none"
     elif by_accelerate and behaviours.fsdp2_upcasts_frozen_weights:
         widens = "all"
+    prepares_reference = (
+        by_accelerate and behaviours.trl_has_accelerate_shard_reference and not behaviours.fsdp2_upcasts_frozen_weights
+    )
     return Setup(
         widens=widens,
         widens_before_sharding=by_accelerate and behaviours.fsdp2_upcasts_before_sharding,
         splits_root=by_accelerate and behaviours.fsdp2_splits_root,
-        wraps_reference_by_layer=not second or habits.wraps_reference_by_layer,
+        wraps_reference_by_layer=not second or habits.wraps_reference_by_layer or prepares_reference,
+        prepares_reference=prepares_reference,
         loads_on_card=not run.efficient_loading and (run.method == "qlora" or habits.places_model),
         loads_in_every_process=not run.efficient_loading or behaviours.placeholders_take_memory,
     )

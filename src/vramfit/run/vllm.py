@@ -6,6 +6,7 @@ from math import ceil
 
 from vramfit.doubt import Doubt
 from vramfit.models.layers import LayerSpec, layers_of
+from vramfit.models.model import is_saved_quantized
 from vramfit.options.objectives import ON_THE_CARD
 from vramfit.run.checkpoint import adapter_slot_bytes, stored_bytes, unknown_skipped_bytes
 from vramfit.run.job import Job
@@ -161,6 +162,12 @@ def vllm_refusals(job: Job) -> Iterator[str]:
     can_share = behaviours.grpo_has_vllm_modes or behaviours.grpo_starts_vllm_on_a_device
     if run.generation in ON_THE_CARD and not (can_share or job.trainer.shares_vllm_weights):
         yield f"TRL {run.versions.trl} has vLLM only as a server. Use --generation server, or TRL 0.18 or later."
+    is_started_by_trl = run.generation in ON_THE_CARD and not job.trainer.shares_vllm_weights
+    if is_started_by_trl and behaviours.grpo_refuses_quantized_checkpoints and is_saved_quantized(job.model):
+        yield (
+            f"TRL {run.versions.trl} refuses to start vLLM from {job.model.name}, which is saved quantized. "
+            "Name an unquantized checkpoint, or use --generation transformers."
+        )
 
 
 def _context_doubts(job: Job) -> Iterator[Doubt]:

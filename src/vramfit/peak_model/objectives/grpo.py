@@ -1,5 +1,6 @@
 """GRPOTrainer: sampling a whole update's completions, the passes that score them, and each batch's loss."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -7,12 +8,13 @@ from vramfit.memory.lifetimes import briefly, keep_alive
 from vramfit.memory.recorder import Layers
 from vramfit.memory.timeline import BATCH, LENGTH, Dim, Kind, Shape
 from vramfit.models.spec import ModelSpec
+from vramfit.options.declared import SHARDS_WEIGHTS
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.dims import plus
 from vramfit.peak_model.core.kernels import Kernels
 from vramfit.peak_model.core.tape import Storage, Tape, Tensor
 from vramfit.peak_model.kernels.lean_losses import chunked_log_probabilities
-from vramfit.peak_model.layers.network import Network
+from vramfit.peak_model.layers.network import Group, Network, Weights
 from vramfit.peak_model.layers.projections import dora_weight_norm, whole_weight
 from vramfit.peak_model.layers.stack import decode
 from vramfit.peak_model.loop.companions import vllm_share, vllm_weights
@@ -24,6 +26,10 @@ from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.sampling import generated_rows
 from vramfit.units import ITEM_BYTES
 
+_JOINED_BY_VLLM = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+}
 WINDOW = "generation"
 _SAMPLING = ("next token's logits", "scaled logits", "probabilities", "random draws")
 _TOP_P = {"sorted logits": "fp32", "their order": "int64", "cumulative probabilities": "fp32"}  # TopPLogitsWarper
@@ -93,21 +99,45 @@ def _sample_with_vllm(policy: Replica) -> None:
     if not tape.trainer.shares_vllm_weights:
         woken = vllm_weights if tape.behaviours.grpo_wakes_vllm_weights_first else vllm_share
         with keep_alive(sleeps and woken(tape), policy.gather_for_vllm(WINDOW)):
-            _merge_adapters(policy.network)
+            _send_weights(policy.network)
     if sleeps:
         tape.recorder.empty_cache()
         briefly(vllm_share(tape))
         tape.recorder.empty_cache()
 
 
-def _merge_adapters(network: Network) -> None:
+def _send_weights(network: Network) -> None:
     """vLLM is sent each weight with its adapter merged in."""
     tape = network.tape
-    for weights in network.each(WINDOW):
-        if weights.lora_a:
-            dora_weight_norm(
-                whole_weight(tape, weights), tape.new("adapter as one matrix", weights.module.shape, "fp32")
-            )
+    reloads = tape.run.generation != "server" and tape.behaviours.grpo_reloads_vllm_by_module
+    for group in network.groups(WINDOW):
+        for parts in _as_vllm_joins(group):
+            with keep_alive(reloads and _reloading(tape, parts)):
+                for weights in parts:
+                    if weights.lora_a:
+                        shape = weights.module.shape
+                        dora_weight_norm(whole_weight(tape, weights), tape.new("adapter as one matrix", shape, "fp32"))
+
+
+def _as_vllm_joins(group: Group) -> Iterable[list[Weights]]:
+    """The weights of each of vLLM's modules, by its packed_modules_mapping. All of a layer's experts are one module."""
+    joined: dict[str, list[Weights]] = {}
+    for role, weights in group.modules.items():
+        name = "experts" if weights.module.group == "experts" else _JOINED_BY_VLLM.get(weights.module.name, role)
+        joined.setdefault(name, []).append(weights)
+    return joined.values()
+
+
+def _reloading(tape: Tape, parts: list[Weights]) -> list[Storage]:
+    """vLLM's layerwise reload keeps what it is sent until a module is complete, and builds that module a second time.
+
+    From 0.36 it can load in place, which needs neither.
+    """
+    size = sum(each.module.parameters for each in parts)
+    held = [tape.hold("vLLM's module, rebuilt", (size // (tape.run.vllm_gpus or 1),), "bf16")]
+    if tape.run.strategy in SHARDS_WEIGHTS or any(each.lora_a or each.quantized for each in parts):
+        held.append(tape.hold("copies of weights, waiting for vLLM", (size,), tape.run.dtype))
+    return held
 
 
 def _generate(policy: Replica, rows: Dim) -> None:

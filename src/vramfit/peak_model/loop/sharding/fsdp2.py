@@ -49,8 +49,8 @@ class Fsdp2(FullySharded):
 
     @property
     def _reshards_tail(self) -> bool:
-        """The accelerate that splits the root also keeps it and the tail gathered. TRL's reference is not its work."""
-        return self.reshards and not (self.setup.splits_root and self.trains)
+        """The accelerate that splits the root also keeps it and the tail gathered, in a model that it shards."""
+        return self.reshards and not (self.setup.splits_root and (self.trains or self.setup.prepares_reference))
 
     def while_sharding(self, flat: Flat, dtype: str) -> object:
         """fsdp2_load_full_state_dict broadcasts each tensor whole. Without it, fully_shard moves a unit to the card."""

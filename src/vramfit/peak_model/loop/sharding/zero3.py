@@ -149,8 +149,10 @@ class Zero3(Zero):
             yield
 
     def gather_for_vllm(self, window: str) -> object:
-        """Adapters are merged with the whole model gathered. Without them, one weight goes at a time."""
-        if self.tape.run.method != "full" or self.tape.behaviours.grpo_starts_vllm_on_a_device:
+        """One weight goes at a time, unless adapters are merged with the whole model gathered."""
+        behaviours = self.tape.behaviours
+        merges_whole = self.tape.run.method != "full" and behaviours.grpo_gathers_model_to_merge
+        if merges_whole or behaviours.grpo_starts_vllm_on_a_device:
             return self._gather_all(window)
         return self.tape.hold("weight for vLLM, gathered", (self._weights.largest,), self.dtype)
 
