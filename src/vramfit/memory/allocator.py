@@ -1,7 +1,7 @@
 """PyTorch's CUDA caching allocator, after c10/cuda/CUDACachingAllocator.cpp, for one stream."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 
 from vramfit.memory.timeline import Event
@@ -16,6 +16,9 @@ _ADDRESS_BITS = 64
 _ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
 
 Block = tuple[int, int]  # start and end addresses
+
+# In place of an event's position: the tensor is freed before the next allocation, so it needs room but takes no block.
+BRIEF = 1 << 29
 
 
 class Pool:
@@ -36,8 +39,10 @@ class Pool:
         vars(twin).update({name: copy(value) for name, value in vars(self).items()})
         return twin
 
-    def play(self, events: Iterator[Event], sizes: Sequence[int], blocks: Sequence[list[Block]]) -> int | None:
-        """Takes and gives back `blocks` of each kind. Stops at a request that no free block meets, with its kind.
+    def play(
+        self, events: Iterable[Event], sizes: Sequence[int], blocks: Sequence[list[Block]], grow: Callable[[int], None]
+    ) -> None:
+        """Takes and gives back `blocks` of each kind. Where no free block is large enough, calls `grow` with the kind.
 
         Most of a plan's time is spent here, which is why both halves are in one loop.
         """
@@ -49,7 +54,8 @@ class Pool:
                 try:
                     start = free.pop(bisect_left(free, size << _ADDRESS_BITS)) & _ADDRESS_MASK
                 except IndexError:
-                    return kind
+                    grow(kind)
+                    start = free.pop(bisect_left(free, size << _ADDRESS_BITS)) & _ADDRESS_MASK
                 end, cut = end_of.pop(start), start + size
                 if end - cut < least_remainder:
                     del start_of[end]
@@ -57,6 +63,10 @@ class Pool:
                     continue
                 blocks[kind].append((start, cut))
                 start = cut
+            elif position == BRIEF:
+                if not free or free[-1] >> _ADDRESS_BITS < sizes[kind]:
+                    grow(kind)
+                continue
             else:  # it merges with its free neighbours in the same segment
                 start, end = blocks[kind].pop(position)
                 if end in end_of and end not in segments:
@@ -70,16 +80,17 @@ class Pool:
             end_of[start] = end
             start_of[end] = start
             insort(free, (end - start) << _ADDRESS_BITS | start)
-        return None
 
     def take(self, size: int) -> Block | None:
         """A block from the cache, or None if no free block is large enough."""
+        if not self._free or self._free[-1] >> _ADDRESS_BITS < size:
+            return None
         taken: list[Block] = []
-        self.play(iter([(0, None)]), [size], [taken])
-        return taken[0] if taken else None
+        self.play([(0, None)], [size], [taken], self.grow)
+        return taken[0]
 
     def give_back(self, block: Block) -> None:
-        self.play(iter([(0, 0)]), [], [[block]])
+        self.play([(0, 0)], [], [[block]], self.grow)
 
     def growth_bytes(self, size: int) -> int:
         """What a request that the cache cannot meet asks of the driver."""

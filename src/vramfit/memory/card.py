@@ -3,11 +3,12 @@
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import accumulate, groupby
 
 from vramfit.memory.allocator import SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, Block, ExpandablePool, Pool
 from vramfit.memory.peaks import Pricer, Runs, with_frees
-from vramfit.memory.thinning import thinned
+from vramfit.memory.thinning import thinned, with_brief
 from vramfit.memory.timeline import DEFAULT_STREAM, WINDOWS, Event, Section
 from vramfit.units import round_up
 
@@ -58,10 +59,7 @@ class Card:
 
     def warm_up(self, size: int) -> None:
         """transformers' caching_allocator_warmup: one block is taken and given back."""
-        pool = self.pools[DEFAULT_STREAM]
-        if block := self._grow(pool, size):
-            pool.give_back(block)
-        else:
+        if not self._grow(self.pools[DEFAULT_STREAM], size):
             self.failure = Failure(size, "the allocator's warm-up", WINDOWS[0])
 
     def _release(self) -> None:
@@ -78,12 +76,12 @@ class Card:
         self.most_bytes, self.release_bytes = max(self.most_bytes, used), max(self.release_bytes, used)
         return used <= self.limit_bytes
 
-    def _grow(self, pool: Pool, size: int) -> Block | None:
-        """When cudaMalloc fails, the allocator releases its free segments and tries once more."""
+    def _grow(self, pool: Pool, size: int) -> bool:
+        """Whether the card can add a segment. When cudaMalloc fails, the allocator releases its cache and retries."""
         if self._used_bytes() + pool.growth_bytes(size) > self.release_bytes:
             self._release()
         pool.grow(size)
-        return pool.take(size) if self._note_use() else None
+        return self._note_use()
 
     def _hold_small(self, needed: int) -> bool:
         self.small_needed = round_up(needed, SMALL_SEGMENT_BYTES)
@@ -109,15 +107,15 @@ class Card:
             for size in sizes
         ]
         signed_shares = with_frees(shares)
-        kinds = self.pricer.timeline.kinds
+        kinds = zip(self.pricer.timeline.kinds, sizes, strict=True)
+        streams = tuple(kind.stream if size > SMALL_REQUEST_BYTES else "" for kind, size in kinds)
         prepared: dict[Section, tuple[int, int, list[tuple[str, list[Event]]]]] = {}
         for section, repeats in runs:
             if section not in prepared:
                 levels = list(accumulate(self.pricer.changes(section, signed_shares), initial=0))
-                large = [event for event in thinned(section) if sizes[event[0]] > SMALL_REQUEST_BYTES]
-                by_stream = groupby(large, key=lambda event: kinds[event[0]].stream)
-                prepared[section] = max(levels), levels[-1], [(stream, [*events]) for stream, events in by_stream]
-            small_rise, small_change, stretches = prepared[section]
+                by_stream = _large_events(section, streams)
+                prepared[section] = max(levels), levels[-1], by_stream
+            small_rise, small_change, by_stream = prepared[section]
             if section.empties_cache:
                 self._release()
             small_high = self.small_live + small_rise + max(0, small_change * (repeats - 1))
@@ -125,11 +123,19 @@ class Card:
                 small = (kind for kind, position in section.events if position is None and shares[kind])
                 raise self._fail(max(small, key=sizes.__getitem__), sizes, section)
             self.small_live += small_change * repeats
-            for stream, events in stretches * repeats:
+            for stream, events in by_stream * repeats:
                 if stream not in self.pools:
                     self.pools[stream] = self.new_pool(small=False)
-                pool, remaining = self.pools[stream], iter(events)
-                while (kind := pool.play(remaining, sizes, self.blocks)) is not None:
-                    if not (block := self._grow(pool, sizes[kind])):
-                        raise self._fail(kind, sizes, section)
-                    self.blocks[kind].append(block)
+                pool = self.pools[stream]
+                pool.play(events, sizes, self.blocks, partial(self._grow_or_fail, pool, sizes, section))
+
+    def _grow_or_fail(self, pool: Pool, sizes: list[int], section: Section, kind: int) -> None:
+        if not self._grow(pool, sizes[kind]):
+            raise self._fail(kind, sizes, section)
+
+
+@lru_cache(maxsize=512)
+def _large_events(section: Section, streams: tuple[str, ...]) -> list[tuple[str, list[Event]]]:
+    """The section's events in the large pool, stream by stream. `streams` is empty for each small kind."""
+    large = [event for event in thinned(section) if streams[event[0]]]
+    return [(stream, with_brief(events)) for stream, events in groupby(large, key=lambda event: streams[event[0]])]
