@@ -12,8 +12,8 @@ from vramfit.files import forget_inputs
 from vramfit.options.declared import RUN_OPTIONS, parse_options
 from vramfit.readers.emit.files import as_flags
 from vramfit.readers.training_file import open_training_file
+from vramfit.search.fixes.adjustments import sharding_adjustments
 from vramfit.search.fixes.finder import advise
-from vramfit.search.fixes.levers import sharding_levers
 
 ZERO = "deepspeed: {train_micro_batch_size_per_gpu: auto, zero_optimization: {stage: 2, reduce_bucket_size: auto}}"
 _ARGUMENTS = [
@@ -227,8 +227,11 @@ def test_a_change_to_zero3_brings_what_llamafactory_needs(read):
     [("", True), ("optim: adafactor", False), ("fsdp: true", True), ("fsdp: true; optim: adamw_8bit", False)],
 )
 def test_offload_is_offered_only_where_the_optimizer_survives_it(read, body, offloads):
-    levers = sharding_levers(read("trl", body).job, last_resort=True)
-    assert any(lever.at(lever.steps[0]).get("cpu_offload", "none") != "none" for lever in levers) == offloads
+    adjustments = sharding_adjustments(read("trl", body).job, last_resort=True)
+    assert (
+        any(adjustment.at(adjustment.steps[0]).get("cpu_offload", "none") != "none" for adjustment in adjustments)
+        == offloads
+    )
 
 
 def test_the_models_own_file_is_an_input_too(vramfit, saved):

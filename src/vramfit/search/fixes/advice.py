@@ -1,4 +1,4 @@
-"""What the search takes and gives. It knows options only; whoever asks says them in a trainer's keys."""
+"""The inputs and results of the search for fixes. It works on options; the caller maps them to a trainer's keys."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

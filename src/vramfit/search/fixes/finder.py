@@ -1,49 +1,150 @@
 """The smallest changes that make a run fit. Each one offered has been estimated in full and replayed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
+from math import prod
+from typing import Any
 
+from vramfit.errors import VramfitError
+from vramfit.estimator import timeline_of, worst_trial
+from vramfit.memory.moments import LiveTensors, live_at_peak
+from vramfit.options.declared import Run
 from vramfit.result import Estimate
 from vramfit.run.doubts import doubts_of
-from vramfit.search.fixes.advice import Advice, Fix, Vary
-from vramfit.search.fixes.levers import (
+from vramfit.run.job import Job
+from vramfit.search.fixes.adjustments import (
     EXPANDABLE,
     NO_UPCAST,
     SHORTEST_LENGTH,
-    Lever,
-    altering_levers,
-    neutral_levers,
-    sharding_levers,
-    trainer_levers,
+    Adjustment,
+    altering_adjustments,
+    neutral_adjustments,
+    sharding_adjustments,
+    trainer_adjustments,
 )
+from vramfit.search.fixes.advice import Advice, Change, Fix, Variant, Vary
 from vramfit.search.fixes.limits import fewest_gpus, growth, last_that_fits, smallest_card
-from vramfit.search.fixes.trials import Pulled, Trials, samples_per_update
 from vramfit.trainers import DIALECT_NAMES
+from vramfit.trial import Trial, usable_bytes
 from vramfit.units import format_bytes
 
 _MOST_ALTERING = 3
 _USEFUL_LENGTH_SHARE = 1 / 4  # a harsher truncation is offered only when nothing else fits
 _OFFLOADING = {"optimizer": " with the optimizer in host RAM", "all": " with weights and optimizer in host RAM"}
+_NOTICEABLE = 0.02  # of a peak
+
+Chosen = Mapping[Adjustment, int]  # each adjustment with its step
 
 
-def _smallest(trials: Trials, levers: Sequence[Lever], kept: int = 0) -> Pulled | None:
-    """These levers, less those that are not needed and as mildly as will do. The last `kept` of them stay."""
-    pulled = {lever: lever.steps[0] for lever in levers}
-    if not trials.within(pulled):
+def samples_per_update(run: Run) -> int:
+    return run.batch_size * run.grad_accum * run.gpus
+
+
+class Trials:
+    """Tries sets of adjustments on one run, simulating as few of them as it can."""
+
+    def __init__(self, estimate: Estimate, vary: Vary) -> None:
+        self.estimate, self.job, self._vary = estimate, estimate.workings.job, vary
+        self.limit_bytes = usable_bytes(self.job)
+        self._variants: dict[frozenset[Any], Variant | None] = {}
+        self._exact: dict[frozenset[Any], Trial] = {}
+
+    @cached_property
+    def _crowded(self) -> dict[str, tuple[LiveTensors, ...]]:
+        """What is live at the highest peak, and at each other one that is over the limit."""
+        estimate, at = self.estimate, self.estimate.workings
+        others = [name for name, size in estimate.peaks.items() if size > self.limit_bytes]
+        live = {name: live_at_peak(at.timeline, at.point, name) for name in others if name != estimate.peak_name}
+        return live | {estimate.peak_name: estimate.breakdown}
+
+    def matters(self, adjustment: Adjustment) -> bool:
+        return any(
+            sum(each.bytes for each in live if adjustment.reaches(each, name)) > _NOTICEABLE * self.estimate.peaks[name]
+            for name, live in self._crowded.items()
+        ) and (adjustment.name == "gpus" or bool(self.variant({adjustment: adjustment.steps[0]})))
+
+    def could_do(self, chosen: Chosen) -> bool:
+        """Whether the tensors that these adjustments cannot reach leave any room."""
+        return all(
+            sum(
+                each.bytes * prod(adjustment.leaves for adjustment in chosen if adjustment.reaches(each, name))
+                for each in live
+            )
+            <= self.limit_bytes
+            for name, live in self._crowded.items()
+        )
+
+    def change(self, chosen: Chosen) -> Change:
+        """Accumulation keeps the samples in an update, over all GPUs where they divide and else on each."""
+        change = {name: value for adjustment, step in chosen.items() for name, value in adjustment.at(step).items()}
+        run = self.job.run
+        steps = run.batch_size * run.grad_accum // change.get("batch_size", run.batch_size)
+        if steps * run.gpus % change.get("gpus", run.gpus) == 0:
+            steps = steps * run.gpus // change.get("gpus", run.gpus)
+        if steps != run.grad_accum:
+            change["grad_accum"] = steps
+        if run.sync_each_batch is False and run.grad_accum == 1 < steps:  # else FSDP would keep every gradient whole
+            change["sync_each_batch"] = True
+        return change
+
+    def variant(self, chosen: Chosen) -> Variant | None:
+        key = frozenset(chosen.items())
+        if key not in self._variants:
+            variant, samples = self._vary(self.change(chosen)), samples_per_update(self.job.run)
+            run = variant.job.run if variant else self.job.run
+            needlessly_more = samples_per_update(run) != samples and samples % run.gpus == 0
+            self._variants[key] = None if needlessly_more else variant
+        return self._variants[key]
+
+    def needed_for(self, job: Job) -> int | None:
+        """The bytes of its tensors. Only the padding that was worse before the change is tried, to halve the work."""
+        if job.run.padded is None:
+            job = replace(job, run=replace(job.run, padded=self.estimate.run.padded))
+        try:
+            trial = Trial(job, timeline_of(job), job.point)
+        except VramfitError:  # the engine does not model this combination
+            return None
+        return trial.least_bytes + trial.bound_bytes
+
+    def within(self, chosen: Chosen) -> bool:
+        variant = self.variant(chosen) if self.could_do(chosen) else None
+        needed = self.needed_for(variant.job) if variant else None
+        return needed is not None and needed <= self.limit_bytes
+
+    def exact(self, chosen: Chosen) -> Trial:
+        key = frozenset(chosen.items())
+        if key not in self._exact:
+            variant = self.variant(chosen)
+            assert variant
+            self._exact[key] = worst_trial(variant.job)
+        return self._exact[key]
+
+    def fits(self, chosen: Chosen) -> bool:
+        variant = self.variant(chosen)
+        return variant is not None and self.within(chosen) and self.exact(chosen).fits(variant.job.lengths_vary)
+
+
+def _smallest(trials: Trials, adjustments: Sequence[Adjustment], kept: int = 0) -> Chosen | None:
+    """The fewest of these adjustments that fit, each at its mildest step. The last `kept` are never dropped."""
+    chosen = {adjustment: adjustment.steps[0] for adjustment in adjustments}
+    if not trials.within(chosen):
         # Accumulating keeps the gradients through the forward pass, which can cost more than the batch saves.
-        run, others = trials.job.run, [lever for lever in levers if lever.name != "batch_size"]
-        retry = run.method == "full" and run.grad_accum == 1 and 0 < len(others) < len(levers)
+        run, others = trials.job.run, [adjustment for adjustment in adjustments if adjustment.name != "batch_size"]
+        retry = run.method == "full" and run.grad_accum == 1 and 0 < len(others) < len(adjustments)
         return _smallest(trials, others, kept) if retry else None
-    needed, last = dict(pulled), levers[-1]
-    if kept and last.alters_result and len(levers) > 1:  # a harmless change is needed if it lets this one be milder
-        needed[last] = last_that_fits(last.steps, lambda step: trials.within({**pulled, last: step}), lambda _: True)
-    for lever in reversed(levers[: len(levers) - kept]):
-        if (rest := {each: step for each, step in needed.items() if each is not lever}) and trials.within(rest):
+    needed, last = dict(chosen), adjustments[-1]
+    if (
+        kept and last.alters_result and len(adjustments) > 1
+    ):  # a harmless change is needed if it lets this one be milder
+        needed[last] = last_that_fits(last.steps, lambda step: trials.within({**chosen, last: step}), lambda _: True)
+    for adjustment in reversed(adjustments[: len(adjustments) - kept]):
+        if (rest := {each: step for each, step in needed.items() if each is not adjustment}) and trials.within(rest):
             needed = rest
-    needed = {lever: pulled[lever] for lever in needed}
+    needed = {adjustment: chosen[adjustment] for adjustment in needed}
     # The peak alone chose those. If the cache then fragments, it takes more.
-    choices = [needed, pulled]
+    choices = [needed, chosen]
     for choice in choices + (
         [] if trials.job.run.expandable_segments else [each | {EXPANDABLE: 0} for each in choices]
     ):
@@ -52,96 +153,104 @@ def _smallest(trials: Trials, levers: Sequence[Lever], kept: int = 0) -> Pulled 
     return None
 
 
-def _eased(trials: Trials, pulled: Pulled) -> Pulled:
-    """The last lever is the costliest, so it is eased first."""
-    for lever in reversed([*pulled]):
-        pulled = {**pulled, lever: _mildest(trials, pulled, lever)}
-    return pulled
+def _eased(trials: Trials, chosen: Chosen) -> Chosen:
+    """Moves each adjustment to its mildest step that fits, starting with the last, which costs the most."""
+    for adjustment in reversed([*chosen]):
+        chosen = {**chosen, adjustment: _mildest(trials, chosen, adjustment)}
+    return chosen
 
 
-def _mildest(trials: Trials, pulled: Pulled, lever: Lever) -> int:
+def _mildest(trials: Trials, chosen: Chosen, adjustment: Adjustment) -> int:
     return last_that_fits(
-        lever.steps,
-        lambda step: trials.within({**pulled, lever: step}),
-        lambda step: trials.fits({**pulled, lever: step}),
+        adjustment.steps,
+        lambda step: trials.within({**chosen, adjustment: step}),
+        lambda step: trials.fits({**chosen, adjustment: step}),
     )
 
 
-def _neutral(trials: Trials, levers: Sequence[Lever]) -> list[Pulled]:
-    found = [pulled for lever in levers if (pulled := _smallest(trials, [lever], 1))]
+def _neutral(trials: Trials, adjustments: Sequence[Adjustment]) -> list[Chosen]:
+    found = [chosen for adjustment in adjustments if (chosen := _smallest(trials, [adjustment], 1))]
     if trials.within({}) and trials.fits({EXPANDABLE: 0}):
         # It needs no other change, so a fix that leans on it adds nothing.
         found = [*(each for each in found if EXPANDABLE not in each), {EXPANDABLE: 0}]
-    return found or ([pulled] if len(levers) > 1 and (pulled := _smallest(trials, levers)) else [])
+    return found or ([chosen] if len(adjustments) > 1 and (chosen := _smallest(trials, adjustments)) else [])
 
 
-def _altering(trials: Trials, levers: Sequence[Lever], support: Sequence[Lever], alone: bool) -> Iterator[Pulled]:
-    """Each lever `alone`, or with what it needs of the `support`. 16-bit weights go before anything harsher."""
+def _altering(
+    trials: Trials, adjustments: Sequence[Adjustment], support: Sequence[Adjustment], alone: bool
+) -> Iterator[Chosen]:
+    """Tries each adjustment `alone`, or with as much `support` as it needs. 16-bit weights come first."""
     helpers = [] if alone else list(support)
     trains_adapters = False
-    for lever in levers:
-        if lever.name == "qlora" and trains_adapters:
+    for adjustment in adjustments:
+        if adjustment.name == "qlora" and trains_adapters:
             continue
-        if lever.name == "sequence_len":
-            lever = replace(lever, steps=lever.steps[int(_USEFUL_LENGTH_SHARE * len(lever.steps)) :])
-        if pulled := _smallest(trials, [*helpers, lever], 1):
-            trains_adapters |= lever.name == "lora"
-            yield pulled
-        elif lever.name == "dtype" and not alone:
-            helpers.append(lever)
+        if adjustment.name == "sequence_len":
+            adjustment = replace(
+                adjustment, steps=adjustment.steps[int(_USEFUL_LENGTH_SHARE * len(adjustment.steps)) :]
+            )
+        if chosen := _smallest(trials, [*helpers, adjustment], 1):
+            trains_adapters |= adjustment.name == "lora"
+            yield chosen
+        elif adjustment.name == "dtype" and not alone:
+            helpers.append(adjustment)
 
 
-def _all_fixes(trials: Trials) -> list[Pulled]:
-    every = list(neutral_levers(trials.job))
-    neutral, altering = _relevant(trials, every), _relevant(trials, altering_levers(trials.job))
+def _all_fixes(trials: Trials) -> list[Chosen]:
+    every = list(neutral_adjustments(trials.job))
+    neutral, altering = _relevant(trials, every), _relevant(trials, altering_adjustments(trials.job))
     harmless = _neutral(trials, neutral)
     if harmless and trials.job.run.engine == "trace":  # nobody should wait for more traces
         return harmless
     # Whoever has a trainer's file moves to another only for want of a fix within it.
     settled = harmless and trials.job.run.trainer in DIALECT_NAMES
-    moves = [each for lever in trainer_levers(trials.job) if not settled and trials.fits(each := {lever: 0})]
+    moves = [
+        each for adjustment in trainer_adjustments(trials.job) if not settled and trials.fits(each := {adjustment: 0})
+    ]
     # Nobody should train worse for the allocator's sake. Many trainers go without the upcast, though.
     if harmless and trials.within({}):
         return [*moves, *harmless, *[{NO_UPCAST: 0}] * (NO_UPCAST in altering and trials.fits({NO_UPCAST: 0}))]
     most = _MOST_ALTERING - bool(harmless)
     found = [*moves, *harmless, *islice(_altering(trials, altering, neutral, alone=bool(harmless)), most)]
     if len(found) == len(moves) and (
-        pulled := _smallest(trials, [*neutral, *(each for each in altering if each.name != "lora")])
+        chosen := _smallest(trials, [*neutral, *(each for each in altering if each.name != "lora")])
     ):
-        found.append(pulled)
-    for lever in [] if harmless else _relevant(trials, sharding_levers(trials.job, last_resort=not found)):
-        if lever.name == "strategy" and any(each.name == "strategy" for pulled in found for each in pulled):
+        found.append(chosen)
+    for adjustment in [] if harmless else _relevant(trials, sharding_adjustments(trials.job, last_resort=not found)):
+        if adjustment.name == "strategy" and any(each.name == "strategy" for chosen in found for each in chosen):
             continue
         # More cards keep the samples in an update only if the batch can give way.
         batch = [each for each in every if each.name == "batch_size" and each not in neutral]
-        if pulled := _smallest(trials, [*batch, *neutral, lever], 1):
-            found.append(pulled)
-            if trials.job.run.gpus > 1 and trials.change(pulled).get("cpu_offload", "none") == "none":
+        if chosen := _smallest(trials, [*batch, *neutral, adjustment], 1):
+            found.append(chosen)
+            if trials.job.run.gpus > 1 and trials.change(chosen).get("cpu_offload", "none") == "none":
                 break  # the cards at hand will do, at their full speed
     return found
 
 
-def _relevant(trials: Trials, levers: Iterable[Lever]) -> list[Lever]:
-    return list(filter(trials.matters, levers))
+def _relevant(trials: Trials, adjustments: Iterable[Adjustment]) -> list[Adjustment]:
+    return list(filter(trials.matters, adjustments))
 
 
-def _fix(trials: Trials, pulled: Pulled) -> tuple[tuple[bool, ...], Fix]:
-    """With its place in the list.
+def _fix(trials: Trials, chosen: Chosen) -> tuple[tuple[bool, ...], Fix]:
+    """The fix, and the key that sorts it.
 
     Expandable segments come first where they are enough, since they remove the cause. What leaves a doubt comes
     last, after what needs an engine, more cards or more than the user's file.
     """
-    variant, trial, change, before = trials.variant(pulled), trials.exact(pulled), trials.change(pulled), trials.job.run
+    variant, trial, change, before = trials.variant(chosen), trials.exact(chosen), trials.change(chosen), trials.job.run
     assert variant
     after = variant.job.run
-    phrases = [lever.words.format(**change, offloading=_OFFLOADING.get(after.cpu_offload, "")) for lever in pulled]
+    phrases = [
+        adjustment.words.format(**change, offloading=_OFFLOADING.get(after.cpu_offload, "")) for adjustment in chosen
+    ]
     samples = [samples_per_update(run) for run in (before, after)]
     if samples[0] != samples[1]:
         phrases.append(f"so {samples[1]:,} samples an update, not {samples[0]:,}")
     summary = ", ".join(phrases).replace("zero", "ZeRO-").replace("fsdp", "FSDP")
     fix = Fix(
         summary=summary[0].upper() + summary[1:],
-        alters_result=samples[0] != samples[1] or any(lever.alters_result for lever in pulled),
+        alters_result=samples[0] != samples[1] or any(adjustment.alters_result for adjustment in chosen),
         settings=variant.settings,
         lines=variant.lines,
         launch=variant.launch,
@@ -155,14 +264,14 @@ def _fix(trials: Trials, pulled: Pulled) -> tuple[tuple[bool, ...], Fix]:
     )
     return (
         fix.verdict != "fits",
-        [*pulled] != [EXPANDABLE],
+        [*chosen] != [EXPANDABLE],
         variant.outside_file or "gpus" in change or before.strategy == "single" != after.strategy,
         fix.alters_result,
     ), fix
 
 
-def _in_vain(trials: Trials, fixes: Sequence[Fix]) -> Iterator[str]:
-    """What people try first. The figures need no new simulation."""
+def _will_not_help(trials: Trials, fixes: Sequence[Fix]) -> Iterator[str]:
+    """The usual first attempts that would not help this run. None needs a new simulation."""
     job, estimate = trials.job, trials.estimate
     run, used = job.run, {name for fix in fixes for name in fix.options}
     if trials.within({}):
@@ -184,7 +293,7 @@ def _in_vain(trials: Trials, fixes: Sequence[Fix]) -> Iterator[str]:
 
 
 def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True, lacks_gpu_count: bool = False) -> Advice:
-    """A real run can have shown that it does not fragment."""
+    """Fixes, or how far a run that fits can grow. `may_fragment` is false if a real run ruled fragmentation out."""
     job = estimate.workings.job
     built_in = job.run.engine == "model"
     if estimate.verdict is None or (estimate.workings.survives and (doubts_of(job) or not built_in)):
@@ -195,11 +304,11 @@ def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True, lacks_g
     gpus = fewest_gpus(estimate, vary) if lacks_gpu_count and built_in else None
     barred = {*[EXPANDABLE.name] * (not may_fragment), *["gpus"] * bool(gpus)}
     trials = Trials(estimate, lambda change: vary(change) if barred.isdisjoint(change) else None)
-    distinct = {frozenset(pulled.items()): pulled for pulled in _all_fixes(trials)}
+    distinct = {frozenset(chosen.items()): chosen for chosen in _all_fixes(trials)}
     fixes = [fix for _, fix in sorted((_fix(trials, each) for each in distinct.values()), key=lambda pair: pair[0])]
     return Advice(
         fixes=tuple(fixes),
-        will_not_help=tuple(_in_vain(trials, fixes)),
+        will_not_help=tuple(_will_not_help(trials, fixes)),
         smallest_gpu=smallest_card(estimate, vary) if built_in else None,
         fewest_gpus=gpus,
         searched=True,

@@ -54,7 +54,7 @@ def growth(estimate: Estimate, vary: Vary) -> tuple[int, int]:
 
 
 def fewest_gpus(estimate: Estimate, vary: Vary) -> int | None:
-    """A power of two."""
+    """The least power of two of GPUs on which a sharded run fits."""
     if estimate.run.strategy in ("single", "ddp"):
         return None
     index = bisect_left(_GPU_COUNTS, True, key=lambda gpus: _fits(vary, {"gpus": gpus}))

@@ -27,23 +27,23 @@ Reach = Callable[[LiveTensors, str], bool]  # takes a tensor, and the name of a 
 
 
 @dataclass(frozen=True, eq=False)
-class Lever:
+class Adjustment:
     name: str
     words: str  # formatted with the change
     steps: Sequence[int]  # from the strongest to the mildest
     at: Callable[[int], Change]
-    # Only spares simulations: a lever is not tried where all that it reaches would be too little.
+    # Only spares simulations: an adjustment is not tried where all that it reaches would be too little.
     reaches: Reach
     alters_result: bool = False
     leaves: float = 0.0  # the least share of what it reaches that stays
 
 
-def _switch(name: str, words: str, change: Change, reaches: Reach, alters_result: bool = False) -> Lever:
-    return Lever(name, words, (0,), lambda _: change, reaches, alters_result)
+def _on_or_off(name: str, words: str, change: Change, reaches: Reach, alters_result: bool = False) -> Adjustment:
+    return Adjustment(name, words, (0,), lambda _: change, reaches, alters_result)
 
 
-def _dial(option: str, words: str, steps: Sequence[int], reaches: Reach, alters_result: bool = False) -> Lever:
-    return Lever(option, words, steps, lambda value: {option: value}, reaches, alters_result)
+def _in_steps(option: str, words: str, steps: Sequence[int], reaches: Reach, alters_result: bool = False) -> Adjustment:
+    return Adjustment(option, words, steps, lambda value: {option: value}, reaches, alters_result)
 
 
 def _passing(tensor: LiveTensors, peak: str) -> bool:
@@ -63,10 +63,10 @@ def _anything(tensor: LiveTensors, peak: str) -> bool:
     return True
 
 
-EXPANDABLE = _switch("expandable_segments", "expandable segments", {"expandable_segments": True}, lambda *_: False)
+EXPANDABLE = _on_or_off("expandable_segments", "expandable segments", {"expandable_segments": True}, lambda *_: False)
 
 
-NO_UPCAST = _switch("dtype", "no fp32 upcast", {"kbit_prep": "none"}, _anything, True)
+NO_UPCAST = _on_or_off("dtype", "no fp32 upcast", {"kbit_prep": "none"}, _anything, True)
 
 
 def _divisors(number: int) -> list[int]:
@@ -78,45 +78,47 @@ def _doublings(least: int, below: int) -> list[int]:
     return [least << power for power in range(below.bit_length()) if least << power < below]
 
 
-def _widened_in_vain(job: Job) -> bool:
+def _upcasts_needlessly(job: Job) -> bool:
     """Frozen weights go from the checkpoint's type to fp32, and autocast takes them back for every product."""
     run, spec = job.run, job.model.spec
     frozen = run.method != "full" and not run.modules_to_save
     return frozen and run.dtype == "fp32" and spec is not None and spec.checkpoint_dtype == run.autocast
 
 
-def neutral_levers(job: Job) -> Iterator[Lever]:
+def neutral_adjustments(job: Job) -> Iterator[Adjustment]:
     """Those that leave the training result alone, the most usual first."""
     run, spec = job.run, job.model.spec
     if run.batch_size > 1:
         batches = [each for each in _divisors(run.batch_size * run.grad_accum) if each < run.batch_size]
-        lever = _dial("batch_size", "batch {batch_size:,} with more accumulation", batches, _passing)
-        yield replace(lever, leaves=1 / run.batch_size)
+        adjustment = _in_steps("batch_size", "batch {batch_size:,} with more accumulation", batches, _passing)
+        yield replace(adjustment, leaves=1 / run.batch_size)
     if spec is None or run.engine == "trace":  # each other change would cost traces of its own
         return
     if loading_outruns_quantization(job):
-        yield _switch("async_load", "loading one weight at a time", {"async_load": False}, _anything)
-    if _widened_in_vain(job):
-        yield _switch("dtype", f"frozen weights in their own {run.autocast}", {"dtype": run.autocast}, _anything)
+        yield _on_or_off("async_load", "loading one weight at a time", {"async_load": False}, _anything)
+    if _upcasts_needlessly(job):
+        yield _on_or_off("dtype", f"frozen weights in their own {run.autocast}", {"dtype": run.autocast}, _anything)
     if not run.checkpointing:
-        yield _switch("checkpointing", "gradient checkpointing", {"checkpointing": True}, _passing)
+        yield _on_or_off("checkpointing", "gradient checkpointing", {"checkpointing": True}, _passing)
 
     if run.scan_kernels is False:
-        yield _switch("scan_kernels", "flash-linear-attention's kernels", {"scan_kernels": True}, _passing)
+        yield _on_or_off("scan_kernels", "flash-linear-attention's kernels", {"scan_kernels": True}, _passing)
     if run.sync_each_batch is False and run.grad_accum > 1:
-        yield _switch("sync_each_batch", "reducing the gradients at every step", {"sync_each_batch": True}, _trained)
+        yield _on_or_off("sync_each_batch", "reducing the gradients at every step", {"sync_each_batch": True}, _trained)
 
     def logits(tensor: LiveTensors, peak: str) -> bool:
         return _passing(tensor, peak) and spec.vocab_size in tensor.shape
 
     if run.loss == "full" and job.objective.supervised:
         loss = job.trainer.lean_loss(job.behaviours)
-        yield _switch("loss", "Liger's chunked loss" if loss == "liger" else f"the {loss} loss", {"loss": loss}, logits)
+        yield _on_or_off(
+            "loss", "Liger's chunked loss" if loss == "liger" else f"the {loss} loss", {"loss": loss}, logits
+        )
     if run.loss == "full" and job.objective.supervised and "loss" in job.trainer.savers:
-        yield _switch("loss", "Cut Cross Entropy", {"loss": "cce"}, logits)
-    yield from _saver_levers(job)
+        yield _on_or_off("loss", "Cut Cross Entropy", {"loss": "cce"}, logits)
+    yield from _memory_optimizations(job)
     if run.keep_logits:
-        yield _switch("keep_logits", "dropping the logits before backward", {"keep_logits": False}, logits)
+        yield _on_or_off("keep_logits", "dropping the logits before backward", {"keep_logits": False}, logits)
 
     def scores(tensor: LiveTensors, peak: str) -> bool:
         square = len(tensor.shape) > 3 and min(tensor.shape[-2:]) >= run.sequence_len
@@ -126,50 +128,54 @@ def neutral_levers(job: Job) -> Iterator[Lever]:
     if run.attention not in FLASH:
         flash = job.capacity.has_bf16 and (run.dtype != "fp32" or run.autocast != "none")
         if flash:
-            yield _switch("attention", "FlashAttention", {"attention": "flash_attention_2"}, scores)
+            yield _on_or_off("attention", "FlashAttention", {"attention": "flash_attention_2"}, scores)
         elif run.attention == "eager" and spec.supports_sdpa:
-            yield _switch("attention", "SDPA attention", {"attention": "sdpa"}, scores)
+            yield _on_or_off("attention", "SDPA attention", {"attention": "sdpa"}, scores)
     if sizes := _doublings(1, run.eval_batch_size or 0):
-        yield _dial("eval_batch_size", "evaluation batch {eval_batch_size:,}", sizes, _in_evaluation)
+        yield _in_steps("eval_batch_size", "evaluation batch {eval_batch_size:,}", sizes, _in_evaluation)
     if (run.eval_samples or 0) > (run.eval_batch_size or 0):
-        yield _switch("eval_samples", "no gathered logits", {"eval_samples": 1}, _in_evaluation)
+        yield _on_or_off("eval_samples", "no gathered logits", {"eval_samples": 1}, _in_evaluation)
     if run.dpo_reference == "model":
         change = {"dpo_reference": "precomputed"}
-        yield _switch("dpo_reference", "precomputed reference scores", change, _anything)
+        yield _on_or_off("dpo_reference", "precomputed reference scores", change, _anything)
     if run.optimizer == "adamw_torch":
-        yield _switch("fused", "fused AdamW", {"optimizer": "adamw_torch_fused"}, _in_update)
+        yield _on_or_off("fused", "fused AdamW", {"optimizer": "adamw_torch_fused"}, _in_update)
 
 
-def _saver_levers(job: Job) -> Iterator[Lever]:
-    run, savers, plain = job.run, job.trainer.savers, has_plain_layers(job.model.spec)
-    if run.lora_kernels is False and plain and "lora_kernels" in savers and job.objective.supervised:
-        yield _switch("lora_kernels", "fused LoRA kernels", {"lora_kernels": True}, _passing)
+def _memory_optimizations(job: Job) -> Iterator[Adjustment]:
+    run, offered, plain = job.run, job.trainer.savers, has_plain_layers(job.model.spec)
+    if run.lora_kernels is False and plain and "lora_kernels" in offered and job.objective.supervised:
+        yield _on_or_off("lora_kernels", "fused LoRA kernels", {"lora_kernels": True}, _passing)
     if run.checkpointing and run.checkpointing != "offloaded" and not run.activation_offload:
-        for name in [each for each in savers if each in _OFFLOADS]:
-            yield _switch("offload", _OFFLOADS[name], {name: SAVERS[name]}, _passing)
+        for name in [each for each in offered if each in _OFFLOADS]:
+            yield _on_or_off("offload", _OFFLOADS[name], {name: SAVERS[name]}, _passing)
             if job.objective.supervised:  # every trainer's first will do for that
                 break
     if (
         plain
-        and "tiled_mlp" in savers
+        and "tiled_mlp" in offered
         and not run.tiled_mlp
         and job.model.spec
         and run.sequence_len > job.trainer.mlp_tile(job.model.spec)
     ):
-        yield _switch("tiled_mlp", "the MLP in slices", {"tiled_mlp": True}, _passing)
+        yield _on_or_off("tiled_mlp", "the MLP in slices", {"tiled_mlp": True}, _passing)
     if (share := least_share(job)) and share < 1 and share != run.vllm_share:
-        yield _switch("vllm_share", "a share of {vllm_share:g} for vLLM", {"vllm_share": share}, _anything)
+        yield _on_or_off("vllm_share", "a share of {vllm_share:g} for vLLM", {"vllm_share": share}, _anything)
     if run.gather_for_generation:
-        yield _switch("gather_for_generation", "sampling from the shards", {"gather_for_generation": False}, _anything)
+        yield _on_or_off(
+            "gather_for_generation", "sampling from the shards", {"gather_for_generation": False}, _anything
+        )
     if run.generation == "vllm":
-        yield _switch("generation", "vLLM asleep during training", {"generation": "vllm-sleep"}, _anything)
+        yield _on_or_off("generation", "vLLM asleep during training", {"generation": "vllm-sleep"}, _anything)
 
 
-def trainer_levers(job: Job) -> Iterator[Lever]:
+def trainer_adjustments(job: Job) -> Iterator[Adjustment]:
     """Trainers that run the same training in less memory. Each is tried alone."""
     for name in _LEAN_TRAINERS if job.run.engine == "model" and job.run.head == "lm" else ():
         if name != job.run.trainer and job.run.task in (trainer := trainer_named(name)).objectives:
-            yield _switch("trainer", f"{trainer.title} in place of {job.trainer.title}", {"trainer": name}, _anything)
+            yield _on_or_off(
+                "trainer", f"{trainer.title} in place of {job.trainer.title}", {"trainer": name}, _anything
+            )
 
 
 def _in_evaluation(tensor: LiveTensors, peak: str) -> bool:
@@ -180,32 +186,32 @@ def _in_update(tensor: LiveTensors, peak: str) -> bool:
     return peak == _UPDATE and tensor.category == "temporaries"
 
 
-def altering_levers(job: Job) -> Iterator[Lever]:
+def altering_adjustments(job: Job) -> Iterator[Adjustment]:
     """Those that change what is learned, the gentlest first."""
     run = job.run
     if run.engine == "model":
-        yield from _precision_levers(job)
+        yield from _precision_adjustments(job)
         if ranks := _doublings(_LOWEST_RANK, run.lora_r or 0):
-            yield _dial("lora_r", "rank {lora_r}", ranks, _trained, True)
+            yield _in_steps("lora_r", "rank {lora_r}", ranks, _trained, True)
         if run.modules_to_save:
             words = f"freezing {' and '.join(run.modules_to_save)}"
-            yield _switch("modules_to_save", words, {"modules_to_save": ()}, _state, True)
+            yield _on_or_off("modules_to_save", words, {"modules_to_save": ()}, _state, True)
     if run.image_size and (sides := _doublings(_SMALLEST_IMAGE, max(map(int, run.image_size.split("x"))))):
-        yield Lever(
+        yield Adjustment(
             "image_size", "images of {image_size}", sides, lambda side: {"image_size": f"{side}x{side}"}, _passing, True
         )
     if run.num_generations and run.generation == "transformers":  # accumulation multiplies what is sampled at once
         rows = run.batch_size * run.gpus
         if steps := [each for each in range(1, min(run.grad_accum, 256)) if each * rows % run.num_generations == 0]:
-            yield _dial("grad_accum", "accumulation {grad_accum}, so fewer samples at once", steps, _passing, True)
+            yield _in_steps("grad_accum", "accumulation {grad_accum}, so fewer samples at once", steps, _passing, True)
     if run.train_vision and run.images:
-        yield _switch("train_vision", "a frozen vision tower", {"train_vision": False}, _anything, True)
+        yield _on_or_off("train_vision", "a frozen vision tower", {"train_vision": False}, _anything, True)
     if run.sequence_len > SHORTEST_LENGTH:
         stride = _LENGTH_STRIDE if run.sequence_len > 4 * _LENGTH_STRIDE else SHORTEST_LENGTH
         lengths: Sequence[int] = range(stride, run.sequence_len, stride)
         if run.engine == "trace":  # each one tried takes seconds
             lengths = _doublings(SHORTEST_LENGTH, run.sequence_len)
-        yield _dial("sequence_len", "truncation at {sequence_len:,} tokens", lengths, _passing, True)
+        yield _in_steps("sequence_len", "truncation at {sequence_len:,} tokens", lengths, _passing, True)
 
 
 def _has_unquantized_experts(job: Job) -> bool:
@@ -213,33 +219,33 @@ def _has_unquantized_experts(job: Job) -> bool:
     return bool(stacked and job.format and not (job.format.saved_only or job.run.quantize_experts))
 
 
-def _precision_levers(job: Job) -> Iterator[Lever]:
+def _precision_adjustments(job: Job) -> Iterator[Adjustment]:
     run, half = job.run, job.capacity.half_dtype
     if half == "fp16" and run.autocast == "bf16":  # emulated, and with only the math kernel for attention
         change: Change = {"autocast": half, "dtype": "fp32" if run.method == "full" else half}
-        yield _switch("dtype", "fp16 in place of emulated bf16", change, _anything, True)
-    elif run.dtype == "fp32" and not _widened_in_vain(job):
+        yield _on_or_off("dtype", "fp16 in place of emulated bf16", change, _anything, True)
+    elif run.dtype == "fp32" and not _upcasts_needlessly(job):
         half = half if run.autocast == "none" else run.autocast
-        yield _switch("dtype", f"weights in {half}", {"dtype": half}, _anything, True)
+        yield _on_or_off("dtype", f"weights in {half}", {"dtype": half}, _anything, True)
     elif run.kbit_prep == "all" and run.trainer not in DIALECT_NAMES:
         yield NO_UPCAST
     # bitsandbytes' optimizers take neither FSDP2's tensors nor offloaded ones.
     if run.optimizer in ("adamw_torch", "adamw_torch_fused") and run.cpu_offload == "none":
         name, words = ("adamw_torch_8bit", "torchao's ") if run.strategy == "fsdp2" else ("adamw_8bit", "")
-        yield _switch("optimizer", f"{words}8-bit AdamW", {"optimizer": name}, _trained, True)
+        yield _on_or_off("optimizer", f"{words}8-bit AdamW", {"optimizer": name}, _trained, True)
     if run.method == "full":
-        yield _switch("lora", "LoRA in place of full training", {"method": "lora"}, _anything, True)
+        yield _on_or_off("lora", "LoRA in place of full training", {"method": "lora"}, _anything, True)
     if run.method != "qlora" or run.quant == "int8":
         change = {"method": "qlora", "quant": "nf4", "double_quant": True}
         words = "QLoRA in place of full training" if run.method == "full" else "4-bit weights"
-        yield _switch("qlora", words, change, _state if run.method == "lora" else _anything, True)
+        yield _on_or_off("qlora", words, change, _state if run.method == "lora" else _anything, True)
     elif "quantize_experts" in job.trainer.own_options and _has_unquantized_experts(job):
-        yield _switch("qlora", "4-bit experts", {"quantize_experts": True}, _state, True)
+        yield _on_or_off("qlora", "4-bit experts", {"quantize_experts": True}, _state, True)
     elif run.double_quant is False:
-        yield _switch("qlora", "double quantization", {"double_quant": True}, _state, True)
+        yield _on_or_off("qlora", "double quantization", {"double_quant": True}, _state, True)
 
 
-def sharding_levers(job: Job, *, last_resort: bool) -> Iterator[Lever]:
+def sharding_adjustments(job: Job, *, last_resort: bool) -> Iterator[Adjustment]:
     """A stronger strategy on the same cards, then more cards.
 
     Streaming every weight to a lone card is so slow that it is offered only as a `last_resort`.
@@ -263,17 +269,19 @@ def sharding_levers(job: Job, *, last_resort: bool) -> Iterator[Lever]:
         ladder = [each for each in ladder if each[1] == "none"]
     steps = [{"strategy": strategy, "cpu_offload": offload} for strategy, offload in ladder]
     if steps:
-        yield Lever("strategy", "{strategy}{offloading}", range(len(steps)), steps.__getitem__, _state)
+        yield Adjustment("strategy", "{strategy}{offloading}", range(len(steps)), steps.__getitem__, _state)
     if run.method == "qlora" and run.gpus > 1 and not by_bitsandbytes:
-        yield from _offloaded_4bit_levers(job)
+        yield from _offloaded_4bit_adjustments(job)
     counts = _doublings(2 * run.gpus, max(_MOST_GPUS, 4 * run.gpus) + 1)[::-1]
-    yield Lever("gpus", "{strategy} on {gpus:,} GPUs", counts, lambda gpus: {"strategy": whole, "gpus": gpus}, _state)
+    yield Adjustment(
+        "gpus", "{strategy} on {gpus:,} GPUs", counts, lambda gpus: {"strategy": whole, "gpus": gpus}, _state
+    )
 
 
-def _offloaded_4bit_levers(job: Job) -> Iterator[Lever]:
+def _offloaded_4bit_adjustments(job: Job) -> Iterator[Adjustment]:
     """Only FSDP offloads 4-bit weights. transformers 5 first loads all of them on each card, and Axolotl does not."""
     if not job.run.strategy.startswith("fsdp"):
-        yield _switch("strategy", "{strategy}{offloading}", {"strategy": "fsdp", "cpu_offload": "all"}, _anything)
+        yield _on_or_off("strategy", "{strategy}{offloading}", {"strategy": "fsdp", "cpu_offload": "all"}, _anything)
     if not job.trainer.fsdp.stages_quantized(job.run.versions):
         change = {"trainer": "axolotl", "strategy": "fsdp2", "cpu_offload": "all"}
-        yield _switch("strategy", "Axolotl's {strategy}{offloading}", change, _anything)
+        yield _on_or_off("strategy", "Axolotl's {strategy}{offloading}", change, _anything)
