@@ -20,11 +20,11 @@ def estimate(model: str | PathLike[str], **options: object) -> Estimate:
 
 def plan(model: str | PathLike[str], **options: object) -> Plan:
     """What `vramfit plan` gives. `configs[0]` is the recommendation. Swept options take lists."""
-    from vramfit.search import planning
+    from vramfit.search import recommend
 
     given = parse_options(options, RUN_OPTIONS | RANKING_OPTIONS, sweep=True)
     ranking = {name: given.pop(name) for name in RANKING_OPTIONS if name in given}
-    return planning.plan(load_model(fspath(model)), given, ranking)
+    return recommend.plan(load_model(fspath(model)), given, ranking)
 
 
 def compare(model: str | PathLike[str], **options: object) -> Comparison:

@@ -81,9 +81,21 @@ def fits(job: Job) -> bool:
     return not doubts_of(job) and worst_trial(job).fits(job.lengths_vary)
 
 
-def assess(job: Job, trial: Trial | None = None) -> Estimate:
+def _cache_figures(job: Job, trial: Trial) -> tuple[int, int | None]:
+    """`reserved_bytes` and `cache_bytes`. Their replays run to the end, so a verdict that follows reuses them."""
+    capacity, vary = job.capacity.free_bytes, job.lengths_vary
+    reserved = trial.reserved_bytes(capacity or UNLIMITED_BYTES, vary)
+    # Where the tensors alone are too large, or there is room to spare, the cache's size is not worth a replay.
+    if capacity is None or trial.least_bytes > capacity or (not trial.is_near(capacity) and trial.fits(vary)):
+        return reserved, None
+    return reserved, trial.needed_bytes(vary) - trial.least_bytes
+
+
+def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) -> Estimate:
+    """`verdict_only` saves a replay for a caller that shows neither `reserved_bytes` nor `cache_bytes`."""
     trial = trial or worst_trial(job)
     capacity, vary = job.capacity.free_bytes, job.lengths_vary
+    reserved_bytes, cache_bytes = (0, None) if verdict_only else _cache_figures(job, trial)
     doubts, fitting = doubts_of(job), trial.fits(vary)
     survives = fitting or (bool(trial.bound_bytes or trial.racing_bytes) and trial.holds(usable_bytes(job), vary))
     if survives and not fitting:
@@ -92,8 +104,6 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
     failure = None if survives or capacity is None else trial.failure(capacity, vary)
     obstacle = None if failure else next((doubt.reason for doubt in doubts if doubt.is_fatal), None)
     verdict: Verdict = "oom" if failure or obstacle else "tight" if doubts or not survives else "fits"
-    # Where the tensors alone are too large, or there is room to spare, the cache's size is not worth a replay.
-    close = capacity is not None and trial.least_bytes <= capacity and (not fitting or trial.is_near(capacity))
     peak_name = max(trial.peaks, key=trial.peaks.__getitem__)
     settled = replace(job, run=replace(job.run, padded=trial.job.run.padded))
     host_bytes = trial.elsewhere_bytes("host") + (job.model.dataset_bytes or 0)
@@ -114,8 +124,8 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         failed_allocation_bytes=failure.bytes if failure else None,
         failed_allocation=failure.label if failure else None,
         failed_in=failure.window if failure else None,
-        reserved_bytes=trial.reserved_bytes(capacity or UNLIMITED_BYTES, vary),
-        cache_bytes=trial.needed_bytes(vary) - trial.least_bytes if close else None,
+        reserved_bytes=reserved_bytes,
+        cache_bytes=cache_bytes,
         paged_bytes=trial.elsewhere_bytes("paged"),
         host_bytes=host_bytes,
         node_host_bytes=host_bytes * job.run.gpus_per_node + trial.elsewhere_bytes("node"),

@@ -5,7 +5,7 @@ smaller one does not. So no verdict comes from a replay on the card itself. A ru
 and the verdict compares the two. benchmarks/replay.py holds that need to long runs of random lengths.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from vramfit.memory.card import Failure
 from vramfit.memory.moments import first_request_over
@@ -15,6 +15,9 @@ from vramfit.memory.timeline import WINDOWS, Point, Timeline
 from vramfit.run.checkpoint import loading_outruns_quantization
 from vramfit.run.job import Job
 from vramfit.units import ITEM_BYTES
+
+# A plan's rows and its table of trainers make trials of their own, and ask some of the same questions.
+_cached_replay = lru_cache(maxsize=64)(replay)
 
 
 def _about_half(length: int) -> int:
@@ -93,7 +96,7 @@ class Trial:
         return outcome
 
     def _replay_afresh(self, release: Levels, lengths_vary: bool, limit: Levels) -> Replay:
-        return replay(
+        return _cached_replay(
             self.timeline,
             self.point,
             limit,

@@ -1,6 +1,7 @@
 """The recommended plan and the comparison of cards. Every figure that they show is held to `estimate`."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,7 @@ from vramfit import VramfitError
 from vramfit.cli import main
 from vramfit.models.lookup import load_model
 from vramfit.options.declared import parse_options
-from vramfit.search.beside import beside
+from vramfit.search import recommend as recommending
 from vramfit.search.recommend import recommend
 
 SMALL = "meta-llama/Llama-3.2-3B"
@@ -51,16 +52,21 @@ def test_each_cell_of_the_table_fits_and_is_nearly_the_longest(plan):
             assert fits(sequence_len=length, **run) and not fits(sequence_len=round(1.15 * length), **run)
 
 
-def test_a_second_process_changes_nothing(plan):
-    assert recommend(load_model(SMALL), {"gpu": "T4"}, forks=True) == plan
+def test_the_rows_are_printed_before_the_table_of_trainers_is_worked_out(capsys, monkeypatch):
+    table_of, printed = recommending._table_of_trainers, []
+    monkeypatch.setattr(
+        recommending, "_table_of_trainers", lambda *given: printed.append(capsys.readouterr().out) or table_of(*given)
+    )
+    assert main.run([SMALL, "--gpu", "T4"]) == 0
+    assert "Rank up to" in printed[0] and "2,048" in printed[0]
+    assert capsys.readouterr().out.startswith("  Longest length")
 
 
-def test_what_the_other_process_fails_at_is_done_here():
-    import os
-
-    parent = os.getpid()
-    with beside(lambda n: n * n if os.getpid() == parent else 1 / 0, range(9), forks=True) as results:
-        assert results() == [n * n for n in range(9)]
+def test_a_terminal_gets_the_same_plan_but_for_the_figures_of_the_cache(plan):
+    shown = recommend(load_model(SMALL), {"gpu": "T4"}, print_rows=lambda rows: None)
+    assert all(each.reserved_bytes >= each.peak_bytes for each in plan.configs)
+    configs = tuple(replace(each, reserved_bytes=0, cache_bytes=None) for each in plan.configs)
+    assert shown == replace(plan, configs=configs)
 
 
 @pytest.mark.parametrize(

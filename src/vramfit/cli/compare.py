@@ -9,7 +9,7 @@ def run(call: Call) -> int:
     from vramfit.report.streams import note
 
     given, output = call.options(COMPARE_OPTIONS), call.format
-    found = compare(call.model(), given, forks=True)
+    found = compare(call.model(), given)
     if output == "table":
         from vramfit.report.compare import print_comparison
 

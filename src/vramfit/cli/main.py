@@ -1,5 +1,6 @@
 """The entry point: finds the command, runs it, and turns every ending into an exit code."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -81,4 +82,9 @@ def _discard_output() -> None:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    # Timelines are millions of small objects that stay, and few are in cycles. At Python's own threshold, looking
+    # through them again and again takes a third of a batch's time.
+    gc.set_threshold(100_000)
+    code = run(sys.argv[1:])
+    gc.freeze()  # or they are all looked through once more on the way out
+    sys.exit(code)

@@ -63,12 +63,13 @@ def _print_data(call: Call, found: "Plan") -> None:
 def plan(call: Call) -> int:
     from vramfit.report.advice import Findings
     from vramfit.report.plan import print_plan
-    from vramfit.report.recommended import print_recommended, why_empty
-    from vramfit.search import planning
+    from vramfit.report.recommended import print_rows, print_trainers_and_notes, why_empty
+    from vramfit.search import recommend
 
     given, ranking = options_to_emit(call, call.options(sweep=True)), call.options(RANKING_OPTIONS)
     is_table, page = call.format == "table" and not call.value(EMIT), call.value(HTML)
-    found = planning.plan(call.model(), given, ranking, forks=True)
+    # With a page to write, nothing is printed until that has worked.
+    found = recommend.plan(call.model(), given, ranking, print_rows if is_table and not page else None)
     advised = found.nearest_miss and (page or (is_table and found.sort == "recommended"))
     findings = _findings(found, given) if advised else Findings()
     if page:
@@ -78,7 +79,9 @@ def plan(call: Call) -> int:
         write_plan_page(page, found, heat_map(found), findings)
     certain = [each for each in found.configs if each.verdict == "fits"]
     if is_table and found.sort == "recommended":
-        print_recommended(found, findings)
+        if page:
+            print_rows(found)
+        print_trainers_and_notes(found, findings)
     elif is_table:
         print_plan(found, named_targets="lora_targets" in given)
     elif not call.value(EMIT):

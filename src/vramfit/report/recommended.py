@@ -1,5 +1,7 @@
 """The recommended plan in a terminal. The HTML page shows the same cells."""
 
+import sys
+
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -121,27 +123,39 @@ def _longest_table(plan: Plan) -> list[RenderableType]:
     table = columns("left", *["right"] * (len(cells[0]) - 1), headers=tuple(cells[0]))  # type: ignore[arg-type]
     for row in cells:
         table.add_row(*row.values())
-    return [
-        table,
-        *[text("  ? is not certain; `explain` says why.", "dim")] * any(each.uncertain for each in plan.longest),
-        "",
-    ]
+    if any(each.uncertain for each in plan.longest):
+        return [table, text("  ? is not certain; `explain` says why.", "dim"), ""]
+    return [table, ""]
 
 
-def print_recommended(plan: Plan, findings: Findings) -> None:
+def _first(plan: Plan) -> Estimate:
     first = plan.configs[0] if plan.configs else plan.nearest_miss
     assert first is not None
-    free = f" ({wording.gibibytes(plan.capacity_bytes)} free)" * (first.workings.job.capacity.origin != "simulated")
+    return first
+
+
+def print_rows(plan: Plan) -> None:
+    """The upper part of the plan, which needs nothing of the table of trainers."""
+    first = _first(plan)
+    free = (
+        "" if first.workings.job.capacity.origin == "simulated" else f" ({wording.gibibytes(plan.capacity_bytes)} free)"
+    )
     parts: list[RenderableType] = [heading(wording.subject(plan, first.workings.job) + free), recipe(first)]
     parts += [f"Data  {wording.data(first.dataset)}", ""] if first.dataset else [""]
     if plan.configs:
         parts += [_rows_table(plan), ""]
-    else:
+    show(*parts)
+    sys.stdout.flush()
+
+
+def print_trainers_and_notes(plan: Plan, findings: Findings) -> None:
+    first = _first(plan)
+    if not plan.configs:
         headline, words = why_empty(plan, first)
-        parts += [Text.assemble((headline, "bold red"), " ", text(words)), ""]
+        show(Text.assemble((headline, "bold red"), " ", text(words)), "")
     footing = columns("left", "wrap")
     lines = [*fix_lines(first, findings, 4), *(("Not certain.", text(reason, "yellow")) for reason in doubts(plan))]
     lines += [*(("Note", text(words)) for words in plan.warnings), ("Assumed", text(in_short(first), "dim"))]
     for title, words_or_more in lines:
         footing.add_row(Text(title, "bold"), words_or_more)
-    show(*parts, *_longest_table(plan), footing, *(["", launch_hint(first)] if plan.configs else []))
+    show(*_longest_table(plan), footing, *(["", launch_hint(first)] if plan.configs else []))

@@ -12,16 +12,15 @@ from vramfit.models.model import Model
 from vramfit.options.declared import RUN_OPTIONS
 from vramfit.result import Comparison, Estimate
 from vramfit.run.job import Job
-from vramfit.search.beside import beside
-from vramfit.search.floor import weights_could_fit
 from vramfit.search.grid import doublings
+from vramfit.search.recipe import weights_could_fit
 from vramfit.trial import usable_bytes
 
 MOST_GPUS = 64
 
 
 def _card_names(value: object) -> tuple[str, ...]:
-    """Only commas part them, since a card's name can hold spaces."""
+    """Splits at commas only, since a card's name can hold spaces."""
     names = value.split(",") if isinstance(value, str) else values.items(value)
     return tuple(dict.fromkeys(find_card(values.text(name)).name for name in names if str(name).strip()))
 
@@ -54,7 +53,7 @@ COMPARE_OPTIONS = {name: each for name, each in RUN_OPTIONS.items() if name != "
 
 
 def _jobs(model: Model, options: Mapping[str, Any], most: int) -> list[Job]:
-    """From the fewest GPUs up. Raises the first refusal where there is nothing else."""
+    """One job for each number of GPUs, the fewest first. If all are refused, raises the first refusal."""
     jobs, refusals = [], []
     for gpus in doublings(1, most):
         for strategy in (
@@ -72,7 +71,7 @@ def _jobs(model: Model, options: Mapping[str, Any], most: int) -> list[Job]:
 
 
 def _on_fewest(model: Model, options: Mapping[str, Any], most: int) -> Estimate | str:
-    """Or why the card cannot run it at all."""
+    """The estimate on the fewest GPUs that fit, or the reason why the card cannot run it at all."""
     try:
         jobs = _jobs(model, options, most)
         last_bytes = 0
@@ -89,14 +88,14 @@ def _on_fewest(model: Model, options: Mapping[str, Any], most: int) -> Estimate 
         return str(error)
 
 
-def compare(model: Model, given: Mapping[str, Any], *, forks: bool = False) -> Comparison:
+def compare(model: Model, given: Mapping[str, Any]) -> Comparison:
     """`given` holds parsed `COMPARE_OPTIONS`."""
     options = dict(given)
     prices, most = options.pop("price", {}), options.pop("gpus", MOST_GPUS)
     cards = options.pop("gpu", None) or tuple(dict.fromkeys((*COMMON_CARDS, *filter(None, prices))))
     if strays := [name for name in prices if name and name not in cards]:
         raise VramfitError(f"--price names {quoted(strays[0])}, which --gpu does not. Add it there.")
-    if "dataset" in options:  # once, and before the work is shared
+    if "dataset" in options:  # a data set that cannot be read is an error, and no reason to leave out a card
         prepare(
             model, {name: options[name] for name in ("dataset", "tokenizer") if name in options} | {"gpu": cards[0]}
         )
@@ -105,8 +104,7 @@ def compare(model: Model, given: Mapping[str, Any], *, forks: bool = False) -> C
         price = prices.get(card, prices.get(""))
         return _on_fewest(model, options | {"gpu": card} | ({"price": price} if price else {}), most)
 
-    with beside(on, cards, forks=forks) as results:
-        found = dict(zip(cards, results(), strict=True))
+    found = {card: on(card) for card in cards}
     estimates = tuple(each for each in found.values() if isinstance(each, Estimate))
     refusals = {card: each for card, each in found.items() if isinstance(each, str)}
     if not estimates:

@@ -7,10 +7,12 @@ from functools import cache
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, paddings, sweep_timelines_of, timeline_of
 from vramfit.memory.timeline import Point
+from vramfit.models.weights.modules import count_parameters
 from vramfit.result import Estimate
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
 from vramfit.trial import Trial, usable_bytes
+from vramfit.units import ITEM_BYTES
 
 SHORTEST_USEFUL_LENGTH = 128
 _FIRST_STEP = 0.9
@@ -26,6 +28,18 @@ def known_capacity(job: Job) -> int:
     return job.capacity.free_bytes
 
 
+def weights_could_fit(job: Job) -> bool:
+    """Whether the weights alone leave room. A search skips any other job without simulating it."""
+    run, spec = job.run, job.model.spec
+    if spec is None or run.cpu_offload != "none":
+        return True
+    each = job.format.bits / 8 if job.format else ITEM_BYTES["bf16"]
+    if run.method == "full" and run.strategy == "single":  # and as much again for the gradients
+        each *= 2
+    sharing = 1 if run.strategy in ("single", "ddp") else run.gpus
+    return count_parameters(spec) * each / sharing <= usable_bytes(job)
+
+
 @cache
 def _round_lengths(limit: int) -> Sequence[int]:
     """Those of two significant digits, the powers of two, and the limit itself."""
@@ -34,10 +48,10 @@ def _round_lengths(limit: int) -> Sequence[int]:
 
 
 class Recipe:
-    """One choice of targets, priced at any point. A `hopeful` one leaves out what is known only by an upper bound."""
+    """A job, estimated at any point. With `optimistic`, memory that is known only by an upper bound is left out."""
 
-    def __init__(self, job: Job, preference: int = 0, *, hopeful: bool = False) -> None:
-        self.job, self.preference, self.hopeful = job, preference, hopeful
+    def __init__(self, job: Job, preference: int = 0, *, optimistic: bool = False) -> None:
+        self.job, self.preference, self.optimistic = job, preference, optimistic
         self.limit_bytes = usable_bytes(job)
         self._timelines = [(each, sweep_timelines_of(each)) for each in paddings(job)]
         self._trials: dict[Point, list[Trial]] = {}
@@ -58,7 +72,7 @@ class Recipe:
 
     def _passes(self, trial: Trial) -> bool:
         vary = self.job.lengths_vary
-        return trial.holds(self.limit_bytes, vary) if self.hopeful else trial.fits(vary)
+        return trial.holds(self.limit_bytes, vary) if self.optimistic else trial.fits(vary)
 
     def survives(self, point: Point) -> bool:
         return self._passes(self.trial(point))
@@ -80,16 +94,18 @@ class Recipe:
     def surely_survives(self, point: Point) -> bool:
         return self.within_limit(point) and self.survives(point) and self._passes(self.exact_trial(point))
 
-    def estimate(self, point: Point) -> Estimate:
-        return assess(self.job.at(point), self.exact_trial(point))
+    def estimate(self, point: Point, *, verdict_only: bool = False) -> Estimate:
+        return assess(self.job.at(point), self.exact_trial(point), verdict_only=verdict_only)
 
     def _room(self, point: Point) -> int:
         """What is left for the allocator's cache. It takes no replay, and one padding is enough to bound a search."""
         trial = next(self._each_trial(point))
-        return self.limit_bytes - (0 if self.hopeful else trial.bound_bytes) - trial.least_need(self.job.lengths_vary)
+        return (
+            self.limit_bytes - (0 if self.optimistic else trial.bound_bytes) - trial.least_need(self.job.lengths_vary)
+        )
 
     def longest(self, batch: int, rank: int, limit: int) -> int | None:
-        """A length that survives, where a slightly longer one does not or is past the limit."""
+        """The longest round length that survives, to within a few percent."""
         lengths = _round_lengths(limit)
 
         def at(index: int) -> Point:

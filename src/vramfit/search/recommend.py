@@ -1,6 +1,6 @@
-"""The recommended plan: one row that an expert would launch for each length."""
+"""`plan`: one row that an expert would launch for each length, and the longest length under each trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,12 +11,13 @@ from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.options.declared import RUN_OPTIONS
 from vramfit.options.targets import DEFAULT_SWITCHES
-from vramfit.result import Estimate, Grid, LargestBatch, Plan
-from vramfit.run.resolve import with_model_defaults
-from vramfit.search.beside import beside
+from vramfit.result import Estimate, Grid, LargestBatch, LongestLength, Plan
+from vramfit.run.doubts import doubts_of
+from vramfit.run.job import Job
+from vramfit.run.resolve import applies, with_model_defaults
 from vramfit.search.grid import doublings, length_limit
-from vramfit.search.longest import cells_of, is_slow, longest_length
-from vramfit.search.recipe import SHORTEST_USEFUL_LENGTH, Recipe, known_capacity
+from vramfit.search.recipe import SHORTEST_USEFUL_LENGTH, Recipe, known_capacity, weights_could_fit
+from vramfit.trainers import trainer_named
 
 EFFECTIVE_BATCH = 16
 _USUAL = {"lora_r": 16, **DEFAULT_SWITCHES}
@@ -24,6 +25,19 @@ _SHORTEST_ROW, _USUAL_LENGTH = 512, 2048
 _HIGHEST_RANK, _MOST_GENERATIONS, _MOST_ROWS = 128, 64, 64
 _HELD_SHARE = 0.99  # of a data set's samples
 _SHORTENED = "Each trial of this model takes seconds, so the plan is short. Name other lengths with -s."
+METHODS = ("qlora", "lora", "full")
+COMPARED_TRAINERS = ("transformers", "trl", "axolotl", "unsloth")
+# The table says what the card can take, whatever the lengths that the data has or the user asked about.
+_LEFT_OUT = ("dataset", "sequence_len", "batch_size")
+_MANY_EXPERTS = 32
+
+
+def _is_slow(job: Job) -> bool:
+    """Whether each trial takes seconds: a trace does, and so does a replay of many experts that run one by one."""
+    spec = job.model.spec
+    if job.run.engine != "model" or not spec:
+        return True
+    return (spec.num_experts or 0) >= _MANY_EXPERTS and not job.behaviours.experts_are_fused
 
 
 class _Planner:
@@ -77,12 +91,12 @@ class _Planner:
         if longest <= 0:
             return ()
         rows = doublings(min(_SHORTEST_ROW, longest), longest)
-        if is_slow(job) and not job.data:
+        if _is_slow(job) and not job.data:
             rows = tuple(each for each in rows if each in (_USUAL_LENGTH, longest))
         return [prompt + each for each in rows]
 
     def points(self) -> list[Point]:
-        """A longer row never has a larger batch."""
+        """Each length with the largest batch that survives. A longer row never has a larger batch."""
         points: list[Point] = []
         batches = self.batches[::-1]
         for length in self.lengths():
@@ -92,14 +106,14 @@ class _Planner:
         return points
 
     def highest_rank(self, point: Point) -> int | None:
-        if not self.rank or is_slow(self.smallest.job):
+        if not self.rank or _is_slow(self.smallest.job):
             return None
         asked = self.lists.get("lora_r", [])
         higher = [rank for rank in (asked if asked[1:] else doublings(1, _HIGHEST_RANK)) if rank > self.rank]
         return next((rank for rank in reversed(higher) if self.survives(point._replace(rank=rank))), self.rank)
 
     def most_generations(self, point: Point) -> int | None:
-        """Each update then holds at least that many samples."""
+        """The most completions of each prompt that fit. An update then holds at least that many samples."""
         run = self.recipe(point.batch).job.run
         if not run.num_generations:
             return None
@@ -118,15 +132,16 @@ class _Planner:
         return self.smallest.estimate(Point(self.batches[0], length, self.rank))
 
 
-def _rows(planner: _Planner, most: int | None) -> Plan:
+def _rows(planner: _Planner, most: int | None, verdict_only: bool) -> Plan:
     job, points = planner.smallest.job, planner.points()
     first = points and planner.recommended(points)
     shown = sorted(points, key=lambda each: each != first)[:most]
-    configs = tuple(planner.recipe(each.batch).estimate(each) for each in shown)
+    configs = tuple(planner.recipe(each.batch).estimate(each, verdict_only=verdict_only) for each in shown)
     miss = None if configs else planner.nearest_miss()
     lengths = tuple(each.length for each in points) or (job.run.sequence_len,)
     warnings = [warning for each in ([miss] if miss else configs) for warning in each.warnings]
-    warnings += [_SHORTENED] * is_slow(job)
+    if _is_slow(job):
+        warnings.append(_SHORTENED)
     return Plan(
         model=job.model.name,
         capacity_bytes=known_capacity(job),
@@ -142,11 +157,57 @@ def _rows(planner: _Planner, most: int | None) -> Plan:
     )
 
 
-def recommend(model: Model, given: Mapping[str, Any], most: int | None = None, *, forks: bool = False) -> Plan:
-    """`given` comes from `parse_options(..., sweep=True)`. With `forks`, a second process shares the work."""
+def _longest_length(job: Job, options: Mapping[str, Any], method: str, trainer: str) -> LongestLength:
+    """`options` are those that `job` was made from."""
+    kept = {name: value for name, value in options.items() if applies(name, method) and name not in _LEFT_OUT}
+    try:
+        own = prepare(job.model, kept | {"method": method, "trainer": trainer})
+        for optimistic in (False, True) if weights_could_fit(own) else ():
+            recipe = Recipe(own, optimistic=optimistic)
+            if length := recipe.longest(own.run.batch_size, own.point.rank, length_limit(job.model)):
+                return LongestLength(method, trainer, length, optimistic or bool(doubts_of(own)))
+    except VramfitError:
+        pass  # this trainer or method cannot take the other options
+    return LongestLength(method, trainer, None)
+
+
+def _table_of_trainers(job: Job, options: Mapping[str, Any]) -> tuple[LongestLength, ...]:
+    if _is_slow(job):
+        return ()
+    trainers = dict.fromkeys((*COMPARED_TRAINERS, job.run.trainer))
+    able = [name for name in trainers if job.run.task in trainer_named(name).objectives]
+    return tuple(_longest_length(job, options, method, trainer) for method in METHODS for trainer in able)
+
+
+def recommend(
+    model: Model, given: Mapping[str, Any], most: int | None = None, print_rows: Callable[[Plan], None] | None = None
+) -> Plan:
+    """`given` comes from `parse_options(..., sweep=True)`.
+
+    A terminal passes `print_rows`, which is called before the table of trainers is worked out. It shows no figure of
+    the allocator's cache, so the rows then have none.
+    """
     planner = _Planner(model, given)
     job = planner.smallest.job
     known_capacity(job)
-    with beside(lambda cell: longest_length(job, planner.options, *cell), cells_of(job), forks=forks) as table:
-        plan = _rows(planner, most)
-        return replace(plan, longest=tuple(table()), made_from=plan.grid)
+    rows = _rows(planner, most, verdict_only=print_rows is not None)
+    if print_rows:
+        print_rows(rows)
+    return replace(rows, longest=_table_of_trainers(job, planner.options), made_from=rows.grid)
+
+
+def plan(
+    model: Model,
+    given: Mapping[str, Any],
+    ranking: Mapping[str, Any],
+    print_rows: Callable[[Plan], None] | None = None,
+) -> Plan:
+    """The recommended plan, or a sweep if `ranking` asks for another order."""
+    sort = ranking.get("sort", "utilization" if ranking.get("plain_ranking") else "recommended")
+    if sort == "recommended":
+        return recommend(model, given, ranking.get("num_configs"), print_rows)
+    from vramfit.search import sweep
+
+    if "effective_batch" in given:
+        raise VramfitError("--effective-batch applies to the recommended plan. For a sweep, give --grad-accum.")
+    return sweep.plan(model, given, {**ranking, "sort": sort})

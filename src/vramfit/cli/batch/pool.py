@@ -1,5 +1,6 @@
 """Assesses many jobs, on several cores where that pays."""
 
+import gc
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
@@ -43,7 +44,7 @@ def _chunks(jobs: Mapping[int, Job]) -> list[list[tuple[int, Job]]]:
     return [ordered[start : start + _CHUNK] for start in range(0, len(ordered), _CHUNK)]
 
 
-def _start_worker() -> None:
+def _start_worker(gc_threshold: int) -> None:
     """Ctrl-C is the parent's to handle, and a worker must not outlive a parent that was killed."""
     import multiprocessing
     import threading
@@ -53,6 +54,7 @@ def _start_worker() -> None:
             parent.join()
             os._exit(1)
 
+    gc.set_threshold(gc_threshold)  # a worker that is not forked would have the default
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
 
@@ -83,7 +85,7 @@ def _in_pool(chunks: list[list[tuple[int, Job]]], write: Writer, workers: int) -
     from multiprocessing import active_children
 
     try:
-        with ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
+        with ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(gc.get_threshold()[0],)) as pool:
             try:
                 for future in as_completed([pool.submit(_answer, chunk, write) for chunk in chunks]):
                     yield future.result()
