@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from benchmarks.distributed import PHASES, job_for, model_for, peaks_in, predicted, process_group
-from vramfit.run.zero import ZERO_SIZES
+from vramfit.run.sharding import ZERO_SIZES
 
 RANKS = 4
 # A layer of this model is about this many times smaller than an 8B model's, so DeepSpeed's sizes shrink as much.

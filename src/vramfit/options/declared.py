@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Never, TypeVar
 
 from vramfit import values
 from vramfit.errors import VramfitError, either, quoted
@@ -132,12 +132,16 @@ CARD, SHAPE, DATA, LORA, PRECISION, LOOP, SAMPLING, SHARDING, ENGINE = GROUPS = 
 )
 _PEFT = ("qlora", "lora")
 _QLORA = ("qlora",)
+Unset = TypeVar("Unset")
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """Every option, resolved. One that does not apply to the method is None."""
+@dataclass(kw_only=True)
+class Options(Generic[Unset]):
+    """Every option. One that does not apply to the run is None.
+
+    `Unset` marks those that `resolve` always fills in. It is None in a draft, and drops out of a `Run`'s types.
+    """
 
     gpu: str | None = option(
         values.text, "NAME", "A known card, such as 'RTX 4090'; see `vramfit gpus`.", "the visible GPU", CARD)
@@ -146,18 +150,18 @@ class Run:
         "the card's", CARD, aliases=("--vram",))
     headroom: float = option(
         fraction, "SHARE", "Share of the capacity held back for run-to-run variation.", Is(0.05), CARD)
-    expandable_segments: bool = option(
+    expandable_segments: bool | Unset = option(
         boolean, "BOOL", "PYTORCH_CUDA_ALLOC_CONF holds expandable_segments:True.",
         "false; true for axolotl", CARD)
-    async_load: bool = option(
+    async_load: bool | Unset = option(
         boolean, "BOOL", "transformers 5.0 to 5.3 read weights ahead of quantizing them. False if "
         "HF_DEACTIVATE_ASYNC_LOAD=1 is set.", "true; false for axolotl", CARD)
-    platform: str = option(
+    platform: str | Unset = option(
         choice("linux", "windows", aliases={"wsl": "windows"}), "OS",
         "linux, or windows (WSL too), where paged optimizer state stays on the card.", "linux", CARD)
 
     method: str = option(choice("qlora", "lora", "full"), "NAME", "qlora, lora or full.", Is("qlora"), SHAPE)
-    sequence_len: int = option(
+    sequence_len: int | Unset = option(
         values.length, "N", "Tokens in the longest sequence: 4096, or 4k.", "1024", SHAPE, short="-s", swept=True)
     batch_size: int = option(
         integer(1, 2**16), "N", "Sequences per step on each device.", Is(1), SHAPE, short="-b", swept=True)
@@ -172,7 +176,7 @@ class Run:
     padded: bool | None = option(
         boolean, "BOOL", "Batches vary in length and carry a padding mask.", "the worse of the two", SHAPE)
     packing: bool = option(boolean, "BOOL", "Samples are packed together up to the length.", Is(False), SHAPE)
-    padding_free: bool = option(
+    padding_free: bool | Unset = option(
         boolean, "BOOL", "Each batch is joined into one row, without padding.", "by trainer and packing", SHAPE)
     pad_to_multiple_of: int | None = option(
         integer(1, 2**20), "N", "Each batch's length is rounded up to a multiple of this.", "by trainer", SHAPE)
@@ -213,10 +217,10 @@ class Run:
     modules_to_save: tuple[str, ...] | None = option(
         _names, "NAMES", "Modules trained in full beside the adapters.", "none", LORA, methods=_PEFT)
 
-    dtype: str = option(
+    dtype: str | Unset = option(
         _dtype, "TYPE", "The loaded weights: bf16, fp16 or fp32.", "bf16; fp16 on a card without it",
         PRECISION)
-    autocast: str = option(
+    autocast: str | Unset = option(
         _autocast, "TYPE", "Mixed precision: bf16, fp16 or none.",
         "the card's 16-bit type; none after --dtype fp32", PRECISION)
     quant: str | None = option(
@@ -243,35 +247,35 @@ class Run:
         PRECISION, methods=_PEFT)
     upcast_embeddings: str | None = option(
         choice("never", "loading", "kept"), "WHEN",
-        "Axolotl widens the embedding and the head to fp32: never, while loading, or kept so with the norms.",
+        "Axolotl upcasts the embedding and the head to fp32: never, while loading, or kept so with the norms.",
         "by release, method and attention", PRECISION)
     upcast_linears: bool | None = option(
-        boolean, "BOOL", "Axolotl widens the linear layers to fp32, as load_in_4bit makes it do for plain LoRA.",
+        boolean, "BOOL", "Axolotl upcasts the linear layers to fp32, as load_in_4bit makes it do for plain LoRA.",
         "false", PRECISION, methods=("lora",))
     upcast_norms: bool | None = option(
-        boolean, "BOOL", "The norms' weights are widened to fp32.", "false", PRECISION, methods=("lora",))
+        boolean, "BOOL", "The norms' weights are upcast to fp32.", "false", PRECISION, methods=("lora",))
 
     trainer: str = option(
         _trainer, "NAME", f"{either(TRAINER_NAMES)}.", "transformers; trl for a task other than sft", LOOP)
-    checkpointing: str | bool = option(
+    checkpointing: str | bool | Unset = option(
         _checkpointing, "MODE",
         "Gradient checkpointing: true, false, reentrant, nonreentrant, or offloaded to host RAM.",
         "true, in the version's mode", LOOP)
-    optimizer: str = option(
+    optimizer: str | Unset = option(
         _optimizer, "NAME", "adamw_torch, adamw_torch_fused, adamw_8bit, paged_adamw_32bit, "
         "paged_adamw_8bit, torchao's adamw_torch_8bit or adamw_torch_4bit, adafactor or sgd.", "by version", LOOP)
     optimizer_foreach: bool | None = option(
         boolean, "BOOL", "torch's foreach; false is the single-tensor update.", "true for adamw_torch", LOOP)
-    attention: str = option(
+    attention: str | Unset = option(
         _attention, "NAME", "sdpa, eager, flash_attention_2 (or 3 or 4), flex_attention, xformers, sdpa_efficient or "
         "sdpa_math.",
         "sdpa, where the model has it", LOOP)
-    loss: str = option(
+    loss: str | Unset = option(
         choice("full", "chunked", "fused", "liger", "cce", "unsloth"), "NAME",
         "full (the model's own), chunked (TRL 1.7 to 1.14), fused (TRL 1.15 on), liger, cce (Cut Cross Entropy) or "
         "unsloth.",
         "by trainer and version", LOOP)
-    liger: bool = option(
+    liger: bool | Unset = option(
         boolean, "BOOL", "Liger's fused norm, MLP and rotary kernels.", "true with --loss liger", LOOP)
     lora_kernels: bool | None = option(
         boolean, "BOOL", "Fused LoRA for the MLP and attention's projections.", "true for axolotl and unsloth", LOOP,
@@ -284,9 +288,9 @@ class Run:
         "where it is installed, or the trainer brings it", LOOP)
     neftune: bool = option(boolean, "BOOL", "NEFTune adds noise to the embeddings.", Is(False), LOOP)
     label_smoothing: bool = option(boolean, "BOOL", "Trainer smooths the labels in its loss.", Is(False), LOOP)
-    keep_logits: bool = option(
+    keep_logits: bool | Unset = option(
         boolean, "BOOL", "The loop holds the model's output through backward.", "true for manual", LOOP)
-    use_cache: bool = option(
+    use_cache: bool | Unset = option(
         boolean, "BOOL", "The forward pass fills a key-value cache, as a model's config asks by default.",
         "by trainer and version; never with checkpointing", LOOP)
     versions: Versions = option(
@@ -331,7 +335,7 @@ class Run:
     reward_model: str | None = option(values.text, "MODEL", "A model that scores the completions.", "none", SAMPLING)
 
     gpus: int = option(integer(1, 2**17), "N", "Number of GPUs.", Is(1), SHARDING)
-    gpus_per_node: int = option(
+    gpus_per_node: int | Unset = option(
         integer(1, 2**10), "N", "GPUs that share one host's RAM.", "--gpus, at most 8", SHARDING)
     strategy: str = option(
         _strategy, "NAME", "single, ddp, fsdp, fsdp2, or zero0 to zero3.", "single; ddp above 1 GPU",
@@ -375,7 +379,7 @@ class Run:
     zero_reuse_distance: int | None = option(
         integer(0, 2**60), "N", "ZeRO-3's stage3_max_reuse_distance, in elements.", "1e9", SHARDING)
 
-    head: str = option(
+    head: str | Unset = option(
         choice("lm", "mlm", "classification", "score", aliases={"masked_lm": "mlm"}), "NAME",
         "What the model predicts: lm, or for an encoder mlm or classification.",
         "lm; mlm for an encoder; score for a reward model", ENGINE)
@@ -400,6 +404,19 @@ class Ranking:
     plain_ranking: bool = option(
         boolean, "BOOL", "Take strictly the top of the grid, near-copies included.", Is(False), "Output")
 # fmt: on
+
+
+class Run(Options[Never]):
+    """Every option, resolved and read-only."""
+
+    def __init__(self, **options: Any) -> None:
+        vars(self).update(vars(Options(**options)))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
 
 
 RUN_OPTIONS = declared_options(Run)

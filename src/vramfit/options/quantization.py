@@ -44,33 +44,36 @@ def over_checkpoint(model: Model, saved: Mapping[str, Any], given: Mapping[str, 
 
 def resolve_quantization(draft: Draft) -> None:
     run = draft.run
-    draft.default(quant="nf4")
-    format = FORMATS[run["quant"]]
+    if run.method != "qlora":
+        return
+    run.quant = run.quant or "nf4"
+    format = FORMATS[run.quant]
     if format.least_capability is None or draft.capacity.capability < format.least_capability:
         where = "" if format.least_capability is None else " on this card"
         draft.notes.append(
-            f"{format.name} cannot be trained{where}, so the weights are counted dequantized to {run['dtype']}."
+            f"{format.name} cannot be trained{where}, so the weights are counted dequantized to {run.dtype}."
         )
-        run |= {name: None for name, each in RUN_OPTIONS.items() if each.methods == ("qlora",)} | {"method": "lora"}
+        vars(run).update({name: None for name, each in RUN_OPTIONS.items() if each.methods == ("qlora",)})
+        run.method = "lora"
         return
-    if not is_within(run["versions"].transformers, format.trains_since):
+    if not is_within(run.versions.transformers, format.trains_since):
         raise VramfitError(
-            f"transformers {run['versions'].transformers} cannot train on {format.name} weights. "
+            f"transformers {run.versions.transformers} cannot train on {format.name} weights. "
             f"Use {format.trains_since} or later, or name the unquantized model."
         )
     if format.has_blocks:
-        draft.default(double_quant=True, compute_dtype=run["dtype"])
-    elif run["double_quant"]:
+        draft.default(double_quant=True, compute_dtype=run.dtype)
+    elif run.double_quant:
         raise VramfitError("--double-quant applies to bitsandbytes' 4-bit weights. Drop it, or use --quant nf4.")
     else:
-        run["double_quant"] = run["compute_dtype"] = None
+        run.double_quant = run.compute_dtype = None
     if format.group:
         draft.default(quant_bits=format.bits, quant_group=format.group)
-    elif stray := [name for name in ("quant_bits", "quant_group") if run[name]]:
+    elif stray := [name for name in ("quant_bits", "quant_group") if getattr(run, name)]:
         raise VramfitError(f"{flag(stray[0])} does not apply to --quant {format.name}. Drop it.")
-    if run["strategy"] in SHARDS_WEIGHTS:
+    if run.strategy in SHARDS_WEIGHTS:
         if not format.shardable:
             raise VramfitError(
-                f"--strategy {run['strategy']} cannot shard {format.name} weights. Use --quant nf4, or ddp."
+                f"--strategy {run.strategy} cannot shard {format.name} weights. Use --quant nf4, or ddp."
             )
         draft.default(kbit_prep="none")  # a unit's weights must share one dtype, so trainers skip the upcast

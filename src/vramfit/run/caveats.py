@@ -1,16 +1,19 @@
-"""Warnings that follow from a run's options alone."""
+"""Notes on what the estimate assumes, from a run's options and its model's architecture."""
 
 from collections.abc import Iterator
 
 from vramfit.models.media import has_tower
+from vramfit.models.spec import ModelSpec
+from vramfit.options.targets import excluded_paths, modules_built
 from vramfit.releases import liger
 from vramfit.releases.behaviours import unverified_notices
 from vramfit.releases.versions import NEWEST
-from vramfit.run.architecture_caveats import architecture_caveats
 from vramfit.run.images import image_tokens
 from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
+from vramfit.run.routing import experts_run_one_by_one
 from vramfit.run.vllm import vllm_notes
+from vramfit.units import ITEM_BYTES, format_bytes
 
 _VOLTA, _TURING = (7, 0), (7, 5)
 
@@ -18,7 +21,7 @@ _VOLTA, _TURING = (7, 0), (7, 5)
 def caveats(job: Job) -> list[str]:
     versions, used = job.run.versions, packages_of(job.run)
     notices = versions.notices(used) + unverified_notices(versions, used)
-    return [*job.model.warnings, *job.notes, *notices, *architecture_caveats(job), *_of_options(job)]
+    return [*job.model.warnings, *job.notes, *notices, *_of_architecture(job), *_of_options(job)]
 
 
 def _of_options(job: Job) -> Iterator[str]:
@@ -62,3 +65,44 @@ def _older_torch_takes_math(job: Job) -> bool:
     run, spec = job.run, job.model.spec
     flash_runs = job.capacity.has_bf16 and (run.autocast != "none" or run.dtype != "fp32")
     return bool(spec and run.attention == "sdpa" and spec.num_kv_heads < spec.num_query_heads and not flash_runs)
+
+
+def _of_architecture(job: Job) -> list[str]:
+    spec, run = job.model.spec, job.run
+    if spec is None:
+        return []
+    found = list(_of_experts(job, spec)) if spec.num_experts else []
+    if run.scan_kernels is False:
+        found.append("This is for the delta net in plain PyTorch. With flash-linear-attention, add --scan-kernels.")
+    if "m" in spec.mixer_pattern:
+        found.append("This is for Mamba-2 in plain PyTorch. With the kernels of mamba-ssm, a run needs less.")
+    if job.history.ignores_checkpointing:
+        found.append(f"transformers {run.versions.transformers} accepts checkpointing for {spec.name} and does none.")
+    if spec.has_bare_projections and run.method != "full":
+        found.append(f"{spec.name}'s attention has no linear layers, so it is neither adapted nor quantized.")
+    if spared := excluded_paths(spec, run.lora_targets, run.lora_attn):
+        found.append(f"To leave attention unadapted, LoraConfig also needs exclude_modules={spared}.")
+    return found
+
+
+def _of_experts(job: Job, spec: ModelSpec) -> Iterator[str]:
+    run = job.run
+    if experts_run_one_by_one(job):
+        yield (
+            f"The peak is for even routing, at {spec.experts_per_token} of {spec.num_experts} experts a token. "
+            "A run fits only if it also has room for one expert to get every token."
+        )
+    modules = modules_built(spec, run.head, run.num_labels, job.behaviours).counted()
+    stacked = sum(module.parameters * count for module, count in modules if module.group == "experts")
+    if job.format and stacked and not (job.format.saved_only or run.quantize_experts):
+        dtype = "fp32" if run.kbit_prep == "all" else run.dtype
+        upcast = " --kbit-prep all upcasts them; --kbit-prep none does not." if dtype != run.dtype else ""
+        yield (
+            f"The experts are not quantized: transformers stacks them in tensors that bitsandbytes skips. "
+            f"They load in {run.dtype} and take {format_bytes(stacked * ITEM_BYTES[dtype])}.{upcast}"
+        )
+    if spec.checkpoint_dtype == "mxfp4":
+        yield (
+            f"The checkpoint is mxfp4, which cannot be trained. This is for its weights dequantized to {run.dtype}, "
+            "as with Mxfp4Config(dequantize=True)."
+        )

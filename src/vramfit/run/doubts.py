@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from vramfit.doubt import Doubt
 from vramfit.errors import quoted
 from vramfit.models.families import FAMILIES
 from vramfit.models.files.foreign import own_classes
 from vramfit.models.media import TOWER_PATH, has_tower
+from vramfit.models.weights.modules import modules_of
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import modules_for
 from vramfit.run.checkpoint import unknown_skipped_bytes
-from vramfit.run.data import data_doubts
-from vramfit.run.fsdp import fsdp_doubts
 from vramfit.run.job import Job
 from vramfit.run.packages import release_doubts
 from vramfit.run.vllm import vllm_doubts, vllm_graph_bytes
-from vramfit.units import format_bytes
+from vramfit.units import ITEM_BYTES, format_bytes
 
 # Keys of the ways to tell positions apart that need no table of a fixed length.
 _UNBOUNDED_POSITIONS = re.compile(r"rope|rotary|alibi|relative|mamba|ssm")
@@ -28,8 +28,8 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
         *release_doubts(job),
         *_of_images(job),
         *_of_trace(job),
-        *fsdp_doubts(job),
-        *data_doubts(job),
+        *_of_fsdp(job),
+        *_of_data(job),
         *vllm_doubts(job),
     )
     found = (*job.doubts, *job.model.doubts, *job.trainer.doubts(job), *own)
@@ -150,4 +150,38 @@ def _of_positions(job: Job) -> Iterator[Doubt]:
         yield Doubt(
             "sequence_len",
             f"If {job.model.name} has a table of its {limit:,} positions, a longer sequence fails. Shorten it.",
+        )
+
+
+def _of_fsdp(job: Job) -> Iterator[Doubt]:
+    """A public run (hiyouga/LlamaFactory#4710) failed on resuming although every tensor that is known of fits.
+
+    So such a run is judged by a bound: the whole checkpoint, which is fp32 weights and two moments.
+    """
+    run, spec, capacity = job.run, job.model.spec, job.capacity.free_bytes
+    if not (run.strategy == "fsdp" and run.resume and run.saving == "full" and run.method == "full" and spec):
+        return
+    parameters = sum(module.parameters * count for module, count in modules_of(spec).counted())
+    if capacity is not None and 3 * ITEM_BYTES["fp32"] * parameters > capacity:
+        yield Doubt(
+            "resume",
+            "FSDP1 resumes from a full state dict by passing all of it through each GPU. It is larger than the card, "
+            "and such runs have run out of memory there for a reason that is not modelled.",
+        )
+
+
+def _of_data(job: Job) -> Iterator[Doubt]:
+    data = job.data
+    if data is None:
+        return
+    sets_prompt = job.objective.generates and job.run.prompt_len == data.longest
+    if sets_prompt and job.run.full_rows:
+        yield Doubt("prompt_len", "The prompts may be longer than the data set shows. Give --prompt-len.")
+    if not (whole := data.with_unused):
+        return
+    if whole.longest > data.longest if sets_prompt else replace(job, data=whole).point != job.point:
+        yield Doubt(
+            "dataset",
+            f"The lengths leave out the data's {quoted(', '.join(data.unused))}, with which a sample has up to "
+            f"{whole.longest:,} tokens. Join that to the sample, or remove it if it is not trained on.",
         )

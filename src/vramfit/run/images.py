@@ -29,16 +29,16 @@ def images_need_mask(job: "Job") -> bool:
 def resolve_images(draft: Draft) -> None:
     run, model = draft.run, draft.model
     tower = model.spec and model.spec.vision_tower
-    draft.default(images=1 if run["image_size"] or run["train_vision"] else 0)
-    if not run["images"]:
-        run["image_size"] = None
-        run["train_vision"] = run["train_vision"] if tower else None
+    draft.default(images=1 if run.image_size or run.train_vision else 0)
+    if not run.images:
+        run.image_size = None
+        run.train_vision = run.train_vision if tower else None
         return
     if not (tower and has_modelled_tower(model)):
         cause = "has no vision tower" if not has_tower(model) else "has a vision tower that is not modelled"
         raise VramfitError(f"{model.name} {cause}, so images cannot be counted. For text alone, use --images 0.")
-    if run["image_size"] is None and (side := largest_side(tower)):
-        run["image_size"] = f"{side}x{side}"
+    if run.image_size is None and (side := largest_side(tower)):
+        run.image_size = f"{side}x{side}"
         draft.notes.append(
             f"Nothing bounds the images, so each is counted at the processor's largest, {side}×{side}. "
             "If yours are smaller, give --image-size."

@@ -31,30 +31,34 @@ def has_plain_layers(spec: ModelSpec | None) -> bool:
 def resolve_kernels(draft: Draft, trainer: Trainer) -> None:
     run, spec = draft.run, draft.model.spec
     for name, value in SAVERS.items():
-        if run[name] == value and name not in trainer.savers:
+        if getattr(run, name) == value and name not in trainer.savers:
             able = either(each for each in TRAINER_NAMES if name in trainer_named(each).savers)
             raise VramfitError(f"{trainer.title} has no {flag(name)} {str(value).lower()}. Use --trainer {able}.")
     # Liger leaves a model that it does not know as it is, and so does the estimate; `caveats` says so.
-    if spec and run["loss"] == "liger" and not liger.fuses_loss(spec, run["versions"]):
-        run["loss"] = "full"
-    for name in ("lora_kernels", "tiled_mlp"):
-        fuses = has_plain_layers(spec) and not (name == "lora_kernels" and _spoils_fusing(draft))
-        if run[name] and not fuses:
-            run[name] = False
-            draft.notes.extend(
-                [f"{flag(name)} is not followed for this run, so the estimate errs high."] * (name in draft.given)
-            )
-    if run["method"] != "full":
+    if spec and run.loss == "liger" and not liger.fuses_loss(spec, run.versions):
+        run.loss = "full"
+    if run.lora_kernels and (_spoils_fusing(draft) or not has_plain_layers(spec)):
+        run.lora_kernels = False
+        _note_ignored(draft, "lora_kernels")
+    if run.tiled_mlp and not has_plain_layers(spec):
+        run.tiled_mlp = False
+        _note_ignored(draft, "tiled_mlp")
+    if run.method != "full":
         draft.default(lora_kernels=False)
-    if run["activation_offload"] and not run["checkpointing"]:
+    if run.activation_offload and not run.checkpointing:
         draft.notes.append("Offloading is followed only with checkpointing, so the estimate errs high.")
     if spec and "d" in spec.mixer_pattern:
-        draft.default(scan_kernels=bool(run["versions"].request.prefix) and has_package("fla-core"))
+        draft.default(scan_kernels=bool(run.versions.request.prefix) and has_package("fla-core"))
     else:
-        run["scan_kernels"] = None
+        run.scan_kernels = None
+
+
+def _note_ignored(draft: Draft, name: str) -> None:
+    if name in draft.given:
+        draft.notes.append(f"{flag(name)} is not followed for this run, so the estimate errs high.")
 
 
 def _spoils_fusing(draft: Draft) -> bool:
     run = draft.run
-    dropped = run["lora_dropout"] and not trainer_named(run["trainer"]).fuses_dropout
-    return bool(run["dora"] or dropped) or run["quant"] not in (None, "nf4", "fp4") or run["strategy"] in SHARDS_WEIGHTS
+    dropped = run.lora_dropout and not trainer_named(run.trainer).fuses_dropout
+    return bool(run.dora or dropped) or run.quant not in (None, "nf4", "fp4") or run.strategy in SHARDS_WEIGHTS

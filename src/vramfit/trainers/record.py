@@ -1,13 +1,14 @@
 """What a trainer does to a run, whether a file or flags describe that run."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from vramfit.data.lengths import Preparation
 from vramfit.doubt import Doubt
 from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
+from vramfit.options.declared import Options
 from vramfit.options.draft import Draft
 from vramfit.releases.behaviours import Behaviours
 from vramfit.releases.versions import Versions
@@ -51,7 +52,7 @@ class Trainer:
     savers: tuple[str, ...] = ()  # those of `run/savers.py` that it has
     adapts_bare_weights: bool = True  # it can give peft target_parameters, as stacked experts need
     # The model as it loads it, which may be another checkpoint than the one named. It takes the options so far.
-    checkpoint_for: Callable[[Model, Mapping[str, Any]], Model] = lambda model, run: model
+    checkpoint_for: Callable[[Model, Options[None]], Model] = lambda model, run: model
     own_layers: Callable[["Job"], bool] = lambda job: False  # it replaces transformers' with hand-written ones
     widens_residual: Callable[["Job"], bool] = lambda job: False  # the hidden states between layers are fp32
     fuses_dropout: bool = True  # its LoRA kernels take adapters with dropout

@@ -27,7 +27,7 @@ from vramfit.readers.training_file import TrainingFile, write_options
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
 from vramfit.run.sampling import VLLM_OPTIONS, generation_of
-from vramfit.run.zero import ZERO_SIZES
+from vramfit.run.sharding import ZERO_SIZES
 from vramfit.trainers import DIALECT_NAMES, dialect_named
 from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.launch.accelerate import accelerate_config

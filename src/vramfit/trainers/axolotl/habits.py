@@ -27,14 +27,14 @@ def prefers_reentrant(behaviours: Behaviours, strategy: str | None) -> bool:
 
 def _set_sampling_defaults(draft: Draft) -> None:
     run = draft.run
-    if run["gather_for_generation"] is False:
+    if run.gather_for_generation is False:
         raise VramfitError("Axolotl has no key for --gather-for-generation false. Drop it, or use --trainer trl.")
-    if run["generation"] not in ON_THE_CARD or draft.behaviours.axolotl_limits_vllm_context:
+    if run.generation not in ON_THE_CARD or draft.behaviours.axolotl_limits_vllm_context:
         return
     draft.default(vllm_share=0.9)
-    if isinstance(run["vllm_max_model_length"], int):
+    if isinstance(run.vllm_max_model_length, int):
         draft.notes.append("Before 0.21, Axolotl gives max_model_len only to a server, and not to this vLLM.")
-    run["vllm_max_model_length"] = None
+    run.vllm_max_model_length = None
 
 
 def embedding_upcast(
@@ -55,43 +55,43 @@ def _requires_scan_kernels(draft: Draft) -> bool:
 
 def _set_defaults(draft: Draft) -> None:
     run = draft.run
-    draft.default(expandable_segments=run["platform"] == "linux")
+    draft.default(expandable_segments=run.platform == "linux")
     draft.default(scan_kernels=_requires_scan_kernels(draft) or None)
     _set_sampling_defaults(draft)
-    if run["checkpointing"] in (None, True):
-        reentrant = run["task"] == "sft" and prefers_reentrant(draft.behaviours, run["strategy"])
-        run["checkpointing"] = "reentrant" if reentrant else "nonreentrant"
-    if run["packing"]:  # a backend that tells samples apart by itself gets the whole batch as one row
-        draft.default(padding_free=run["attention"] in FLASH)
-    if run["method"] != "full":  # check_auto_enable_lora_kernels
-        draft.default(lora_kernels=run["task"] == "sft" and not run["trust_remote_code"])
-    if draft.behaviours.trl_fuses_head and run["task"] in ("grpo", "kto"):
+    if run.checkpointing in (None, True):
+        reentrant = run.task == "sft" and prefers_reentrant(draft.behaviours, run.strategy)
+        run.checkpointing = "reentrant" if reentrant else "nonreentrant"
+    if run.packing:  # a backend that tells samples apart by itself gets the whole batch as one row
+        draft.default(padding_free=run.attention in FLASH)
+    if run.method != "full":  # check_auto_enable_lora_kernels
+        draft.default(lora_kernels=run.task == "sft" and not run.trust_remote_code)
+    if draft.behaviours.trl_fuses_head and run.task in ("grpo", "kto"):
         draft.default(loss="fused")
-    if run["method"] == "lora":
+    if run.method == "lora":
         draft.default(upcast_linears=False)
-    if run["method"] == "qlora":
+    if run.method == "qlora":
         _set_quantized_defaults(draft)
 
 
 def _set_quantized_defaults(draft: Draft) -> None:
     run = draft.run
-    if run["kbit_prep"] not in (None, "none"):
+    if run.kbit_prep not in (None, "none"):
         draft.notes.append("Axolotl has no setting for --kbit-prep: it narrows the norms and the embeddings again.")
-    run["kbit_prep"] = "none"  # `_casts` has what is left of it
+    run.kbit_prep = "none"  # `_casts` has what is left of it
     if draft.behaviours.axolotl_loads_in_one_thread:
         draft.default(async_load=False)
-    if run["task"] == "dpo" and not draft.behaviours.dpo_prepares_kbit:  # DPOTrainer adds the adapters
+    if run.task == "dpo" and not draft.behaviours.dpo_prepares_kbit:  # DPOTrainer adds the adapters
         draft.default(adapter_dtype="bf16")
-    if run["strategy"] == "fsdp2":
+    if run.strategy == "fsdp2":
         draft.default(efficient_loading=not _cannot_stage(draft))
         is_checked = draft.behaviours.axolotl_refuses_efficient_4bit or draft.behaviours.axolotl_checks_staging
-        if run["efficient_loading"] and is_checked and (cause := _cannot_stage(draft)):
+        if run.efficient_loading and is_checked and (cause := _cannot_stage(draft)):
             raise VramfitError(
-                f"Axolotl {run['versions'].trainer} refuses --efficient-loading under FSDP2 with {cause}. "
+                f"Axolotl {run.versions.trainer} refuses --efficient-loading under FSDP2 with {cause}. "
                 "Turn that off, and each GPU loads the whole model."
             )
         if not draft.behaviours.axolotl_stages_nf4:  # each GPU quantizes the whole model all the same
-            run["efficient_loading"] = False
+            run.efficient_loading = False
 
 
 def _cannot_stage(draft: Draft) -> str | None:
@@ -99,37 +99,37 @@ def _cannot_stage(draft: Draft) -> str | None:
     run = draft.run
     if not draft.behaviours.axolotl_stages_nf4:
         return "4-bit weights"
-    if run["quant"] == "fp4":
+    if run.quant == "fp4":
         return "--quant fp4"
-    return "--dora" if run["dora"] else "--modules-to-save" if run["modules_to_save"] else None
+    return "--dora" if run.dora else "--modules-to-save" if run.modules_to_save else None
 
 
 def _refusals(draft: Draft) -> Iterator[str]:
     """The validators of utils/schemas/validation.py that options alone can fail."""
     run, behaviours = draft.run, draft.behaviours
-    four_bits, dpo = run["quant"] in ("nf4", "fp4"), run["task"] in ("dpo", "kto", "orpo")
-    if run["strategy"] == "fsdp" and not behaviours.axolotl_has_fsdp1:
+    four_bits, dpo = run.quant in ("nf4", "fp4"), run.task in ("dpo", "kto", "orpo")
+    if run.strategy == "fsdp" and not behaviours.axolotl_has_fsdp1:
         yield "FSDP1, which it dropped in 0.20. Use --strategy fsdp2, or --versions axolotl=0.19."
-    if run["strategy"] == "fsdp" and "8bit" in run["optimizer"] and run["cpu_offload"] == "all":
+    if run.strategy == "fsdp" and "8bit" in str(run.optimizer) and run.cpu_offload == "all":
         yield "8-bit optimizers with FSDP1's offloading. Use --optimizer adamw_torch."
-    if run["strategy"] == "fsdp2" and run["optimizer"] == "adamw_8bit" and behaviours.axolotl_refuses_8bit_fsdp2:
+    if run.strategy == "fsdp2" and run.optimizer == "adamw_8bit" and behaviours.axolotl_refuses_8bit_fsdp2:
         yield "adamw_8bit with FSDP2. Use another --optimizer."
-    if run["strategy"] == "fsdp2" and dpo and run["quant"] and behaviours.axolotl_refuses_quantized_fsdp2_rl:
+    if run.strategy == "fsdp2" and dpo and run.quant and behaviours.axolotl_refuses_quantized_fsdp2_rl:
         yield f"quantized weights in {draft.objective.title} with FSDP2. Use --method lora, or --strategy ddp."
-    is_reentrant = run["checkpointing"] == "reentrant"
-    if dpo and four_bits and run["gpus"] > 1 and is_reentrant and behaviours.axolotl_refuses_reentrant_qlora_rl:
+    is_reentrant = run.checkpointing == "reentrant"
+    if dpo and four_bits and run.gpus > 1 and is_reentrant and behaviours.axolotl_refuses_reentrant_qlora_rl:
         yield f"reentrant checkpointing in QLoRA {draft.objective.title} on several GPUs. Make it nonreentrant."
 
 
 def _finish(draft: Draft) -> None:
-    run, flash = draft.run, draft.run["attention"] in FLASH
+    run, flash = draft.run, draft.run.attention in FLASH
     usual = embedding_upcast(
-        draft.behaviours, run["method"], run["strategy"], needs_16_bits=flash, cuts_loss=run["loss"] == "cce"
+        draft.behaviours, run.method, run.strategy, needs_16_bits=flash, cuts_loss=run.loss == "cce"
     )
     draft.default(upcast_embeddings=usual)
     require_kto_batch(draft)
     if refused := next(_refusals(draft), None):
-        raise VramfitError(f"Axolotl {run['versions'].trainer} refuses {refused}")
+        raise VramfitError(f"Axolotl {run.versions.trainer} refuses {refused}")
 
 
 def _casts(job: "Job") -> Iterator[Cast]:

@@ -26,9 +26,9 @@ def _checkpoint_dtype(model: Model) -> str | None:
     return "bf16" if model.spec.checkpoint_dtype == "mxfp4" else model.spec.checkpoint_dtype
 
 
-def _compute_dtype(model: Model, autocast: str, capability: tuple[int, int]) -> str:
+def _compute_dtype(model: Model, autocast: str | None, capability: tuple[int, int]) -> str:
     """get_train_args, and without mixed precision infer_optim_dtype."""
-    if autocast != "none":
+    if autocast and autocast != "none":
         return autocast
     return "bf16" if capability >= (8, 0) and _checkpoint_dtype(model) in ("bf16", None) else "fp16"
 
@@ -41,64 +41,62 @@ def _loaded_dtype(model: Model, behaviours: Behaviours, compute_dtype: str) -> s
 def _set_precision(draft: Draft) -> None:
     """init_adapter widens what is trained. A 16-bit type that is given for it stands for pure_bf16."""
     run, model = draft.run, draft.model
-    compute_dtype = _compute_dtype(model, run["autocast"], draft.capacity.capability)
+    compute_dtype = _compute_dtype(model, run.autocast, draft.capacity.capability)
     loaded = _loaded_dtype(model, draft.behaviours, compute_dtype)
-    widens = run["strategy"] != "zero3" or run["method"] == "qlora"
-    if run["strategy"] == "zero3" and run["autocast"] != "none":  # zero.Init builds the model in DeepSpeed's type
-        loaded = run["autocast"]
+    widens = run.strategy != "zero3" or run.method == "qlora"
+    if run.strategy == "zero3" and run.autocast != "none":  # zero.Init builds the model in DeepSpeed's type
+        loaded = compute_dtype
     if "dtype" not in draft.given:
-        run["dtype"] = "fp32" if run["method"] == "full" and widens else loaded
-        if run["method"] != "full" and loaded == "fp32" and not _checkpoint_dtype(model):
+        run.dtype = "fp32" if run.method == "full" and widens else loaded
+        if run.method != "full" and loaded == "fp32" and not _checkpoint_dtype(model):
             draft.notes.append(
                 f"LLaMA-Factory loads weights in the type they were saved in. {model.name} names none, so fp32 is "
                 "counted. If it is a 16-bit checkpoint, add --dtype bf16 or --dtype fp16."
             )
     elif (
-        run["dtype"] not in ("fp32", loaded)
-        and _checkpoint_dtype(model)
-        and draft.behaviours.llamafactory_loads_as_saved
+        run.dtype not in ("fp32", loaded) and _checkpoint_dtype(model) and draft.behaviours.llamafactory_loads_as_saved
     ):
-        draft.notes.append(f"LLaMA-Factory loads {model.name} in {loaded}, not {run['dtype']}, so that is counted.")
-        run["dtype"] = loaded
-    if run["compute_dtype"] and "compute_dtype" not in draft.given:
-        run["compute_dtype"] = compute_dtype
-    if run["method"] != "full" and widens:
+        draft.notes.append(f"LLaMA-Factory loads {model.name} in {loaded}, not {run.dtype}, so that is counted.")
+        run.dtype = loaded
+    if run.compute_dtype and "compute_dtype" not in draft.given:
+        run.compute_dtype = compute_dtype
+    if run.method != "full" and widens:
         draft.default(adapter_dtype="fp32")
-    if run["modules_to_save"]:
-        stays = run["saved_modules_dtype"] in ("bf16", "fp16") or not (widens or run["saved_modules_dtype"])
-        run["saved_modules_dtype"] = run["dtype"] if stays else "fp32"
+    if run.modules_to_save:
+        stays = run.saved_modules_dtype in ("bf16", "fp16") or not (widens or run.saved_modules_dtype)
+        run.saved_modules_dtype = run.dtype if stays else "fp32"
 
 
 def _set_defaults(draft: Draft) -> None:
     run, spec = draft.run, draft.model.spec
     _set_precision(draft)
-    if run["checkpointing"] in (None, True):
-        run["checkpointing"] = "reentrant"
-    if run["method"] == "qlora":
+    if run.checkpointing in (None, True):
+        run.checkpointing = "reentrant"
+    if run.method == "qlora":
         draft.default(kbit_prep="none")
-    if run["packing"]:  # every row is filled up; only neat_packing masks the filling
+    if run.packing:  # every row is filled up; only neat_packing masks the filling
         draft.default(padded=False)
     if family_of(draft.model) == "gemma2":  # configure_attn_implementation, unless flash-attn is installed
         draft.default(attention="eager")
     if draft.behaviours.llamafactory_expands_segments:
-        by_torchrun = run["gpus"] > 1 or run["strategy"].startswith("zero")
-        draft.default(expandable_segments=by_torchrun and run["platform"] == "linux")
-    elif run["task"] == "sft" and not draft.behaviours.trainer_disables_cache:  # before configure_kv_cache
+        by_torchrun = run.gpus > 1 or run.strategy.startswith("zero")
+        draft.default(expandable_segments=by_torchrun and run.platform == "linux")
+    elif run.task == "sft" and not draft.behaviours.trainer_disables_cache:  # before configure_kv_cache
         draft.default(use_cache=spec.use_cache if spec else True)
 
 
 def _finish(draft: Draft) -> None:
     run, family = draft.run, family_of(draft.model)
-    if run["dora"] and run["method"] == "qlora" and draft.behaviours.llamafactory_refuses_quantized_dora:
-        raise VramfitError(f"LLaMA-Factory {run['versions'].trainer} refuses --dora on quantized weights. Drop one.")
-    widened = run["upcast_norms"] or (run["saved_modules_dtype"] == "fp32" and run["modules_to_save"])
-    if widened and run["autocast"] == "none" and run["dtype"] != "fp32" and not run["strategy"].startswith("zero"):
+    if run.dora and run.method == "qlora" and draft.behaviours.llamafactory_refuses_quantized_dora:
+        raise VramfitError(f"LLaMA-Factory {run.versions.trainer} refuses --dora on quantized weights. Drop one.")
+    widened = run.upcast_norms or (run.saved_modules_dtype == "fp32" and run.modules_to_save)
+    if widened and run.autocast == "none" and run.dtype != "fp32" and not run.strategy.startswith("zero"):
         raise VramfitError("LLaMA-Factory mixes fp32 and 16-bit weights here, which fails without --autocast. Set it.")
-    if run["liger"] and not liger.is_applied_by_llamafactory(family, run["versions"]):
-        run["liger"] = False
-        run["loss"] = "full" if run["loss"] == "liger" else run["loss"]
+    if run.liger and not liger.is_applied_by_llamafactory(family, run.versions):
+        run.liger = False
+        run.loss = "full" if run.loss == "liger" else run.loss
         draft.notes.append(
-            f"LLaMA-Factory {run['versions'].trainer} has no Liger kernels for {family} models, and only logs "
+            f"LLaMA-Factory {run.versions.trainer} has no Liger kernels for {family} models, and only logs "
             "a warning. The model's own are counted."
         )
 

@@ -6,18 +6,18 @@ from vramfit.trainers.record import Trainer
 
 
 def require_offloading(draft: Draft) -> None:
-    if draft.run["checkpointing"] == "offloaded" and not draft.behaviours.checkpointing_has_new_name:
+    if draft.run.checkpointing == "offloaded" and not draft.behaviours.checkpointing_has_new_name:
         raise VramfitError(
-            f"transformers {draft.run['versions'].transformers} has no --checkpointing offloaded. "
+            f"transformers {draft.run.versions.transformers} has no --checkpointing offloaded. "
             "Upgrade it, or use TRL's --activation-offload."
         )
 
 
 def _refuse_what_it_lacks(draft: Draft) -> None:
     require_offloading(draft)
-    if draft.run["loss"] in ("fused", "chunked"):
+    if draft.run.loss in ("fused", "chunked"):
         raise VramfitError(
-            f"Trainer has no --loss {draft.run['loss']}. Use --trainer trl or --loss liger, "
+            f"Trainer has no --loss {draft.run.loss}. Use --trainer trl or --loss liger, "
             "or --trainer manual if you bring your own."
         )
 

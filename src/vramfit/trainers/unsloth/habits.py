@@ -1,16 +1,16 @@
 """What Unsloth does to a run, as read from its source. No GPU run pins these figures."""
 
 import csv
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vramfit.errors import VramfitError
 from vramfit.gpus.capacity import Capacity
 from vramfit.models.catalog import own_name
 from vramfit.models.model import Model
+from vramfit.options.declared import Options
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
 from vramfit.trainers.record import Trainer
@@ -34,12 +34,12 @@ def _dynamic_checkpoints() -> dict[str, int | None]:
         return {row["model"]: round(float(row["gb"]) * 1e9) if row["gb"] else None for row in csv.DictReader(file)}
 
 
-def _checkpoint_for(model: Model, run: Mapping[str, Any]) -> Model:
+def _checkpoint_for(model: Model, run: Options[None]) -> Model:
     """A name that it knows becomes a repository that is already quantized."""
     spec = model.spec
-    if spec and spec.prequantized and run["method"] == "full" and not model.origin:  # and the other way round
+    if spec and spec.prequantized and run.method == "full" and not model.origin:  # and the other way round
         return replace(model, spec=replace(spec, prequantized=False, dynamic=False), stands_for=model)
-    if spec is None or run["method"] != "qlora" or run["quant"] not in (None, "nf4") or model.origin:
+    if spec is None or run.method != "qlora" or run.quant not in (None, "nf4") or model.origin:
         return model
     name, sizes = own_name(model.name).removesuffix("-unsloth-bnb-4bit"), _dynamic_checkpoints()
     dynamic = (spec.dynamic or (name in sizes and not spec.prequantized)) and name not in _NEVER_DYNAMIC
@@ -66,39 +66,39 @@ def _standby_share(capacity: Capacity) -> float:
 
 def _set_defaults(draft: Draft) -> None:
     run, spec = draft.run, draft.model.spec
-    if run["strategy"] not in ("single", "ddp"):
-        raise VramfitError(f"Unsloth does not shard weights, so --strategy {run['strategy']} does not apply. Use ddp.")
-    if run["checkpointing"] is None:
-        run["checkpointing"] = "offloaded"
-    elif run["checkpointing"] is True:
-        run["checkpointing"] = "reentrant"
+    if run.strategy not in ("single", "ddp"):
+        raise VramfitError(f"Unsloth does not shard weights, so --strategy {run.strategy} does not apply. Use ddp.")
+    if run.checkpointing is None:
+        run.checkpointing = "offloaded"
+    elif run.checkpointing is True:
+        run.checkpointing = "reentrant"
     draft.default(
-        expandable_segments=run["platform"] == "linux" and run["generation"] != "vllm-sleep", optimizer="adamw_8bit"
+        expandable_segments=run.platform == "linux" and run.generation != "vllm-sleep", optimizer="adamw_8bit"
     )
-    draft.default(loss="unsloth" if run["task"] in ("sft", "grpo") else "full", use_cache=False)
+    draft.default(loss="unsloth" if run.task in ("sft", "grpo") else "full", use_cache=False)
     if draft.objective.generates:
-        samples = run["batch_size"] * run["grad_accum"] * run["gpus"]
-        if "grad_accum" in draft.given and run["num_generations"] and samples % run["num_generations"]:
-            run["batch_size"] = run["num_generations"]
+        samples = run.batch_size * run.grad_accum * run.gpus
+        if "grad_accum" in draft.given and run.num_generations and samples % run.num_generations:
+            run.batch_size = run.num_generations
             draft.notes.append("Unsloth raises the batch to the number of generations, which must divide an update.")
-        draft.default(kl=True, vllm_share=0.5 if run["generation"] in ON_THE_CARD else None)
-        if run["generation"] in ON_THE_CARD:  # its loader has started vLLM, before TRL's keys are read
-            run.update(vllm_max_model_length=None, vllm_gpus=None)
-        if run["generation"] == "vllm-sleep" and draft.capacity.free_bytes:
-            run["vllm_share"] = _standby_share(draft.capacity)
-    if run["method"] != "full":
+        draft.default(kl=True, vllm_share=0.5 if run.generation in ON_THE_CARD else None)
+        if run.generation in ON_THE_CARD:  # its loader has started vLLM, before TRL's keys are read
+            run.vllm_max_model_length = run.vllm_gpus = None
+        if run.generation == "vllm-sleep" and draft.capacity.free_bytes:
+            run.vllm_share = _standby_share(draft.capacity)
+    if run.method != "full":
         draft.default(adapter_dtype="fp32")
-    if run["method"] == "qlora":
+    if run.method == "qlora":
         draft.default(
             kbit_prep="none", async_load=False, quantize_experts=bool(spec and spec.model_type == "gpt_oss") or None
         )
-    if run["modules_to_save"] and run["dtype"] == "fp16":
+    if run.modules_to_save and run.dtype == "fp16":
         draft.default(saved_modules_dtype="fp32")
-    if spec and _is_hand_written(draft.model, run["method"], run["quant"]):
-        draft.default(lora_kernels=not run["lora_dropout"], attention="eager" if spec.attention_softcap else "xformers")
+    if spec and _is_hand_written(draft.model, run.method, run.quant):
+        draft.default(lora_kernels=not run.lora_dropout, attention="eager" if spec.attention_softcap else "xformers")
         draft.notes.append("Unsloth's layers are followed from its source. No GPU run pins this estimate.")
     else:
-        run["lora_kernels"] = None
+        run.lora_kernels = None
         draft.notes.append("Unsloth compiles this run. It is counted uncompiled, which is an upper bound.")
 
 
