@@ -7,6 +7,7 @@ from typing import Literal
 from vramfit.models.spec import ModelSpec
 
 Mixer = Literal["attention", "latent", "delta_net", "convolution", "mamba", "none"]
+Attention = Literal["llama", "general", "gemma4", "xlnet", "deberta"]
 Mlp = Literal["dense", "experts", "both", "none"]
 Keys = Literal["own", "shares", "reuses"]
 
@@ -25,6 +26,7 @@ class LayerSpec:
     """Layers that are equal allocate the same tensors, so the engine runs only one of them."""
 
     mixer: Mixer  # what lets tokens see each other
+    attention: Attention  # whose code it is, where the mixer is attention
     mlp: Mlp
     slides: bool  # it attends within `sliding_window`
     rotates: bool
@@ -39,6 +41,20 @@ def _letter(pattern: str, index: int) -> str:
 
 def _slides(spec: ModelSpec, index: int) -> bool:
     return spec.sliding_window is not None and _letter(spec.layer_pattern, index) == "s"
+
+
+def _rotates(spec: ModelSpec, index: int) -> bool:
+    return spec.positions == "rotary" and _letter(spec.rotary_pattern, index) == "r"
+
+
+def _attention(spec: ModelSpec, index: int) -> Attention:
+    if spec.positions in ("shifted", "disentangled"):
+        return "xlnet" if spec.positions == "shifted" else "deberta"
+    if spec.block == "gemma4":
+        return "gemma4"
+    adds = (spec.fused_qkv, spec.qk_norm != "none", spec.query_scale, spec.position_buckets, spec.attention_gate)
+    is_plain = not any(adds) and spec.eager_attention != "sinks" and spec.architecture != "encoder_decoder"
+    return "llama" if is_plain and _rotates(spec, index) else "general"
 
 
 def _mlp(spec: ModelSpec, index: int) -> Mlp:
@@ -82,9 +98,10 @@ def _layer(spec: ModelSpec, index: int) -> LayerSpec:
     mixer, mlp, keys = MIXER_LETTERS[_letter(spec.mixer_pattern, index)], _mlp(spec, index), _keys(spec, index)
     return LayerSpec(
         mixer="latent" if mixer == "attention" and spec.latent else mixer,
+        attention=_attention(spec, index),
         mlp=mlp,
         slides=_slides(spec, index),
-        rotates=spec.positions == "rotary" and _letter(spec.rotary_pattern, index) == "r",
+        rotates=_rotates(spec, index),
         crosses=index >= spec.encoder_layers,
         keys=keys,
         sizes=_sizes(spec, mlp, _slides(spec, index), keys == "reuses"),

@@ -1,7 +1,7 @@
 """Tensors without values, and the graph that autograd keeps over them.
 
 A storage is freed when Python drops its last reference, just as in PyTorch. So a layer that is written like
-its transformers original gets the original's lifetimes, and none is listed by hand.
+its transformers original gets the original's lifetimes. `keep_alive` stands for a variable that only holds one.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from vramfit.peak_model.core.kernels import Kernels
-from vramfit.peak_model.kernels import fused_lora, liger, liger_experts
 from vramfit.releases import liger as support
 from vramfit.run.job import Job
 
@@ -12,19 +11,17 @@ def kernels_of(job: Job) -> Kernels:
     spec = job.model.spec
     kernels = Kernels(fuses_scans=bool(job.run.scan_kernels), wide_residual=job.trainer.widens_residual(job))
     if job.run.lora_kernels:
-        kernels = replace(kernels, adapted=fused_lora.adapted, mlp=fused_lora.fused_mlp)
+        kernels = replace(kernels, lora=True)
     if job.trainer.own_layers(job):  # its norm and its rotation keep what Liger's do
-        return replace(
-            kernels, rms_norm=liger.rms_norm, rotate=liger.rotate, needs_no_mask=job.run.attention == "xformers"
-        )
+        return replace(kernels, rms_norm=True, rotary=True, needs_no_mask=job.run.attention == "xformers")
     if not (spec and job.run.liger and support.patches_layers(spec, job.run.versions)):
         return kernels
     has_kernel = job.behaviours.experts_are_fused and job.behaviours.liger_fuses_experts
     fuses_experts = support.replaces_experts(spec) and has_kernel and not job.run.quantize_experts
     return replace(
         kernels,
-        rms_norm=liger.rms_norm,
-        gated_product=liger.gated_product,
-        rotate=liger.rotate if support.rotates(spec) else None,
-        experts=liger_experts.fused_experts if fuses_experts else None,
+        rms_norm=True,
+        gated_product=True,
+        rotary=support.rotates(spec),
+        experts=fuses_experts,
     )

@@ -10,9 +10,8 @@ from vramfit.memory.timeline import Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.tape import Storage, Tape, Tensor
-from vramfit.peak_model.layers.mlp import PRODUCT, begin_last_projection
-from vramfit.peak_model.layers.network import Group, Weights
-from vramfit.peak_model.layers.projections import whole_weight
+from vramfit.peak_model.layers.network import PRODUCT, Group, Weights, begin_last_projection
+from vramfit.peak_model.layers.parameters import whole_weight
 
 _ATTENTION = ("q", "k", "v", "o")
 

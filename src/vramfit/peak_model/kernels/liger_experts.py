@@ -5,9 +5,8 @@ from vramfit.memory.timeline import Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Storage, Tensor
-from vramfit.peak_model.layers.mlp import PRODUCT, begin_last_projection
-from vramfit.peak_model.layers.network import Group
-from vramfit.peak_model.layers.projections import parametrized
+from vramfit.peak_model.layers.network import PRODUCT, Group, begin_last_projection
+from vramfit.peak_model.layers.parameters import parametrized
 
 _INDICES = ("token of each choice", "order by expert", "order by token")
 

@@ -13,7 +13,8 @@ from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import count_at
 from vramfit.peak_model.core.tape import Tensor
 from vramfit.peak_model.layers.network import Network
-from vramfit.peak_model.layers.projections import embed, parameter_of
+from vramfit.peak_model.layers.parameters import parameter_of
+from vramfit.peak_model.layers.projections import embed
 
 
 @cache

@@ -1,6 +1,7 @@
 """One layer of a decoder, written like LlamaDecoderLayer.forward. `classic_blocks.py` has the older families."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from vramfit.memory.lifetimes import keep_alive
@@ -10,11 +11,12 @@ from vramfit.peak_model.core.tape import Tensor
 from vramfit.peak_model.layers.attention.module import attention
 from vramfit.peak_model.layers.attention.variants import latent_attention
 from vramfit.peak_model.layers.experts import run_experts, sparse_mlp
-from vramfit.peak_model.layers.mlp import activate, begin_last_projection, mlp
-from vramfit.peak_model.layers.network import Group
+from vramfit.peak_model.layers.mlp import activate, mlp
+from vramfit.peak_model.layers.network import Group, begin_last_projection
 from vramfit.peak_model.layers.norms import normalize
+from vramfit.peak_model.layers.parameters import parameter_of
 from vramfit.peak_model.layers.positions import Positions
-from vramfit.peak_model.layers.projections import parameter_of, project
+from vramfit.peak_model.layers.projections import project
 from vramfit.peak_model.layers.recurrent.convolution import short_convolution
 from vramfit.peak_model.layers.recurrent.delta_net import delta_net
 from vramfit.peak_model.layers.recurrent.mamba import mamba
@@ -31,20 +33,33 @@ MIXERS: dict[str, Callable[[ModelSpec, Group, Positions, Tensor], tuple[Tensor, 
 
 
 def llama(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports: "Ports | None") -> Tensor:
-    """Also Gemma 2, which has a norm on both sides of each branch, and OLMo 2, which has one after it."""
-    before, after = spec.block != "output_norm", spec.block != "pre_norm"
     attention_dropout, mlp_dropout = dropouts(spec)
+    hidden = normalize(spec, layer["attention_norm"], x)
+    hidden, weights = MIXERS[layer.spec.mixer](spec, layer, positions, hidden)
+    with _kept_by_forward(hidden, weights):
+        residual = hidden = add_residual(spec, x, hidden, AFTER_ATTENTION, attention_dropout)
+        hidden = normalize(spec, layer["mlp_norm"], hidden)
+        hidden = feed_forward(spec, layer, hidden, ports)
+        return add_residual(spec, residual, hidden, OUTPUT, mlp_dropout)
 
+
+def _kept_by_forward(attended: Tensor, weights: Tensor | None) -> AbstractContextManager[object]:
+    """A layer keeps the attention weights in a variable until it returns, and in some releases the output too."""
+    return keep_alive(weights, attended if attended.tape.history.attention_output_stays_bound else None)
+
+
+def gemma2(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, ports: "Ports | None") -> Tensor:
+    """It has a norm on both sides of each branch. OLMo 2 has only the one after it."""
+    before = spec.block == "sandwich"
+    attention_dropout, mlp_dropout = dropouts(spec)
     hidden = normalize(spec, layer["attention_norm"], x) if before else x
     hidden, weights = MIXERS[layer.spec.mixer](spec, layer, positions, hidden)
-    # The forward keeps the weights in a variable until it returns, and in some releases attention's output too.
-    with keep_alive(weights), keep_alive(hidden, when=x.tape.history.attention_output_stays_bound):
-        hidden = normalize(spec, layer["attention_output_norm"], hidden) if after else hidden
+    with _kept_by_forward(hidden, weights):
+        hidden = normalize(spec, layer["attention_output_norm"], hidden)
         residual = hidden = add_residual(spec, x, hidden, AFTER_ATTENTION, attention_dropout)
-
         hidden = normalize(spec, layer["mlp_norm"], hidden) if before else hidden
         hidden = feed_forward(spec, layer, hidden, ports)
-        hidden = normalize(spec, layer["mlp_output_norm"], hidden) if after else hidden
+        hidden = normalize(spec, layer["mlp_output_norm"], hidden)
         return add_residual(spec, residual, hidden, OUTPUT, mlp_dropout)
 
 

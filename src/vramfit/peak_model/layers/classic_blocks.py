@@ -13,6 +13,7 @@ from vramfit.peak_model.layers.blocks import (
     add_residual,
     dropouts,
     feed_forward,
+    gemma2,
     gemma4,
     llama,
     one_branch,
@@ -128,7 +129,9 @@ def _within_fp16(x: Tensor) -> Tensor:
 
 
 BLOCKS: dict[str, Block] = {
-    **dict.fromkeys(("pre_norm", "sandwich", "output_norm"), llama),
+    "pre_norm": llama,
+    "sandwich": gemma2,
+    "output_norm": gemma2,
     "gemma4": gemma4,
     "one_branch": one_branch,
     "pre_norm_gpt2": _gpt2,

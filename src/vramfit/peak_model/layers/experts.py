@@ -14,9 +14,11 @@ from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import blocks_of, count_at, over_tokens
 from vramfit.peak_model.core.tape import Edge, Tensor
 from vramfit.peak_model.formats.record import Quantized
-from vramfit.peak_model.layers.mlp import PRODUCT, activate, begin_last_projection, mlp_inner
-from vramfit.peak_model.layers.network import Group, Weights
-from vramfit.peak_model.layers.projections import parameter_of, parametrized, project
+from vramfit.peak_model.kernels.liger_experts import fused_experts
+from vramfit.peak_model.layers.mlp import activate, mlp_inner
+from vramfit.peak_model.layers.network import PRODUCT, Group, Weights, begin_last_projection
+from vramfit.peak_model.layers.parameters import parameter_of, parametrized
+from vramfit.peak_model.layers.projections import project
 from vramfit.peak_model.layers.routers import WEIGHTS, route
 from vramfit.run.kernels import has_grouped_matmul
 from vramfit.run.routing import busiest_expert
@@ -49,8 +51,10 @@ def sparse_mlp(spec: ModelSpec, layer: Group, x: Tensor) -> tuple[Tensor, Tensor
 
 
 def run_experts(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tensor:
+    if x.tape.kernels.experts:
+        return fused_experts(spec, layer, x, weights)
     stacked = x.tape.behaviours.experts_are_fused and not spec.linear_experts
-    return (x.tape.kernels.experts or (_grouped if stacked else _one_by_one))(spec, layer, x, weights)
+    return (_grouped if stacked else _one_by_one)(spec, layer, x, weights)
 
 
 def _shared(spec: ModelSpec, layer: Group, x: Tensor, *, last: bool = False) -> Tensor:

@@ -7,11 +7,10 @@ from vramfit.memory.lifetimes import keep_alive
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Tensor
+from vramfit.peak_model.kernels import fused_lora, liger
 from vramfit.peak_model.kernels.tiled_mlp import tiled
-from vramfit.peak_model.layers.network import Group
+from vramfit.peak_model.layers.network import PRODUCT, Group, begin_last_projection
 from vramfit.peak_model.layers.projections import project
-
-PRODUCT = "MLP product"
 
 
 def mlp(spec: ModelSpec, layer: Group, x: Tensor, dropout: float = 0) -> Tensor:
@@ -21,13 +20,13 @@ def mlp(spec: ModelSpec, layer: Group, x: Tensor, dropout: float = 0) -> Tensor:
 
 
 def _whole_mlp(spec: ModelSpec, layer: Group, dropout: float, x: Tensor) -> Tensor:
-    if x.tape.kernels.mlp and (output := x.tape.kernels.mlp(spec, layer, x)):
+    if x.tape.kernels.lora and (output := fused_lora.fused_mlp(spec, layer, x)):
         return output
     factors: Sequence[Tensor] = ()
     if spec.fused_gate_up:  # Phi3MLP keeps the gate, and so both halves, until it returns
         gate, up = factors = ops.split(project(layer["gate_up"], x), [spec.mlp_dim] * 2)
         fused = x.tape.kernels.gated_product
-        inner = fused(PRODUCT, gate, up) if fused else ops.multiply(PRODUCT, up, activate(spec, gate))
+        inner = liger.gated_product(PRODUCT, gate, up) if fused else ops.multiply(PRODUCT, up, activate(spec, gate))
     elif spec.gated_mlp and spec.block == "pre_norm_t5":  # and T5DenseGatedActDense both factors
         factors = activate(spec, project(layer["gate"], x)), project(layer["up"], x)
         inner = ops.multiply(PRODUCT, *factors)
@@ -45,8 +44,8 @@ def mlp_inner(spec: ModelSpec, layer: Group, x: Tensor, expert: str = "") -> Ten
     """Everything before the output projection."""
     if not spec.gated_mlp:
         return activate(spec, project(layer[f"{expert}up"], x))
-    if fused := x.tape.kernels.gated_product:
-        return fused(PRODUCT, project(layer[f"{expert}gate"], x), project(layer[f"{expert}up"], x))
+    if x.tape.kernels.gated_product:
+        return liger.gated_product(PRODUCT, project(layer[f"{expert}gate"], x), project(layer[f"{expert}up"], x))
     return ops.multiply(PRODUCT, activate(spec, project(layer[f"{expert}gate"], x)), project(layer[f"{expert}up"], x))
 
 
@@ -54,11 +53,6 @@ def mlp_output(spec: ModelSpec, layer: Group, inner: Tensor) -> Tensor:
     if not spec.layer_input_dim and layer.spec.mlp != "both":
         begin_last_projection(layer, inner)
     return project(layer["down"], inner)
-
-
-def begin_last_projection(layer: Group, x: Tensor) -> None:
-    if layer.layers == (0,) and not layer.in_tower:
-        x.tape.region = ("backward_bottom_mid", layer.layers)
 
 
 def activate(spec: ModelSpec, x: Tensor, label: str = "MLP activation") -> Tensor:

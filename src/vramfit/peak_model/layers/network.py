@@ -61,7 +61,13 @@ class Group:
         return self.modules[role]
 
 
+PRODUCT = "MLP product"
 LayerFunction = Callable[[Tensor], Tensor]
+
+
+def begin_last_projection(layer: Group, x: Tensor) -> None:
+    if layer.layers == (0,) and not layer.in_tower:
+        x.tape.region = ("backward_bottom_mid", layer.layers)
 
 
 def checkpointed(layer: Group, function: LayerFunction, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from vramfit.memory.lifetimes import keep_alive
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Tensor
+from vramfit.peak_model.kernels import liger
 from vramfit.peak_model.layers.network import Weights
 
 
@@ -14,8 +15,8 @@ def normalize(spec: ModelSpec, weights: Weights, x: Tensor, kind: str | None = N
     assert weight
     if active.bias:
         return (_layer_norm if kind == "layer" else _written_out_layer_norm)(label, x, weight, active.bias)
-    if fused := x.tape.kernels.rms_norm:
-        return fused(spec, label, x, weight)
+    if x.tape.kernels.rms_norm:
+        return liger.rms_norm(spec, label, x, weight)
     if kind == "rms_t5":
         normalized = ops.multiply("normalized input", x, _inverse_rms(ops.cast(x, "fp32")))
         normalized = ops.cast(normalized, weight.dtype)

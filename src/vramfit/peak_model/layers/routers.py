@@ -7,7 +7,8 @@ from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.tape import Tensor
 from vramfit.peak_model.layers.network import Group, Network
 from vramfit.peak_model.layers.norms import normalize_unscaled
-from vramfit.peak_model.layers.projections import parameter_of, project
+from vramfit.peak_model.layers.parameters import parameter_of
+from vramfit.peak_model.layers.projections import project
 
 WEIGHTS, _LOGITS, _SCORES = "routing weights", "router logits", "router probabilities"
 

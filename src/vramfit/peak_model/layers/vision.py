@@ -18,8 +18,9 @@ from vramfit.peak_model.layers.attention.rotary import rotary_tables
 from vramfit.peak_model.layers.classic_blocks import BLOCKS
 from vramfit.peak_model.layers.network import Group, Network, checkpointed
 from vramfit.peak_model.layers.norms import normalize, normalize_unscaled
+from vramfit.peak_model.layers.parameters import parameter_of
 from vramfit.peak_model.layers.positions import Mask, Positions
-from vramfit.peak_model.layers.projections import embed, parameter_of, project
+from vramfit.peak_model.layers.projections import embed, project
 
 _TOKENS, _PATCHES = "image tokens", "patch embedding"
 _BACKWARD = "end_of_batch_autograd"  # the window of all that lies below the layers of text

@@ -11,7 +11,8 @@ from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.dims import product
 from vramfit.peak_model.core.tape import Tape, Tensor
 from vramfit.peak_model.layers.network import Group, Network, Weights, parameter
-from vramfit.peak_model.layers.projections import dora_weight_norm, whole_weight
+from vramfit.peak_model.layers.parameters import whole_weight
+from vramfit.peak_model.layers.projections import dora_weight_norm
 from vramfit.peak_model.layers.stack import decode
 from vramfit.peak_model.objectives.forward import forward
 from vramfit.trainers.record import Cast, Parameter

@@ -15,7 +15,8 @@ from vramfit.peak_model.core.kernels import Kernels
 from vramfit.peak_model.core.tape import Storage, Tape, Tensor
 from vramfit.peak_model.kernels.lean_losses import chunked_log_probabilities
 from vramfit.peak_model.layers.network import Group, Network, Weights
-from vramfit.peak_model.layers.projections import dora_weight_norm, whole_weight
+from vramfit.peak_model.layers.parameters import whole_weight
+from vramfit.peak_model.layers.projections import dora_weight_norm
 from vramfit.peak_model.layers.stack import decode
 from vramfit.peak_model.loop.companions import vllm_share, vllm_weights
 from vramfit.peak_model.loop.sharding.replica import Replica

@@ -7,7 +7,7 @@ from vramfit.peak_model.core.dims import plus
 from vramfit.peak_model.core.tape import Tensor
 from vramfit.peak_model.layers.attention.heads import matmul, merge_heads, repeat_heads
 from vramfit.peak_model.layers.network import Weights
-from vramfit.peak_model.layers.projections import parameter_of
+from vramfit.peak_model.layers.parameters import parameter_of
 
 SCORES, PROBABILITIES = "attention scores", "attention probabilities"
 

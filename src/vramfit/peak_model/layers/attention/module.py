@@ -1,5 +1,6 @@
 """An attention module: its projections, positions and cache, around one of the attention functions."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from vramfit.memory.lifetimes import keep_alive
@@ -55,49 +56,99 @@ def attend_to(
     bias: Tensor | None = None,
 ) -> Attended:
     """From x to itself, or to `memory`."""
-    tape = x.tape
-    if spec.positions == "shifted":
-        output, inputs = relative.shifted_attention(spec, layer, positions, x)
-        return Attended(output, None, inputs)
-    if spec.block == "gemma4":
-        q, k, v = gemma4_heads(spec, layer, positions, x)
-        return Attended(*attend(spec, q, k, v, positions.mask, None, None), (q, k, v))
-    fused, q, k, v = _fused_heads(spec, layer, x) if spec.fused_qkv else _separate_heads(spec, layer, x, memory)
-    if spec.positions == "disentangled":
-        heads = [q, k, v]
-        del q, k, v
-        return Attended(relative.disentangled_attention(spec, layer, positions, heads), None, ())
-    if spec.qk_norm == "head" and not memory and not _norms_in_line(spec):
-        q = normalize(spec, layer["q_norm"], q)
-        k = normalize(spec, layer["k_norm"], k)
+    if layer.spec.attention == "general":
+        return _general(spec, layer, positions, x, memory, bias)
+    return _SELF_ATTENTION[layer.spec.attention](spec, layer, positions, x)
+
+
+@dataclass
+class _Heads:
+    """A module's variables. Each step rebinds them, so that the tensors it replaces die when they really do."""
+
+    fused: Tensor | None  # the one projection's output, or the gate
+    q: Tensor
+    k: Tensor
+    v: Tensor
     kept: tuple[Tensor, ...] = ()
+
+    def attended(self, output: Tensor, weights: Tensor | None, bias: Tensor | None = None) -> Attended:
+        return Attended(output, weights, (self.fused, self.q, self.k, self.v, *self.kept), bias)
+
+
+def _llama(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor) -> Attended:
+    heads = _Heads(
+        fused=None,
+        q=split_heads(project(layer["q"], x), spec.num_query_heads, spec.head_size),
+        k=split_heads(project(layer["k"], x), spec.num_kv_heads, spec.head_size),
+        v=split_heads(project(layer["v"], x), spec.num_kv_heads, spec.head_size),
+    )
+    _rotate(spec, heads, positions)
+    _prepare(spec, heads, positions)
+    return heads.attended(*attend(spec, heads.q, heads.k, heads.v, positions.mask, None, None))
+
+
+def _rotate(spec: ModelSpec, heads: _Heads, positions: Positions) -> None:
+    tables = positions.rotary or rotary_tables(spec, heads.v, heads.v.shape[2])
+    heads.q, heads.k, heads.kept = rotate(spec, heads.q, heads.k, tables)
+    if not heads.v.tape.history.layers_keep_rotary_tables:  # else the rotation takes its own rows of the buffers
+        heads.kept += tables
+
+
+def _prepare(spec: ModelSpec, heads: _Heads, positions: Positions) -> None:
+    """Fills the cache. Older releases also make the attention function's copies here, in place of the originals."""
+    tape = heads.q.tape
+    heads.k, heads.v = cached(positions, heads.k, heads.v)
+    if tape.history.attention_is_in_line and tape.run.attention in FLASH:
+        heads.q = flash_input(heads.q)
+        heads.k = flash_input(heads.k)
+        heads.v = flash_input(heads.v)
+    elif tape.history.attention_is_in_line:
+        heads.k = repeat_heads(heads.k, spec.num_query_heads)
+        heads.v = repeat_heads(heads.v, spec.num_query_heads)
+
+
+def _general(
+    spec: ModelSpec, layer: Group, positions: Positions, x: Tensor, memory: Tensor | None, bias: Tensor | None
+) -> Attended:
+    """Llama's, with what other families add: one fused projection, norms, scales, a bias, sinks or a gate."""
+    heads = _Heads(*(_fused_heads(spec, layer, x) if spec.fused_qkv else _separate_heads(spec, layer, x, memory)))
+    if spec.qk_norm == "head" and not memory and not _norms_in_line(spec):
+        heads.q = normalize(spec, layer["q_norm"], heads.q)
+        heads.k = normalize(spec, layer["k_norm"], heads.k)
     if not memory and layer.spec.rotates:
-        tables = positions.rotary or rotary_tables(spec, v, v.shape[2])
-        q, k, kept = rotate(spec, q, k, tables)
-        if not tape.history.layers_keep_rotary_tables:  # else the rotation takes its own rows of the buffers
-            kept += tables
-        del tables
+        _rotate(spec, heads, positions)
         if spec.qk_norm == "unscaled":
-            q = normalize_unscaled(q)
-            k = normalize_unscaled(k)
+            heads.q = normalize_unscaled(heads.q)
+            heads.k = normalize_unscaled(heads.k)
     if spec.query_scale and not (layer.spec.rotates and spec.rotary_style == "complex"):
-        q = scaled_by_position(q, wide=not layer.spec.rotates)
-    k, v = cached(positions, k, v)
-    if tape.history.attention_is_in_line:  # so what the attention function would copy replaces its original
-        if tape.run.attention in FLASH:
-            q = flash_input(q)
-            k = flash_input(k)
-            v = flash_input(v)
-        else:
-            k = repeat_heads(k, spec.num_query_heads)
-            v = repeat_heads(v, spec.num_query_heads)
+        heads.q = scaled_by_position(heads.q, wide=not layer.spec.rotates)
+    _prepare(spec, heads, positions)
     if spec.position_buckets and bias is None:
-        bias = relative.bucket_bias(layer, q, k, crossing=bool(memory))
+        bias = relative.bucket_bias(layer, heads.q, heads.k, crossing=bool(memory))
+    mask = positions.memory_mask if memory else positions.mask
     sinks = layer["sinks"] if spec.eager_attention == "sinks" else None
-    output, weights = attend(spec, q, k, v, positions.memory_mask if memory else positions.mask, bias, sinks)
-    if spec.attention_gate and fused:
-        output = ops.multiply("gated attention output", output, ops.saving_output("attention gate", fused))
-    return Attended(output, weights, (fused, q, k, v, *kept), bias)
+    output, weights = attend(spec, heads.q, heads.k, heads.v, mask, bias, sinks)
+    if spec.attention_gate and heads.fused:
+        output = ops.multiply("gated attention output", output, ops.saving_output("attention gate", heads.fused))
+    return heads.attended(output, weights, bias)
+
+
+def _gemma4(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor) -> Attended:
+    q, k, v = gemma4_heads(spec, layer, positions, x)
+    return Attended(*attend(spec, q, k, v, positions.mask, None, None), (q, k, v))
+
+
+def _xlnet(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor) -> Attended:
+    output, inputs = relative.shifted_attention(spec, layer, positions, x)
+    return Attended(output, None, inputs)
+
+
+def _deberta(spec: ModelSpec, layer: Group, positions: Positions, x: Tensor) -> Attended:
+    _fused, *heads = _fused_heads(spec, layer, x) if spec.fused_qkv else _separate_heads(spec, layer, x, None)
+    return Attended(relative.disentangled_attention(spec, layer, positions, heads), None, ())
+
+
+_SELF_ATTENTION = {"llama": _llama, "gemma4": _gemma4, "xlnet": _xlnet, "deberta": _deberta}
 
 
 def _norms_in_line(spec: ModelSpec) -> bool:

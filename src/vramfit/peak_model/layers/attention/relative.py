@@ -10,8 +10,9 @@ from vramfit.peak_model.core.tape import CONTIGUOUS, TRANSPOSED, Tensor
 from vramfit.peak_model.layers.attention.eager import SCORES, default_softmax
 from vramfit.peak_model.layers.attention.heads import matmul, merge_heads, split_heads
 from vramfit.peak_model.layers.network import Group, Weights
+from vramfit.peak_model.layers.parameters import parameter_of
 from vramfit.peak_model.layers.positions import Positions
-from vramfit.peak_model.layers.projections import embed, parameter_of, project
+from vramfit.peak_model.layers.projections import embed, project
 
 _RELATIVE = "relative position scores"
 

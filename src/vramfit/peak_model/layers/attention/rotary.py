@@ -4,6 +4,7 @@ from vramfit.memory.timeline import Dim, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Tensor
+from vramfit.peak_model.kernels import liger
 from vramfit.peak_model.layers.attention.heads import merge_heads, split_heads
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin
@@ -20,8 +21,8 @@ def rotary_tables(spec: ModelSpec, like: Tensor, length: int | Dim) -> Rotary:
 
 def rotate(spec: ModelSpec, q: Tensor, k: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """The query, the key, and what else the caller's variables then hold."""
-    if fused := q.tape.kernels.rotate:
-        return fused(q, rotary), fused(k, rotary), ()
+    if q.tape.kernels.rotary:
+        return liger.rotate(q, rotary), liger.rotate(k, rotary), ()
     if spec.rotary_style == "pairs":
         return _in_pairs(spec, q, k, rotary)
     if spec.rotary_style in ("complex", "widened"):

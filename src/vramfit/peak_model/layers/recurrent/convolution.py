@@ -6,8 +6,9 @@ from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import plus
 from vramfit.peak_model.core.tape import Tensor
 from vramfit.peak_model.layers.network import Group, Weights
+from vramfit.peak_model.layers.parameters import parameter_of
 from vramfit.peak_model.layers.positions import Positions
-from vramfit.peak_model.layers.projections import parameter_of, project
+from vramfit.peak_model.layers.projections import project
 
 
 def without_padding(x: Tensor, positions: Positions) -> Tensor:

@@ -8,8 +8,9 @@ from vramfit.peak_model.core.tape import Tensor
 from vramfit.peak_model.kernels.linear_attention import fused_delta_rule, fused_gated_norm
 from vramfit.peak_model.layers.network import Group, Weights
 from vramfit.peak_model.layers.norms import divide_by_rms
+from vramfit.peak_model.layers.parameters import parameter_of
 from vramfit.peak_model.layers.positions import Positions
-from vramfit.peak_model.layers.projections import parameter_of, project
+from vramfit.peak_model.layers.projections import project
 from vramfit.peak_model.layers.recurrent.convolution import convolve, without_padding
 from vramfit.peak_model.layers.recurrent.delta_rule import delta_rule, repeat_keys
 

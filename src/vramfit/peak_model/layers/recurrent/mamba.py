@@ -7,11 +7,11 @@ from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import blocks_of, over_tokens, plus, rounded_up
 from vramfit.peak_model.core.tape import Tensor
-from vramfit.peak_model.layers.mlp import begin_last_projection
-from vramfit.peak_model.layers.network import Group, Weights
+from vramfit.peak_model.layers.network import Group, Weights, begin_last_projection
 from vramfit.peak_model.layers.norms import divide_by_rms
+from vramfit.peak_model.layers.parameters import parameter_of
 from vramfit.peak_model.layers.positions import Positions
-from vramfit.peak_model.layers.projections import parameter_of, project
+from vramfit.peak_model.layers.projections import project
 from vramfit.peak_model.layers.recurrent.convolution import convolve, without_padding
 
 _DECAY, _STATES, _OUTPUT = "decay between tokens", "recurrent states", "scan output"
