@@ -37,7 +37,7 @@ class Home(NamedTuple):
 class Found:
     trainer: str  # the name of its record
     start: Spot
-    is_script: bool = True  # its keys are TRL's with those of `dialect.py`, and not a trainer's own
+    is_script: bool = True  # its keys are those of `trainers/python`, and not those of a trainer's file
     entries: dict[str, Entry] = field(default_factory=dict)
     homes: dict[str, Home] = field(default_factory=dict)
     usual_home: Spot | None = None  # for every other key

@@ -1,12 +1,11 @@
-"""From a trainer's objects to TRL's keys, and the few keys that only a script has."""
+"""Collects the keywords of a trainer and of the objects that it was given, under their keys."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from vramfit.errors import VramfitError
-from vramfit.options.objectives import OBJECTIVES
 from vramfit.readers.scripts.found import Found, Home
-from vramfit.readers.scripts.models import DOUBT, MODEL, adapters_of
+from vramfit.readers.scripts.models import DOUBT, adapters_of, extension_for
 from vramfit.readers.scripts.values import (
     NONE,
     REST,
@@ -19,42 +18,25 @@ from vramfit.readers.scripts.values import (
     plain_or,
     truth,
 )
-from vramfit.trainers.common.key_lists import key_list
 from vramfit.trainers.common.reading import MODELLED_TASKS
-from vramfit.trainers.trl.task import SUBCOMMAND
-
-TRAINER, LOOP = "trainer", "loop"
-PEFT_UNMODELLED = {key: what for key, what in key_list("peft").unmodelled.items() if key != "target_parameters"}
-_PLAIN = {"Trainer": "transformers", "Seq2SeqTrainer": "transformers", LOOP: "manual"}
-_TASKS = {f"{each.title}Trainer": name for name, each in OBJECTIVES.items()} | {"UnslothTrainer": "sft"}
-# Each call's keywords, under the keys that they become.
-_LOADING = {
-    **{"model_name": "model_name_or_path", "revision": "model_revision", "torch_dtype": "dtype"},
-    **{name: name for name in ("dtype", "attn_implementation", "load_in_4bit", "load_in_8bit", "num_labels", "loader")},
-    **{name: name for name in ("use_cache", "words", "added_words", "words_multiple", "device_map", "use_kernels")},
-    "prepared": "prepare_model_for_kbit_training",
-}
-_UNSLOTH_LOADING = {
-    "max_seq_length": "model_max_length",
-    **{name: name for name in ("full_finetuning", "use_gradient_checkpointing", "unsloth_tiled_mlp", "fast_inference")},
-    **{name: name for name in ("gpu_memory_utilization", "load_in_16bit", "load_in_fp8", "qat_scheme")},
-}
-_QUANTIZATION = {
-    **{name: name for name in ("load_in_4bit", "load_in_8bit", "llm_int8_skip_modules")},
-    **{name: name for name in ("bnb_4bit_quant_type", "bnb_4bit_compute_dtype", "bnb_4bit_quant_storage")},
-    "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
-}
-_ADAPTERS = {
-    **{name: f"lora_{name}" for name in ("r", "target_modules", "modules_to_save", "target_parameters")},
-    **{name: name for name in ("lora_dropout", "use_dora", "bias", "rank_pattern", "init_lora_weights", "qat_scheme")},
-    **{name: name for name in ("use_gradient_checkpointing", *PEFT_UNMODELLED)},
-    **{f"finetune_{part}": f"finetune_{part}" for part in ("vision_layers", "attention_modules", "mlp_modules")},
-}
-# Older trainers took these themselves.
-_OF_THE_TRAINER = (
-    *("max_seq_length", "max_length", "max_prompt_length", "packing", "neftune_noise_alpha", "model_init_kwargs"),
-    *("dataset_kwargs", "resume_from_checkpoint", "loss_type"),
+from vramfit.trainers.python.keywords import (
+    ARGUMENTS,
+    CONFIG,
+    ENVIRONMENT,
+    LOADER,
+    LOOP,
+    LORA,
+    MODEL,
+    PROCESSOR,
+    PYTHON,
+    QUANTIZATION,
+    TRAINER,
+    Keywords,
+    extensions,
+    keywords_of,
 )
+from vramfit.trainers.trl.tasks import SUBCOMMAND
+
 _OPTIMIZERS = {
     **{"AdamW": "adamw_torch", "Adam": "adamw_torch", "SGD": "sgd", "Adafactor": "adafactor"},
     **{"AdamW8bit": "adamw_8bit", "Adam8bit": "adamw_8bit", "PagedAdamW8bit": "paged_adamw_8bit"},
@@ -62,11 +44,15 @@ _OPTIMIZERS = {
 }
 
 
-def _take(found: Found, thing: Thing, keys: Mapping[str, str]) -> None:
-    for name, key in keys.items():
-        found.put(key, thing.fields.get(name), name)
-        if thing.call:
-            found.homes[key] = Home(thing.call, name)
+def _put(found: Found, call: str, given: Mapping[str, Value], keywords: Keywords = PYTHON) -> None:
+    for key, (name, value) in keywords.read(call, given).items():
+        found.put(key, value, name)
+
+
+def _take(found: Found, thing: Thing, call: str, keywords: Keywords = PYTHON) -> None:
+    _put(found, call, thing.fields, keywords)
+    if thing.call:
+        found.homes |= {key: Home(thing.call, name) for name, key in keywords.keys(call).items()}
     _note_unknowns(found, thing)
 
 
@@ -91,14 +77,16 @@ def _thing_in(found: Found, value: Value | None, what: str) -> Thing | None:
 
 
 def _take_model(found: Found, model: Thing) -> None:
-    _take(found, model, _LOADING | (_UNSLOTH_LOADING if found.trainer == "unsloth" else {}))
-    if found.trainer != "unsloth":  # from_pretrained no longer takes these
+    keywords = keywords_of(found.trainer)
+    _take(found, model, LOADER, keywords)
+    _take(found, model, MODEL)
+    if not keywords.loader:  # transformers' from_pretrained no longer takes load_in_4bit
         found.homes = {key: home for key, home in found.homes.items() if home.call != model.call or "bit" not in key}
     if plain_or(model.fields.get("use_flash_attention_2")):
         found.put("attn_implementation", model.fields["use_flash_attention_2"]._replace(data="flash_attention_2"))
     _take_quantization(found, model.fields.get("quantization_config"))
     if config := _thing_in(found, model.fields.get("config"), "config"):
-        _take(found, config, {"use_cache": "use_cache", "num_labels": "num_labels"})
+        _take(found, config, CONFIG)
     _take_adapters(found, model.fields.get("adapters"))
     found.model_identity = model.born
 
@@ -106,7 +94,7 @@ def _take_model(found: Found, model: Thing) -> None:
 def _take_quantization(found: Found, value: Value | None) -> None:
     config = _thing_in(found, value, "quantization_config")
     if config and config.kind == "BitsAndBytesConfig":
-        _take(found, config, _QUANTIZATION)
+        _take(found, config, QUANTIZATION)
     elif config and config.call and config.kind != "Mxfp4Config":  # MXFP4 is counted dequantized
         found.unknowns[config.kind] = config.call, "quantizes the model in a way that is not modelled"
 
@@ -114,7 +102,8 @@ def _take_quantization(found: Found, value: Value | None) -> None:
 def _take_adapters(found: Found, value: Value | None) -> None:
     if _thing_in(found, value, "peft_config") and (adapters := adapters_of(value)):
         found.put("use_peft", Value(True, adapters.call))
-        _take(found, adapters, _ADAPTERS)
+        for keywords in (PYTHON, *extensions()):  # they need not come from the loader's library
+            _take(found, adapters, LORA, keywords)
     elif "peft_config" in found.unknowns:
         found.put("use_peft", Value(True))
 
@@ -155,13 +144,13 @@ def _take_loop(found: Found, script: Thing) -> None:
 
 def _take_arguments(found: Found, trainer: Thing) -> None:
     if arguments := _thing_in(found, trainer.fields.get("args"), "args"):
-        settings = (key for key, each in arguments.fields.items() if not isinstance(each.data, Function))
-        for key in (key for key in settings if key != REST):
-            found.put(key, arguments.fields[key])
+        given = arguments.fields.items()
+        _put(
+            found, ARGUMENTS, {key: each for key, each in given if key != REST and not isinstance(each.data, Function)}
+        )
         _note_unknowns(found, arguments)
         found.usual_home = arguments.call
-    for key in _OF_THE_TRAINER:
-        found.put(key, trainer.fields.get(key) if trainer.get(key) is not None else None)
+    _put(found, TRAINER, {key: each for key, each in trainer.fields.items() if each.data is not None})
     _take_adapters(found, trainer.fields.get("peft_config"))
     _take_quantization(found, trainer.fields.get("quantization_config"))
     pair = trainer.get("optimizers")
@@ -203,12 +192,6 @@ def _take_other_models(found: Found, trainer: Thing, model: Thing | None, held: 
             found.unknowns["from_pretrained"] = other.call, "loads another model, which is still held during training"
 
 
-def _take_environment(found: Found, environment: Mapping[str, Value]) -> None:
-    for name in ("UNSLOTH_VLLM_STANDBY", "UNSLOTH_RETURN_LOGITS"):
-        found.put(name, environment.get(name) if found.trainer == "unsloth" else None)
-    found.options |= options_in(environment)
-
-
 def options_in(environment: Mapping[str, Value]) -> dict[str, Value]:
     """An allocator's setting that is not known is taken not to help."""
     options = {}
@@ -227,13 +210,15 @@ def gather(
     """`held` has the objects that the script's variables refer to."""
     kind, given = trainer.get("class"), trainer.fields.get(MODEL, NONE)
     assert trainer.call
-    if kind not in _PLAIN and kind not in _TASKS:
+    classes = {name: each for keywords in (PYTHON, *extensions()) for name, each in keywords.trainers.items()}
+    if kind not in classes:
         raise VramfitError(f"{trainer.call.place}: {kind} is not modelled. {MODELLED_TASKS}")
     model = guessed(given).data
     model = model if isinstance(model, Thing) and model.kind == MODEL else None
-    is_unsloth = bool(model and str(model.get("loader")).startswith("Fast"))
-    found = Found("unsloth" if is_unsloth else _PLAIN.get(kind, "trl"), trainer.call, earlier=earlier)
-    found.put(SUBCOMMAND, Value(_TASKS.get(kind, "sft"), trainer.call), kind)
+    name, task, cuts_rows = classes[kind]
+    extension = extension_for(str(model.get("loader"))) if model else None
+    found = Found(extension.name if extension else name, trainer.call, earlier=earlier)
+    found.put(SUBCOMMAND, Value(task, trainer.call), kind)
     if kind == LOOP:
         _take_loop(found, script)
     else:
@@ -245,18 +230,17 @@ def gather(
     else:
         found.put("model_name_or_path", given._replace(spot=given.spot or trainer.call), MODEL)
         _take_init_kwargs(found)
-    if kind in _PLAIN:
+    if not cuts_rows:
         found.put("max_length", script.fields.get("max_length", Value(Unknown(), trainer.call)))
     elif length := found.entries.pop("max_seq_length", None):
         found.entries.setdefault("max_length", length)
     if images := script.fields.get("images"):
-        limit = images.data.fields.get("max_pixels")
         found.put("images", Value(images.data.kind + ", resizing" * ("resize" in images.data.fields), images.spot))
-        found.put("model_max_length", images.data.fields.get("max_seq_length"), "max_seq_length")
-        found.put("max_pixels", limit)
+        _put(found, PROCESSOR, images.data.fields)
     found.own_rows = [key for key in ("formatting_func", "data_collator") if isinstance(trainer.get(key), Function)]
     found.own_rows += ["padding"] if "padding" in script.fields else []
     found.put("use_liger_kernel", script.fields.get("liger"))
     _take_other_models(found, trainer, model, held)
-    _take_environment(found, environment)
+    _put(found, ENVIRONMENT, environment, keywords_of(found.trainer))
+    found.options |= options_in(environment)
     return found

@@ -1,4 +1,4 @@
-"""What the reader knows of torch, transformers, peft, TRL and Unsloth. It notes each run as it would start."""
+"""What the reader knows of torch and the training libraries. It notes each run as it would start."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ from vramfit.errors import VramfitError
 from vramfit.readers.scripts import parsers
 from vramfit.readers.scripts.call import Call, Circumstances
 from vramfit.readers.scripts.found import Found
-from vramfit.readers.scripts.gather import LOOP, TRAINER, gather
+from vramfit.readers.scripts.gather import gather
 from vramfit.readers.scripts.models import DOUBT, MODEL, TOKENIZER, WEIGHT, Models
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.state import Journal
@@ -29,9 +29,11 @@ from vramfit.readers.scripts.values import (
     truth,
     wrapped,
 )
+from vramfit.trainers.python.keywords import LOOP, TRAINER, extensions
 
 MOST_RUNS = 16
-_TRAINER = re.compile(r"((transformers|trl|unsloth)\.([\w.]*\.)?)?([A-Z]\w*)?Trainer")
+_EXTENSIONS = [each.name for each in extensions()]
+_TRAINER = re.compile(rf"((transformers|trl|{'|'.join(_EXTENSIONS)})\.([\w.]*\.)?)?([A-Z]\w*)?Trainer")
 _OPTIMIZER = re.compile(r"(Paged)?(Adam\w*|SGD|Adafactor|Lion\w*|RMSprop\w*|Adagrad\w*|FusedAdam|Muon)")
 # They are given a model, and leave its memory alone.
 _HARMLESS = re.compile(
@@ -56,10 +58,10 @@ class Library:
         self.runs: dict[Thing, Found] = {}
         self._unstarted: list[Thing] = []
         self._loop: Thing | None = None
-        self.has_unsloth = self.asks_for_emulated_bf16 = False
+        self.has_extension = self.asks_for_emulated_bf16 = False
 
     def imported(self, dotted: str) -> None:
-        self.has_unsloth |= dotted.partition(".")[0] == "unsloth"
+        self.has_extension |= dotted.partition(".")[0] in _EXTENSIONS  # it patches is_bf16_supported
 
     def finished(self) -> list[Found]:
         """A trainer that is built and never started is read as it was left."""
@@ -174,7 +176,7 @@ class Library:
     def _of_the_card(self, dotted: str, call: Call) -> Value | None:
         capacity, last = self.circumstances.capacity, Name(dotted).last
         if last in _BF16:
-            emulates = not self.has_unsloth and call.first("including_emulation").data is not False
+            emulates = not self.has_extension and call.first("including_emulation").data is not False
             self.asks_for_emulated_bf16 |= emulates and not capacity.has_bf16
             return Value(capacity.has_bf16 or (emulates and self.circumstances.counts_emulated_bf16))
         card = capacity.known_card
@@ -204,7 +206,7 @@ class Library:
             return call.arguments[0]
         if last in ("get_peft_config", "get_quantization_config") and (given := call.given("ModelConfig")):
             return parsers.from_model_config(given[0], adapters=last == "get_peft_config")
-        if last == "UnslothVisionDataCollator":
+        if any(last in each.image_collators for each in extensions()):
             self._note("images", Value(Thing(last, call.keywords), call.spot))
             return UNKNOWN
         if last.startswith("apply_liger_kernel_to"):

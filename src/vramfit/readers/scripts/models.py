@@ -18,10 +18,10 @@ from vramfit.readers.scripts.values import (
     plain_or,
     truth,
 )
+from vramfit.trainers.python.keywords import LOADER, LORA, PYTHON, Keywords, extensions
 
 MODEL, TOKENIZER, WEIGHT = "model", "tokenizer", "weight"
 DOUBT = "doubt "  # begins the key of a field that holds something unknown done to the object
-_UNSLOTH = re.compile(r"Fast\w*Model")
 _LOADERS = re.compile(r"Auto(Liger\w+|Model\w*)|\w+(For[A-Z]\w+|LMHeadModel)")
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 _WEIGHTS = ("parameters", "named_parameters", "modules", "named_modules")
@@ -30,6 +30,11 @@ _HARMLESS = re.compile(
     r"(get|print|save|push|load_lora|named|num|is|zero_grad|tie|state_dict|(fast_)?generate|enable_input|enable_adapter"
     r"|disable_adapter|add_model_tags|set_train|children|buffers|floating).*"
 )
+
+
+def extension_for(loader: str) -> Keywords | None:
+    """The library that has a loader of this name, unless that is transformers."""
+    return next((each for each in extensions() if re.fullmatch(each.loaders, loader)), None)
 
 
 class Models:
@@ -53,23 +58,23 @@ class Models:
             )
             self.journal.store(given[0], "adapters", Value(adapters, call.spot))
             return Value(given[0])
-        is_unsloth = bool(_UNSLOTH.fullmatch(loader))
-        if not (is_unsloth or _LOADERS.fullmatch(loader)):
+        extension = extension_for(loader)
+        if not (extension or _LOADERS.fullmatch(loader)):
             return None
-        named = call.named(*["model_name", "max_seq_length", "dtype", "load_in_4bit"][: None if is_unsloth else 1])
+        named = call.named(*(extension or PYTHON).positional[LOADER])
         named.setdefault("model_name", named.pop("pretrained_model_name_or_path", Value(Unknown(), call.spot)))
         named |= {"loader": Value(loader, call.spot), "config": named.get("config", Value(Thing("config")))}
         model = Value(Thing(MODEL, named, call.spot))
-        return Value([model, Value(Thing(TOKENIZER, {"class": Value("")}))]) if is_unsloth else model
+        return Value([model, Value(Thing(TOKENIZER, {"class": Value("")}))]) if extension else model
 
     def function(self, dotted: str, call: Call) -> Value | None:
-        """None for a function that is not one of peft's or Unsloth's."""
+        """None for a function that is not known to change a model."""
         owner, _, name = dotted.rpartition(".")
         if not (given := call.given(MODEL)):
             return None
         model = given[0]
-        if name == "get_peft_model" and _UNSLOTH.fullmatch(owner.rpartition(".")[2]):
-            adapters = Thing("LoraConfig", call.named("model", "r", "target_modules"), call.spot)
+        if name == "get_peft_model" and (extension := extension_for(owner.rpartition(".")[2])):
+            adapters = Thing("LoraConfig", call.named(*extension.positional[LORA]), call.spot)
             self.journal.store(model, "adapters", Value(adapters, call.spot))
         elif name == "get_peft_model":
             self.journal.store(model, "adapters", call.named("model", "peft_config").get("peft_config", UNKNOWN))

@@ -1,4 +1,4 @@
-"""Every run of a script, a notebook or a command, each with what the others and the script's own work leave it."""
+"""Finds each training run in a script or a command, and subtracts the GPU memory that the script already holds."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -55,10 +55,9 @@ def _held_beside(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> dict[st
         kept = ("optimizer",) if same else ("optimizer", "weights", "adapters")
         live = assess(files[earlier].job).breakdown
         held[f"the trainer of {earlier.start.place}"] = sum(each.bytes for each in live if each.category in kept)
-    is_awake = found.get("fast_inference") and not found.get("UNSLOTH_VLLM_STANDBY")
-    if is_awake and not job.objective.generates and job.model.spec:
-        share = found.get("gpu_memory_utilization", 0.5) * (job.capacity.free_bytes or 0)
-        held["vLLM"] = max(0, int(share) - stored_bytes(job, "bf16"))
+    share = file.script.idle_vllm_share(found.get)
+    if share is not None and not job.objective.generates and job.model.spec:
+        held["vLLM"] = max(0, int(share * (job.capacity.free_bytes or 0)) - stored_bytes(job, "bf16"))
     return held
 
 

@@ -9,16 +9,9 @@ from typing import Any, NamedTuple
 from vramfit.readers.scripts.found import Found, Home
 from vramfit.readers.scripts.source import Source, Spot, notebook_json
 from vramfit.trainers.common.key_lists import known_keys
+from vramfit.trainers.python.keywords import DTYPE_KEYWORDS, PREPARED, keywords_of
 
-_DTYPE_KEYS = ("dtype", "bnb_4bit_compute_dtype", "bnb_4bit_quant_storage")
 _LITERALS = (ast.Constant, ast.List, ast.Tuple, ast.Attribute, ast.Dict, ast.UnaryOp)
-_PREPARED = "prepare_model_for_kbit_training"
-_BY_HAND = {
-    _PREPARED: "leave out prepare_model_for_kbit_training",
-    "use_peft": "add adapters with LoraConfig",
-    "load_in_4bit": "load the model with BitsAndBytesConfig(load_in_4bit=True)",
-    "UNSLOTH_VLLM_STANDBY": "set UNSLOTH_VLLM_STANDBY=1 before importing Unsloth",
-}
 
 
 class Patch(NamedTuple):
@@ -30,7 +23,7 @@ class Patch(NamedTuple):
 
 
 def _python(key: str, value: object, old: str = "torch.") -> str:
-    if key in _DTYPE_KEYS and not old.startswith(("'", '"')):
+    if key in DTYPE_KEYWORDS and not old.startswith(("'", '"')):
         return f"{old.rpartition('.')[0] or 'torch'}.{value}"
     return json.dumps(value) if isinstance(value, str) else repr(value)
 
@@ -86,15 +79,15 @@ def _addition(found: Found, key: str, value: object, home: Home) -> Patch:
 
 def patches_for(found: Found, values: Mapping[str, Any], *, at_site: bool = False) -> list[Patch]:
     """`values` has the whole new value of each key."""
-    patches = []
+    patches, manual = [], keywords_of(found.trainer).by_hand
     for key, value in values.items():
-        is_argument = not found.is_script or key not in (*known_keys("trl"), *_BY_HAND, "bnb_4bit_compute_dtype")
+        is_argument = not found.is_script or key not in (*known_keys("trl"), *manual, "bnb_4bit_compute_dtype")
         home = found.homes.get(key) or (Home(found.usual_home, key) if found.usual_home and is_argument else None)
         patch = _replacement(found, key, value, at_site) if key in found.entries else None
-        if patch is None and home and not (key in found.entries and found.entries[key].spot) and key != _PREPARED:
+        if patch is None and home and not (key in found.entries and found.entries[key].spot) and key != PREPARED:
             patch = _addition(found, key, value, home)
         place = found.entries[key].spot if key in found.entries else None
-        by_hand = _BY_HAND.get(key) or f"{found.entries[key].name if key in found.entries else key}={value!r}"
+        by_hand = manual.get(key) or f"{found.entries[key].name if key in found.entries else key}={value!r}"
         patches.append(patch or Patch(f"{_short(place, found)}: {by_hand}" if place else by_hand))
     return list(dict.fromkeys(patches))
 

@@ -16,7 +16,6 @@ from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.options.declared import HARMLESS, RUN_OPTIONS, flag, parse_options
 from vramfit.options.quantization import saved_quantization
-from vramfit.readers.scripts.dialect import script_dialect
 from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
 from vramfit.readers.scripts.values import Value, guessed, plain_or
@@ -24,30 +23,19 @@ from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.search.grid import length_limit
 from vramfit.trainers import dialect_named
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import LOW, key_list
-from vramfit.trainers.common.language import Dialect
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import hold_at_limit
 from vramfit.trainers.common.sampling import COMPLETION, PROMPT
-from vramfit.trainers.launch.companions import Companions
-from vramfit.trainers.trl.rows import WORDING
+from vramfit.trainers.launch.configs import Companions
+from vramfit.trainers.python.keywords import MODEL_LENGTH, settling_options
+from vramfit.trainers.python.script import NEWER_SPELLINGS, script_of
+from vramfit.trainers.trl.data import WORDING
 from vramfit.units import round_up
 
-# The options that supply keys which are in no trainer's table.
-_SUPPLIED_BY = {
-    **dict.fromkeys(("max_length", "model_max_length"), "sequence_len"),
-    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_peft", "full_finetuning", "adapter"), "method"),
-    **dict.fromkeys(("gradient_checkpointing", "use_gradient_checkpointing"), "checkpointing"),
-    **dict.fromkeys(("gradient_checkpointing_kwargs", "activation_checkpointing"), "checkpointing"),
-    **dict.fromkeys(("bf16", "fp16"), "autocast"),
-    **dict.fromkeys(("eval_strategy", "evaluation_strategy"), "eval_batch_size"),
-    **{"attn_implementation": "attention", "bnb_4bit_quant_type": "quant", "bnb_4bit_compute_dtype": "compute_dtype"},
-    **{"max_completion_length": "completion_len", "max_prompt_length": "prompt_len", "use_liger_kernel": "liger"},
-    **{"gpu_memory_utilization": "vllm_share", "prepare_model_for_kbit_training": "kbit_prep", "beta": "kl"},
-    **{"vllm_tensor_parallel_size": "vllm_gpus", "ds3_gather_for_generation": "gather_for_generation"},
-    **{"resume_from_checkpoint": "resume", "max_pixels": "image_size", "fast_inference": "generation"},
-    **dict.fromkeys(("words", "added_words"), "set vocab_size=N"),
-}
+# The option that makes up for each key whose value could not be worked out.
+_SUPPLIED_BY = settling_options() | {"use_peft": "method", "adapter": "method"}
 _IDLE = ("device_map", "trust_remote_code", "do_eval", "model_name_or_path", "base_model", "dataset_name")
 
 
@@ -70,7 +58,8 @@ class ScriptFile(TrainingFile):
         said = _launch_options(found)
         request = replace(request, harmless=(*request.harmless, *said.pop("harmless", ())))
         self.found, self.request, self.reread, self._said = found, request, reread, said
-        dialect = script_dialect(found.trainer, request.half_dtype) if found.is_script else dialect_named(found.trainer)
+        self.script = script_of(found.trainer, request.half_dtype)
+        dialect = self.script.format if found.is_script else dialect_named(found.trainer)
         if request.flags.get("trainer", found.trainer) not in (found.trainer, *dialect.hosts):
             raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {dialect.title}.")
         self._bound_completion()
@@ -85,14 +74,14 @@ class ScriptFile(TrainingFile):
         super().__init__(document, dialect, model, flags, Companions(request.accelerate or launcher), edits)
 
     def _lacks_length(self) -> bool:
-        is_bounded = self.found.get("max_length") or self.found.get("model_max_length")
+        is_bounded = self.found.get("max_length") or self.found.get(MODEL_LENGTH)
         return "max_length" in self.found.entries and not is_bounded
 
     def _bound_completion(self) -> None:
-        """Unsloth's limit for the model bounds a prompt or a completion whose own length is computed from the data."""
+        """The loader's limit bounds a prompt or a completion whose own length is computed from the data."""
         entries = self.found.entries
         unknown = [key for key in (PROMPT, COMPLETION) if key in entries and not entries[key].is_known]
-        if not self.found.get("model_max_length"):
+        if not self.found.get(MODEL_LENGTH):
             return
         if COMPLETION in unknown:
             self.found.put("completion_is_unknown", Value(True))
@@ -185,7 +174,7 @@ class ScriptFile(TrainingFile):
             value = self.found.options.get(each.option) if each.option not in self.request.flags else None
             if value and value.spot:
                 each = replace(each, source="file", place=self._short(value.spot.place))
-            key = {"torch_dtype": "dtype", "max_seq_length": "max_length"}.get(each.key or "", each.key)
+            key = NEWER_SPELLINGS.get(each.key or "", each.key)
             found.append(replace(each, key=entries[key].name) if key in entries else each)
         return found
 

@@ -1,0 +1,261 @@
+"""The keywords of a training script, by the call that takes them. Reading, writing, fixes and reports follow it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from vramfit.options.objectives import OBJECTIVES
+from vramfit.trainers.common.key_lists import HIGH, LOW, Unmodelled, key_list
+from vramfit.units import TORCH_DTYPES
+
+LOADER, QUANTIZATION, LORA, ARGUMENTS, TRAINER = "loader", "quantization", "lora", "arguments", "trainer"
+# No one call takes these: what was done to the loaded model, its config, an image processor's limits, and variables.
+MODEL, CONFIG, PROCESSOR, ENVIRONMENT = "model", "config", "processor", "environment"
+LOOP = "loop"  # stands for the trainer's class, in a loop written by hand
+PREPARED, MODEL_LENGTH = "prepare_model_for_kbit_training", "model_max_length"
+DTYPE_KEYWORDS = ("dtype", "torch_dtype", "bnb_4bit_compute_dtype", "bnb_4bit_quant_storage")
+FOUR_BIT = ("nf4", "fp4")
+Options = Mapping[str, Any]
+T = TypeVar("T")
+
+
+class Keyword(NamedTuple):
+    option: str = ""  # that it bears on
+    write: Callable[[Options], Any] | None = None  # its value, or None to leave it out; by default the option's own
+    key: str = ""  # under which it is read, where that is another name. Keys are TRL's, as far as TRL has them.
+    settled: bool = True  # in any run, a value that could not be worked out is a doubt that the option's flag settles
+    unmodelled: tuple[str, str] | None = None  # which way the estimate errs when it is on, and what it does
+
+
+def read_only(option: str, key: str = "") -> Keyword:
+    return Keyword(option, lambda _: None, key)
+
+
+def _dtype(option: str) -> Keyword:
+    return Keyword(option, lambda run: TORCH_DTYPES[run[option]])
+
+
+_CHECKPOINTING_KWARGS = {
+    "offloaded": {"offload": True},
+    "reentrant": {"use_reentrant": True},
+    "nonreentrant": {"use_reentrant": False},
+}
+_SYNC_EACH_BATCH = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+_TABLE: Mapping[str, Mapping[str, Keyword]] = {
+    LORA: {
+        "r": Keyword("lora_r", key="lora_r"),
+        "target_modules": Keyword("lora_targets", key="lora_target_modules"),
+        "modules_to_save": Keyword("modules_to_save", key="lora_modules_to_save"),
+        "target_parameters": Keyword(key="lora_target_parameters"),
+        "lora_dropout": Keyword("lora_dropout"),
+        "use_dora": Keyword("dora"),
+        "bias": Keyword(),
+        "rank_pattern": Keyword(unmodelled=(LOW, "gives some modules another rank")),
+        "init_lora_weights": Keyword(),
+    },
+    QUANTIZATION: {
+        "load_in_4bit": Keyword("method", lambda run: run.get("quant") in FOUR_BIT or None),
+        "load_in_8bit": Keyword("method", lambda run: run.get("quant") == "int8" or None),
+        "llm_int8_skip_modules": Keyword(unmodelled=(LOW, "leaves some weights unquantized")),
+        "bnb_4bit_quant_type": Keyword("quant"),
+        "bnb_4bit_compute_dtype": _dtype("compute_dtype"),
+        "bnb_4bit_quant_storage": Keyword(),
+        "bnb_4bit_use_double_quant": Keyword("double_quant", key="use_bnb_nested_quant"),
+    },
+    LOADER: {
+        "model_name": Keyword(key="model_name_or_path"),
+        "revision": Keyword(key="model_revision"),
+        "torch_dtype": read_only("dtype", key="dtype"),
+        "dtype": _dtype("dtype"),
+        "attn_implementation": Keyword("attention"),
+        "load_in_4bit": read_only("method"),
+        "load_in_8bit": read_only("method"),
+        "num_labels": Keyword(),
+        "use_cache": Keyword(),
+        "device_map": Keyword(),
+        "use_kernels": Keyword(unmodelled=(HIGH, "swaps in fused kernels")),
+    },
+    CONFIG: {"use_cache": Keyword(), "num_labels": Keyword()},
+    MODEL: {
+        "loader": Keyword(),  # the class that loaded it
+        "words": read_only("set vocab_size=N"),
+        "added_words": read_only("set vocab_size=N"),
+        "words_multiple": Keyword(),
+        "prepared": read_only("kbit_prep", key=PREPARED),
+    },
+    # TRL's reader takes every one of these under its own name, and the .ini files sort those that are not here.
+    ARGUMENTS: {
+        "per_device_train_batch_size": Keyword("batch_size"),
+        "gradient_accumulation_steps": Keyword("grad_accum"),
+        "per_device_eval_batch_size": Keyword("eval_batch_size"),
+        "eval_strategy": read_only("eval_batch_size"),
+        "evaluation_strategy": read_only("eval_batch_size"),
+        "optim": Keyword("optimizer"),
+        "bf16": Keyword("autocast", lambda run: run["autocast"] == "bf16"),
+        "fp16": Keyword("autocast", lambda run: run["autocast"] == "fp16"),
+        "use_liger_kernel": Keyword("liger"),
+        "accelerator_config": Keyword(
+            "sync_each_batch", lambda run: _SYNC_EACH_BATCH if run["sync_each_batch"] else None, settled=False
+        ),
+        "gradient_checkpointing": Keyword("checkpointing", lambda run: bool(run["checkpointing"])),
+        "gradient_checkpointing_kwargs": Keyword(
+            "checkpointing", lambda run: _CHECKPOINTING_KWARGS.get(run["checkpointing"])
+        ),
+        "activation_checkpointing": read_only("checkpointing"),
+        "resume_from_checkpoint": read_only("resume"),
+        "max_length": Keyword("sequence_len"),
+        "activation_offloading": Keyword("activation_offload", settled=False),
+        "precompute_ref_log_probs": Keyword(
+            "dpo_reference", lambda run: run["dpo_reference"] == "precomputed" or None, settled=False
+        ),
+        "packing": Keyword("packing", settled=False),
+        "padding_free": Keyword("padding_free", settled=False),
+        "pad_to_multiple_of": Keyword("pad_to_multiple_of", settled=False),
+        "max_completion_length": read_only("completion_len"),
+        "max_prompt_length": read_only("prompt_len"),
+        "beta": read_only("kl"),
+        "vllm_tensor_parallel_size": read_only("vllm_gpus"),
+        "vllm_max_model_length": Keyword("vllm_max_model_length", settled=False),
+        "ds3_gather_for_generation": Keyword("gather_for_generation"),
+    },
+    # Older trainers took these themselves.
+    TRAINER: dict.fromkeys(
+        (
+            *("max_seq_length", "max_length", "max_prompt_length", "packing", "neftune_noise_alpha"),
+            *("model_init_kwargs", "dataset_kwargs", "resume_from_checkpoint", "loss_type"),
+        ),
+        Keyword(),
+    ),
+    PROCESSOR: {"max_seq_length": read_only("sequence_len", key=MODEL_LENGTH), "max_pixels": read_only("image_size")},
+    ENVIRONMENT: {},
+}
+_IN_FIXES = (
+    *("batch_size", "grad_accum", "eval_batch_size", "optimizer", "lora_r", "lora_targets", "lora_dropout", "dora"),
+    *("modules_to_save", "checkpointing", "attention", "sequence_len", "double_quant", "vllm_max_model_length"),
+    "gather_for_generation",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keywords:
+    name: str  # of its folder
+    table: Mapping[str, Mapping[str, Keyword]]
+    positional: Mapping[str, tuple[str, ...]]  # by call, the keywords that its first arguments stand for
+    # By class: the trainer that it is, its task, and whether it cuts rows to a length.
+    trainers: Mapping[str, tuple[str, str, bool]]
+    # The words of a fix that is more than a keyword: by key for a script's text, and by option for any run.
+    by_hand: Mapping[str, str]
+    instructions: Mapping[str, str]
+    # The rest is for a library whose own class loads the model, quantizes it, checkpoints it and adds the adapters.
+    loader: str = ""  # the one that an emitted script uses
+    loaders: str = ""  # a pattern for all of them
+    image_collators: tuple[str, ...] = ()
+    decides: tuple[str, ...] = ()  # the options that a script cannot choose
+
+    def keys(self, call: str) -> dict[str, str]:
+        """The key of each keyword that is read."""
+        found = {name: row.key or name for name, row in self.table[call].items()}
+        return found | {name: name for name in _peft_unmodelled()} if call == LORA else found
+
+    def read(self, call: str, given: Mapping[str, T]) -> dict[str, tuple[str, T]]:
+        """One call's keywords by their keys, each with its own name and its value."""
+        keys = {name: name for name in given} if call == ARGUMENTS else self.keys(call)
+        return {key: (name, given[name]) for name, key in keys.items() if name in given}
+
+    def write(self, options: Options, *names: str, call: str | None = None) -> dict[str, Any]:
+        """The keywords that say the named options, in that order. An option that is None gives None."""
+        found: dict[str, Any] = {}
+        rows = [row for each, rows in self.table.items() if call in (None, each) for row in rows.items()]
+        for option in filter(options.__contains__, names):
+            value = options[option]
+            for name, row in (each for each in rows if each[1].option == option):
+                if row.write is None:
+                    found[name] = (list(value) or None) if isinstance(value, tuple) else value
+                elif value is not None and (written := row.write(options)) is not None:
+                    found[name] = written
+        return found
+
+    def fix(self, change: Options) -> dict[str, Any]:
+        """The keywords that make a change to a run."""
+        implied = {**change, "liger": True} if change.get("loss") == "liger" else {}
+        method = {
+            "lora": PYTHON.write({"lora_r": 16, "lora_targets": "all-linear"}, "lora_r", "lora_targets"),
+            "qlora": PYTHON.write(change, "method", "quant"),
+        }
+        return (
+            self._fix_settings(change)
+            | PYTHON.write(change, "dtype")
+            | PYTHON.write(implied, "liger")
+            | PYTHON.write(change, "sync_each_batch", "dpo_reference")
+            | method.get(change.get("method", ""), {})
+        )
+
+    def _fix_settings(self, change: Options) -> dict[str, Any]:
+        return PYTHON.write(change, *_IN_FIXES)
+
+    def loading(self, run: Options) -> dict[str, Any]:
+        """What an emitted script gives its loader."""
+        return self.write(run, "dtype", "attention", call=LOADER)
+
+    def variables(self, run: Options) -> dict[str, str]:
+        """Those that an emitted script sets."""
+        found = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if run["expandable_segments"] else {}
+        return found if run["async_load"] else found | {"HF_DEACTIVATE_ASYNC_LOAD": "1"}
+
+
+PYTHON = Keywords(
+    name="python",
+    table=_TABLE,
+    positional={LOADER: ("model_name",)},
+    trainers={
+        **dict.fromkeys(("Trainer", "Seq2SeqTrainer"), ("transformers", "sft", False)),
+        LOOP: ("manual", "sft", False),
+        **{f"{each.title}Trainer": ("trl", task, True) for task, each in OBJECTIVES.items()},
+    },
+    by_hand={
+        PREPARED: f"leave out {PREPARED}",
+        "use_peft": "add adapters with LoraConfig",
+        "load_in_4bit": "load the model with BitsAndBytesConfig(load_in_4bit=True)",
+    },
+    instructions={
+        "expandable_segments": "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+        "scan_kernels": "pip install flash-linear-attention",
+        "image_size": "resize the images, or lower the processor's limit",
+        "keep_logits": "keep only the loss of the model's output, before backward",
+        "kbit_prep": f"leave out {PREPARED}",
+        "eval_samples": "reduce the logits with preprocess_logits_for_metrics",
+    },
+)
+
+
+@cache
+def extensions() -> tuple[Keywords, ...]:
+    """The keywords of each library that has a loader of its own."""
+    folders = sorted(path.parent.name for path in Path(__file__).parents[1].glob("*/keywords.py"))
+    return tuple(import_module(f"vramfit.trainers.{name}.keywords").KEYWORDS for name in folders if name != PYTHON.name)
+
+
+def keywords_of(trainer: str) -> Keywords:
+    return next((each for each in extensions() if each.name == trainer), PYTHON)
+
+
+def _rows() -> list[tuple[str, Keyword]]:
+    """Every library's, by key. A script may mix one's loader with another's adapters."""
+    tables = (rows for each in (PYTHON, *extensions()) for rows in each.table.values())
+    return [(row.key or name, row) for rows in tables for name, row in rows.items()]
+
+
+def _peft_unmodelled() -> Unmodelled:
+    return {key: what for key, what in key_list("peft").unmodelled.items() if key != "target_parameters"}
+
+
+def unmodelled() -> Unmodelled:
+    return {**_peft_unmodelled(), **{key: row.unmodelled for key, row in _rows() if row.unmodelled}}
+
+
+def settling_options() -> dict[str, str]:
+    """By key, the option whose flag makes up for a value that could not be worked out."""
+    return {key: row.option for key, row in _rows() if row.option and row.settled}

@@ -1,0 +1,81 @@
+"""The keywords that Unsloth adds to a script's."""
+
+from typing import Any
+
+from vramfit.options.objectives import ON_THE_CARD
+from vramfit.trainers.common.key_lists import LOW
+from vramfit.trainers.python.keywords import (
+    ENVIRONMENT,
+    LOADER,
+    LORA,
+    MODEL_LENGTH,
+    PYTHON,
+    Keyword,
+    Keywords,
+    Options,
+)
+
+CHECKPOINTING, STANDBY, RETURN_LOGITS = "use_gradient_checkpointing", "UNSLOTH_VLLM_STANDBY", "UNSLOTH_RETURN_LOGITS"
+VISION_COLLATOR = "UnslothVisionDataCollator"
+_SET_STANDBY = f"set {STANDBY}=1 before importing Unsloth"
+_OF_BOTH_CALLS = {
+    CHECKPOINTING: Keyword(
+        "checkpointing", lambda run: "unsloth" if run["checkpointing"] == "offloaded" else bool(run["checkpointing"])
+    ),
+    "qat_scheme": Keyword(unmodelled=(LOW, "keeps fake-quantized copies of weights")),
+}
+_ROWS = {
+    LORA: {
+        **_OF_BOTH_CALLS,
+        **{f"finetune_{part}": Keyword() for part in ("vision_layers", "attention_modules", "mlp_modules")},
+    },
+    LOADER: {
+        "max_seq_length": Keyword("sequence_len", key=MODEL_LENGTH),
+        "load_in_4bit": Keyword("method", lambda run: run["quant"] == "nf4"),
+        "load_in_8bit": Keyword("method", lambda run: run["quant"] == "int8" or None),
+        "full_finetuning": Keyword("method", lambda run: run["method"] == "full" or None),
+        **_OF_BOTH_CALLS,
+        "unsloth_tiled_mlp": Keyword("tiled_mlp", settled=False),
+        "fast_inference": Keyword("generation", lambda run: run["generation"] in ON_THE_CARD or None),
+        "gpu_memory_utilization": Keyword("vllm_share"),
+        "load_in_16bit": Keyword(),
+        "load_in_fp8": Keyword(unmodelled=(LOW, "converts the weights to FP8 with kernels of its own")),
+    },
+    ENVIRONMENT: {
+        STANDBY: Keyword("generation", lambda run: "1" if run["generation"] == "vllm-sleep" else None, settled=False),
+        RETURN_LOGITS: Keyword(),
+    },
+}
+
+
+class _Keywords(Keywords):
+    def _fix_settings(self, change: Options) -> dict[str, Any]:
+        """Checkpointing is turned on as Unsloth's own kind, which is never larger."""
+        others = {name: value for name, value in change.items() if name != "checkpointing"}
+        own = {**change, "checkpointing": "offloaded"} if "checkpointing" in change else change
+        return super()._fix_settings(others) | self.write(own, "tiled_mlp", "vllm_share", "checkpointing", call=LOADER)
+
+    def loading(self, run: Options) -> dict[str, Any]:
+        names = ("sequence_len", "dtype", "method", "checkpointing", "tiled_mlp", "generation", "vllm_share")
+        found = self.write({**run, "tiled_mlp": run["tiled_mlp"] or None}, *names, call=LOADER)
+        return found | {"max_lora_rank": run["lora_r"] if run["generation"] in ON_THE_CARD else None}
+
+    def variables(self, run: Options) -> dict[str, str]:
+        return self.write(run, "generation", call=ENVIRONMENT)
+
+
+KEYWORDS = _Keywords(
+    name="unsloth",
+    table={call: {**rows, **_ROWS.get(call, {})} for call, rows in PYTHON.table.items()},
+    positional={
+        LOADER: ("model_name", "max_seq_length", "dtype", "load_in_4bit"),
+        LORA: ("model", "r", "target_modules"),
+    },
+    trainers={"UnslothTrainer": ("trl", "sft", True)},
+    by_hand={**PYTHON.by_hand, STANDBY: _SET_STANDBY},
+    instructions={"generation": _SET_STANDBY},
+    loader="FastLanguageModel",
+    loaders=r"Fast\w*Model",
+    image_collators=(VISION_COLLATOR,),
+    decides=("attention", "lora_kernels", "double_quant", "compute_dtype", "quant", "expandable_segments"),
+)
