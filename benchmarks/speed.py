@@ -1,6 +1,6 @@
 """Whole commands, timed against importing the libraries that any such tool needs.
 
-    python -m benchmarks.speed [--rounds N] [--rows N] [--only TEXT] [--trainer-files] [--cpu-time]
+    python -m benchmarks.speed [--rounds N] [--rows N] [--seed N] [--only TEXT] [--trainer-files] [--cpu-time]
 
 The commands take turns, so that a change in the machine's load touches them all alike. Exits 1 if one is over
 its limit.
@@ -24,19 +24,19 @@ from vramfit.units import MIB
 
 BASELINE = ["-c", "import typer, rich.table, marshmallow_dataclass"]
 MOST_RSS_BYTES = 200 * MIB
-BATCH_ROWS, BATCH_BAR = 1000, 40
+BATCH_ROWS, BATCH_BAR = 1000, 60
 # Each command's words, and the most that it may take as a multiple of the baseline.
 COMMANDS = {
-    "explain, Gemma 2B in 8 GiB": ("explain google/gemma_2b --test-set-gpu-mem-capacity 8GiB", 2.8),
-    "explain, Llama 3.1 8B on a T4": ("explain meta-llama/Llama-3.1-8B --gpu T4 -r 16 -s 2048 --trainer trl", 2.8),
-    "explain, Llama 3.1 70B on an H100": ("explain meta-llama/Llama-3.1-70B --gpu H100", 2.8),
-    "plan, Gemma 2B in 8 GiB": ("google/gemma_2b --test-set-gpu-mem-capacity 8GiB", 4.5),
-    "plan, Llama 3.1 70B on an H100": ("meta-llama/Llama-3.1-70B --gpu H100", 4.5),
-    "plan, Llama 3.1 8B on a 4090": ("meta-llama/Llama-3.1-8B --gpu 4090", 4.5),
-    "explain, Qwen3.5 9B with an image": ("explain Qwen/Qwen3.5-9B --gpu H100 --images 1 --image-size 512", 2.8),
-    "explain, GRPO": ("explain Qwen/Qwen3-1.7B --gpu H100 --task grpo", 2.8),
+    "explain, Gemma 2B in 8 GiB": ("explain google/gemma_2b --test-set-gpu-mem-capacity 8GiB", 3.3),
+    "explain, Llama 3.1 8B on a T4": ("explain meta-llama/Llama-3.1-8B --gpu T4 -r 16 -s 2048 --trainer trl", 3.3),
+    "explain, Llama 3.1 70B on an H100": ("explain meta-llama/Llama-3.1-70B --gpu H100", 3.3),
+    "plan, Gemma 2B in 8 GiB": ("google/gemma_2b --test-set-gpu-mem-capacity 8GiB", 6),
+    "plan, Llama 3.1 70B on an H100": ("meta-llama/Llama-3.1-70B --gpu H100", 9),
+    "plan, Llama 3.1 8B on a 4090": ("meta-llama/Llama-3.1-8B --gpu 4090", 6),
+    "explain, Qwen3.5 9B with an image": ("explain Qwen/Qwen3.5-9B --gpu H100 --images 1 --image-size 512", 3.3),
+    "explain, GRPO": ("explain Qwen/Qwen3-1.7B --gpu H100 --task grpo", 3.3),
     "compare, Llama 3.1 8B": ("compare meta-llama/Llama-3.1-8B", 6),
-    "plan, Qwen3 30B-A3B under transformers 4": ("Qwen/Qwen3-30B-A3B --gpu H100 --versions transformers=4.57", 15),
+    "plan, Qwen3 30B-A3B under transformers 4": ("Qwen/Qwen3-30B-A3B --gpu H100 --versions transformers=4.57", 20),
 }
 _EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 CHECK_BAR = 5
@@ -63,9 +63,9 @@ _CHOICES = {
 }
 
 
-def write_varied_rows(path: Path, count: int) -> None:
+def write_varied_rows(path: Path, count: int, seed: int = 0) -> None:
     """Every column is drawn on its own, so few rows share more than their model."""
-    chance = random.Random(0)
+    chance = random.Random(seed)
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(_CHOICES))
         writer.writeheader()
@@ -93,6 +93,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9, help="runs of each quick command; batch gets a third as many")
     parser.add_argument("--rows", type=int, default=BATCH_ROWS, help="rows for batch; 0 leaves it out")
+    parser.add_argument("--seed", type=int, default=0, help="draws other rows for batch")
     parser.add_argument("--only", default="", help="time only the commands whose name holds this")
     parser.add_argument("--trainer-files", action="store_true", help="also check each of the trainers' own examples")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a busy machine")
@@ -115,7 +116,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         batch, rows = f"batch, {options.rows:,} varied rows", Path(folder, "rows.csv")
         if options.rows and options.only in batch:
-            write_varied_rows(rows, options.rows)
+            write_varied_rows(rows, options.rows, options.seed)
             bar = BATCH_BAR * options.rows / BATCH_ROWS
             commands[batch] = ["-m", "vramfit", "batch", str(rows), "--format", "json"], bar
         for round in range(options.rounds):

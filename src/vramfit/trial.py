@@ -21,7 +21,7 @@ _cached_replay = lru_cache(maxsize=64)(replay)
 
 
 def _about_half(length: int) -> int:
-    """To three binary digits, so that near lengths share their first step."""
+    """Half the length, rounded down to three binary digits so that nearby lengths share a first step."""
     half = (length + 1) // 2
     spare = max(0, half.bit_length() - 3)
     return half >> spare << spare
@@ -57,7 +57,7 @@ class Trial:
 
     @property
     def racing_bytes(self) -> int:
-        """The whole model unquantized, where loading can get that far ahead."""
+        """The size of the unquantized model, if loading can outrun quantization and so hold all of it."""
         races = loading_outruns_quantization(self.job)
         return races * self.timeline.parameters * ITEM_BYTES[self.job.run.dtype]
 
@@ -87,7 +87,7 @@ class Trial:
     def _replay(
         self, release: Levels, lengths_vary: bool, limit_bytes: int = UNLIMITED_BYTES, spare_bytes: int = 0
     ) -> Replay:
-        """The limit only stops a replay early, so one that reached its end answers for every limit that it is under."""
+        """The limit only stops a replay early, so one that ran to its end is reused for any limit."""
         outcome = self._replays.get((release, lengths_vary))
         if outcome is None:
             outcome = self._replay_afresh(release, lengths_vary, Levels(limit_bytes, limit_bytes - spare_bytes))
@@ -111,16 +111,16 @@ class Trial:
         return max(self.peak_bytes, used.loading, training + stranded_bytes)
 
     def needed_bytes(self, lengths_vary: bool) -> int:
-        """The free memory that a long run needs: the lesser of a squeezed card's and of one that never fills."""
+        """The free memory that a long run needs: the lesser of two replays, `_squeezed` and with no cache released."""
         stranded = self.stranded_bytes(lengths_vary)
         return min(self._need(self._replay(each, lengths_vary).used, stranded) for each in (self._squeezed, NEVER))
 
     def is_near(self, limit_bytes: int) -> bool:
-        """Whether the tensors take half of it. This decides what is worth replaying first, and no verdict."""
+        """Whether the tensors take half of the limit or more. This only orders the replays, and changes no verdict."""
         return 2 * self.least_bytes >= limit_bytes
 
     def least_need(self, lengths_vary: bool) -> int:
-        """What can be said without a replay. It is never above `needed_bytes`."""
+        """A lower bound on `needed_bytes` that takes no replay."""
         return self._need(Levels(0, 0), self.stranded_bytes(lengths_vary))
 
     def holds(self, limit_bytes: int, lengths_vary: bool) -> bool:
@@ -150,7 +150,7 @@ class Trial:
         return next(filter(None, failures), None)
 
     def reserved_bytes(self, capacity_bytes: int, lengths_vary: bool) -> int:
-        """The cache grows until the card is full."""
+        """The most that the allocator reserves. Its cache grows until the card is full."""
         if self.least_bytes > capacity_bytes:
             return capacity_bytes
         full = max(self.peak_bytes, capacity_bytes - self.outside_bytes)

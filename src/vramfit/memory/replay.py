@@ -20,7 +20,7 @@ _Frozen = tuple[tuple[Event, ...], bool, int]  # a section's events, whether it 
 
 
 class Levels(NamedTuple):
-    """Bytes of the card, while the model is loaded and from then on."""
+    """A number of bytes on the card while the model loads, and another once training has begun."""
 
     loading: int
     training: int
@@ -50,7 +50,7 @@ def _varies(kind: Kind) -> bool:
 
 @lru_cache(maxsize=128)
 def _split_loading(timeline: Timeline) -> tuple[Timeline, Runs]:
-    """Loading up to the first adapter, as a timeline that a whole sweep shares, and the rest of it."""
+    """Splits loading at the first adapter. The part before it is the same at every point, so replays share it."""
     runs, kinds = pricer_of(timeline).loading, timeline.kinds
     base: list[_Frozen] = []
     used = 0
@@ -64,7 +64,7 @@ def _split_loading(timeline: Timeline) -> tuple[Timeline, Runs]:
 
 
 @lru_cache(maxsize=64)
-def _roomily_loaded(base: Timeline, expandable: bool) -> Card:
+def _loaded_without_limit(base: Timeline, expandable: bool) -> Card:
     return _load(base, UNLIMITED_BYTES, UNLIMITED_BYTES, expandable)
 
 
@@ -89,7 +89,7 @@ def _start(
     """The card after loading and the first step."""
     pricer = pricer_of(timeline)
     base, adapters = _split_loading(timeline)
-    card = _roomily_loaded(base, expandable)
+    card = _loaded_without_limit(base, expandable)
     if not _loads_as_on_any_card(timeline, card.most_bytes, release.loading, limit.loading):
         card = _load(base, release.loading, limit.loading, expandable)
     card = card.clone(pricer, max(release.loading, card.most_bytes), limit.loading)
@@ -101,8 +101,8 @@ def _start(
 
 
 @lru_cache(maxsize=16)
-def _roomily_started(timeline: Timeline, first: Point, expandable: bool, outside_bytes: int) -> Card:
-    """Replays that differ in their card, or in a nearby length, begin alike until the card first fills."""
+def _started_without_limit(timeline: Timeline, first: Point, expandable: bool, outside_bytes: int) -> Card:
+    """The first step on a card that never fills. Replays share it if their own card would not have filled either."""
     return _start(timeline, first, NEVER, NEVER, expandable, outside_bytes)
 
 
@@ -112,7 +112,7 @@ def unsplit_bytes(timeline: Timeline, expandable: bool) -> int:
     max_memory_allocated counts it whole."""
     base, _ = _split_loading(timeline)
     sizes = pricer_of(base).sizes(_ANY_POINT)
-    blocks = _roomily_loaded(base, expandable).blocks
+    blocks = _loaded_without_limit(base, expandable).blocks
     return sum(end - start - size for size, each in zip(sizes, blocks, strict=True) for start, end in each)
 
 
@@ -136,7 +136,9 @@ def replay(
     limit = limit_bytes if isinstance(limit_bytes, Levels) else Levels(limit_bytes, limit_bytes)
     release = release or limit
     first = point._replace(length=first_length or point.length)
-    card = _roomily_started(timeline, first, expandable, outside_bytes) if first_length or release == NEVER else None
+    card = (
+        _started_without_limit(timeline, first, expandable, outside_bytes) if first_length or release == NEVER else None
+    )
     if (
         card
         and _loads_as_on_any_card(timeline, card.loading_bytes, release.loading, limit.loading)

@@ -30,7 +30,7 @@ def is_practical(grid: Grid, job: Job, rank: int, length: int) -> bool:
 
 
 def doublings(least: int, most: int) -> tuple[int, ...]:
-    """Ends with `most`, a power of two or not."""
+    """`least`, twice that, and so on, ending with `most` itself."""
     return tuple(dict.fromkeys((*(least << step for step in range((most // least).bit_length())), most)))
 
 
@@ -54,7 +54,7 @@ def _switch_choices(model: Model, swept: Mapping[str, tuple[Any, ...]], fixed: M
 
 
 def _distinct_jobs(model: Model, choices: list[dict[str, Any]]) -> tuple[Job, ...]:
-    """A model may have nothing to adapt in one of its parts, as in XLNet's attention. The first choice must hold."""
+    """One job for each distinct set of targets. A refused choice is skipped, unless it is the first."""
     jobs = [prepare(model, choices[0])]
     for options in choices[1:]:
         with suppress(VramfitError):

@@ -42,7 +42,7 @@ def weights_could_fit(job: Job) -> bool:
 
 @cache
 def _round_lengths(limit: int) -> Sequence[int]:
-    """Those of two significant digits, the powers of two, and the limit itself."""
+    """Lengths with two significant digits, the powers of two, and the limit itself."""
     lengths = {digits * 10**power for power in range(1, 7) for digits in range(10, 100)} | {2**n for n in range(25)}
     return [*sorted(each for each in lengths if SHORTEST_USEFUL_LENGTH <= each < limit), limit]
 
@@ -91,14 +91,14 @@ class Recipe:
         job = trial.job.at(point)
         return Trial(job, timeline_of(job), job.point)
 
-    def surely_survives(self, point: Point) -> bool:
+    def survives_exactly(self, point: Point) -> bool:
         return self.within_limit(point) and self.survives(point) and self._passes(self.exact_trial(point))
 
     def estimate(self, point: Point, *, verdict_only: bool = False) -> Estimate:
         return assess(self.job.at(point), self.exact_trial(point), verdict_only=verdict_only)
 
     def _room(self, point: Point) -> int:
-        """What is left for the allocator's cache. It takes no replay, and one padding is enough to bound a search."""
+        """The bytes left for the allocator's cache, without a replay. One padding is enough to bound a search."""
         trial = next(self._each_trial(point))
         return (
             self.limit_bytes - (0 if self.optimistic else trial.bound_bytes) - trial.least_need(self.job.lengths_vary)
@@ -117,7 +117,7 @@ class Recipe:
         # The cache takes some of what the tensors leave, so the search steps down from there, further each time.
         probe, share = high - 1, _FIRST_STEP
         while high - low > 1 and (low < 0 or lengths[high] > _NEAR_ENOUGH * lengths[low]):
-            if self.surely_survives(at(probe)):
+            if self.survives_exactly(at(probe)):
                 low = probe
             else:
                 high = probe

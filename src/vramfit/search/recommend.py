@@ -75,7 +75,7 @@ class _Planner:
         self.smallest = self.recipe(self.batches[0])
 
     def survives(self, point: Point) -> bool:
-        return self.recipe(point.batch).surely_survives(point)
+        return self.recipe(point.batch).survives_exactly(point)
 
     def lengths(self) -> Sequence[int]:
         if "sequence_len" in self.lists:

@@ -27,7 +27,7 @@ class Candidate:
     point: Point
 
     def survives(self) -> bool:
-        return self.recipe.surely_survives(self.point)
+        return self.recipe.survives_exactly(self.point)
 
     def fits(self) -> bool:
         return self.recipe.is_certain(self.point) and self.survives()

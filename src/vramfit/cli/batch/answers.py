@@ -51,7 +51,7 @@ def _job(row: Row, flags: Mapping[str, Any], overrides: tuple[str, ...], load: L
 
 
 def _with_doubts(job: Job, cell: object) -> Job:
-    """An earlier answer's doubts may come from keys that no column holds. A CSV cell has them all in one text."""
+    """Carries over an earlier answer's `uncertain` cell, less the doubts that the job raises itself."""
     reasons = [str(each) for each in cell] if isinstance(cell, list) else [str(cell)]
     for own in doubts_of(job) if reasons else ():
         reasons = [reason.replace(own.reason, "").strip() for reason in reasons]
