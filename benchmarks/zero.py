@@ -1,6 +1,8 @@
 """The peak model's ZeRO against the installed DeepSpeed, on real CPU tensors under PyTorch's fake process group.
 
 python -m benchmarks.zero STAGE
+
+Exits 1 if a step's peak is estimated more than 1% too low.
 """
 
 import gc
@@ -67,6 +69,7 @@ def main(stage):
     warnings.simplefilter("ignore")
     fixed = {"layers": 12, "gpus": RANKS, "dtype": "bf16", "autocast": "none"}
     fixed |= {name: size // SCALE for name, size in ZERO_SIZES.items() if name != "zero_sub_group_size"}
+    lowest = 0.0
     with process_group(RANKS, rank):
         for method, grad_accum, checkpointing in product(("full", "lora"), (1, 2), (True, False)):
             job = job_for(f"zero{stage}", method=method, grad_accum=grad_accum, checkpointing=checkpointing, **fixed)
@@ -74,7 +77,9 @@ def main(stage):
             phases = (f"{phase} {ours[phase] / theirs[phase] - 1:+.2%}" for phase in PHASES)
             peak = max(ours.values()) / max(theirs.values()) - 1
             print(f"zero{stage}", method, f"{grad_accum=} {checkpointing=}", *phases, f"peak {peak:+.2%}")
+            lowest = min(lowest, peak)
+    return 0 if lowest >= -0.01 else 1
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    sys.exit(main(sys.argv[1]))

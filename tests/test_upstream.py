@@ -27,8 +27,8 @@ class Loss:
 
 def test_every_file_that_is_named_exists():
     named = [f"src/vramfit/{file}" for files in MIRRORS.values() for file in files]
-    named += [file for files in CHECKS.values() for file in files]
-    assert [file for file in named if not (ROOT / file).is_file()] == []
+    named += [word for words in CHECKS.values() for word in words if word.startswith("tests/")]
+    assert [file for file in named if not (ROOT / file).exists()] == []
 
 
 def test_every_package_is_reviewed_from_a_verified_release():

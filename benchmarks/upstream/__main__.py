@@ -23,12 +23,15 @@ from benchmarks.upstream.packages import newest_release, python_with, source_of
 from vramfit.releases.behaviours import VERIFIED_THROUGH
 
 RUN_ON_A_CPU = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "deepspeed")
+_TESTS = ("pytest", "-q", "-m", "")  # the slow ones too
 CHECKS = {
-    "agreement": ("tests/peak_model/test_agreement.py",),
-    "trainers": ("tests/trace/test_real_trainer.py", "tests/peak_model/test_references.py"),
-    "sharding": ("tests/peak_model/test_sharding.py",),
-    "keys": ("tests/trainers/test_trl.py",),
-    "models": ("tests/models/test_against_transformers.py",),
+    "agreement": (*_TESTS, "tests/peak_model/test_agreement.py"),
+    "trainers": (*_TESTS, "tests/trace/test_real_trainer.py", "tests/peak_model/test_references.py"),
+    "keys": (*_TESTS, "tests/trainers/test_trl.py", "tests/scripts"),
+    "models": (*_TESTS, "tests/models/test_against_transformers.py"),
+    "sharding": (*_TESTS, "tests/peak_model/test_sharding.py"),
+    "zero2": ("benchmarks.zero", "2"),
+    "zero3": ("benchmarks.zero", "3"),
 }
 
 
@@ -45,7 +48,7 @@ def is_unchanged(package, old, new, folder, record=False):
 
 def passes(python, check):
     print(f"Checking {check}", flush=True)
-    return subprocess.run([python, "-m", "pytest", "-q", "-m", "", *CHECKS[check]], cwd=ROOT).returncode == 0
+    return subprocess.run([python, "-m", *CHECKS[check]], cwd=ROOT).returncode == 0
 
 
 def review(packages, checks, folder):
