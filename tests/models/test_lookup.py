@@ -154,3 +154,29 @@ def test_the_catalog_needs_no_heavy_library():
         "print({'torch', 'transformers', 'huggingface_hub'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/mnt/models/Qwen2.5-7B-Instruct",
+        "./Qwen2.5-7B-Instruct/",
+        "models/qwen2.5-7b-instruct",
+        "D:\\llm\\Qwen2.5-7B-Instruct",
+        "/root/autodl-tmp/qwen/Qwen2___5-7B-Instruct",
+        "~/hub/models--Qwen--Qwen2.5-7B-Instruct/snapshots/a09a35458c",
+    ],
+)
+def test_a_path_on_another_machine_is_the_model_of_its_name(path):
+    model = load_model(path)
+    assert model.name == "Qwen/Qwen2.5-7B-Instruct"
+    assert "taken to be Qwen/Qwen2.5-7B-Instruct" in model.warnings[0]
+
+
+def test_a_path_with_a_name_of_its_own_is_refused():
+    with pytest.raises(VramfitError, match="not in the catalog"):
+        load_model("/mnt/Qwen2.5-7B-Instruct/checkpoint-500")
+
+
+def test_later_releases_of_a_model_have_their_own_context():
+    assert load_model("Qwen/Qwen3-30B-A3B-Instruct-2507").spec.max_length == 262_144

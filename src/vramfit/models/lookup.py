@@ -13,6 +13,7 @@ from vramfit.models.files.saved_head import MODULES_FILE, as_sentence_transforme
 from vramfit.models.files.spec_file import overridden
 from vramfit.models.model import Model
 from vramfit.models.presets import PRESETS, find_preset
+from vramfit.models.variants import model_at_path, variant_named
 
 _EMBEDDER = re.compile(r"^sentence-transformers/|/.*embed", re.IGNORECASE)
 
@@ -40,7 +41,7 @@ def _find(name: str) -> Model:
         if os.path.exists(path / "adapter_config.json"):
             return read_model(path / "adapter_config.json")
         raise VramfitError(f"The folder {path} has no config.json. Name a checkpoint's folder or a spec file.")
-    return _from_hub(name)
+    return model_at_path(name) or _from_hub(name)
 
 
 def _from_file(path: Path, name: str | None = None) -> Model:
@@ -52,7 +53,6 @@ def _from_file(path: Path, name: str | None = None) -> Model:
 def _from_hub(name: str) -> Model:
     """`name` may go on into a subfolder, and end in @revision."""
     from vramfit.models.files.hub import fetch, has_file, is_cached, is_hub_id
-    from vramfit.models.variants import variant_named
 
     place, _, revision = name.partition("@")
     hub_id, file = "/".join(place.split("/")[:2]), "/".join([*place.split("/")[2:], "config.json"])

@@ -1,4 +1,4 @@
-"""Checkpoints whose name says how they differ from a model of the catalog, such as Qwen3-8B-AWQ."""
+"""Checkpoints whose name says which model of the catalog they are: Qwen3-8B-AWQ, or /mnt/models/Qwen3-8B."""
 
 import re
 from dataclasses import replace
@@ -12,6 +12,8 @@ _ENDING = re.compile(
     r"(-(int(?P<bits>[48])|bf16))?",
     re.IGNORECASE,
 )
+# On another machine. Two parts alone could be a Hub id, unless the first is a usual folder's name.
+_PATH = re.compile(r"[/~.$\\]|[A-Za-z]:|(\w*models?|checkpoints?|ckpts?|pretrained\w*|weights|hf|llms?)[/\\]|.*/.*/")
 _GROUPS = "in groups of 128"
 
 
@@ -37,6 +39,17 @@ def variant_named(name: str) -> Model | None:
     spec = replace(spec, prequantized=bool(run), linear_experts=linear, dynamic=kind.startswith("unsloth"))
     note = f"{name} is taken from its name to be {base.name} in {words}. Its config.json, as MODEL, would settle that."
     return Model(name, spec, defaults=run, warnings=(note,))
+
+
+def model_at_path(path: str) -> Model | None:
+    """For a folder that is not here. The Hub's, ModelScope's and Kaggle's caches keep the name a few parts up."""
+    if not _PATH.match(path):
+        return None
+    inner = re.sub(r"[/\\](snapshots[/\\]\w+|transformers[/\\]default[/\\]\d+)?[/\\]?$", "", path[-400:])
+    last = re.split(r"[/\\]|--", inner)[-1].replace("___", ".")
+    model = (variant_named(last) or _base(last)) if last and not last.endswith(".json") else None
+    note = f"There is no {path} here, so it is taken to be {model and model.name}."
+    return model and replace(model, warnings=(note, *model.warnings))
 
 
 def _base(name: str) -> Model | None:
