@@ -163,7 +163,7 @@ class ModelSpec:
     checkpoint_dtype: Literal["bf16", "fp16", "fp32", "mxfp4"] | None = None  # of the saved weights, if known
     prequantized: bool = False  # the saved weights are already quantized
     unquantized: tuple[str, ...] = ()  # the modules that such a checkpoint skips, as its config names them
-    dynamic: bool = False  # it skips some, as Unsloth's do, and which ones is not known
+    dynamic: bool = False  # it skips some, and which ones is not known
     published_bytes: int | None = count(2**50, default=None)  # the size of such a checkpoint
     vision_tower: VisionTower | None = None
     audio_tower: AudioTower | None = None

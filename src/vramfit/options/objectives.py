@@ -6,6 +6,7 @@ USUAL_LENGTH = 512  # TRL's for a completion in GRPO. It has no limit for a prom
 ON_THE_CARD = ("vllm", "vllm-sleep")  # the values of --generation that put vLLM beside the model
 USUAL_SHARE = 0.3  # of the card, which TRL gives such a vLLM
 RUN_LENGTH = "sequence"  # as vLLM's context: a prompt and its completion
+ADAPTIVE_LOSS = "unsloth"  # the --loss that sizes its chunks by the memory that is free
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class Objective:
     has_reference: bool = False  # a frozen model scores the same rows
     # Trainer's own loss, on labels. Only then can samples be packed or labels smoothed, or the model be an encoder.
     supervised: bool = False
-    losses: tuple[str, ...] = ("full", "fused", "unsloth")  # the values of --loss that it can take
+    losses: tuple[str, ...] = ("full", "fused", ADAPTIVE_LOSS)  # the values of --loss that it can take
     generates: bool = False  # it samples its own completions before each update
     scores: bool = False  # the model ends in one number, where others have a head over the vocabulary
     keeps_dropout: bool = False
@@ -28,7 +29,7 @@ SFT = Objective(
     name="sft",
     title="SFT",
     supervised=True,
-    losses=("full", "chunked", "fused", "liger", "cce", "unsloth"),
+    losses=("full", "chunked", "fused", "liger", "cce", ADAPTIVE_LOSS),
     keeps_dropout=True,
     usual_trainer="transformers",
     learning_rates=(2e-5, 2e-4),

@@ -11,7 +11,7 @@ from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.options.declared import Run
 from vramfit.options.formats import FORMATS, Format
-from vramfit.options.objectives import OBJECTIVES, Objective
+from vramfit.options.objectives import ADAPTIVE_LOSS, OBJECTIVES, Objective
 from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.releases.history import History, history_of
 from vramfit.run.images import image_tokens
@@ -97,7 +97,7 @@ class Job:
     @property
     def follows_capacity(self) -> bool:
         """Whether some tensors are sized by the card."""
-        return self.run.loss == "unsloth" or self.run.vllm_share is not None
+        return self.run.loss == ADAPTIVE_LOSS or self.run.vllm_share is not None
 
     @property
     def lengths_vary(self) -> bool:

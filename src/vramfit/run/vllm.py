@@ -21,7 +21,7 @@ _SHARE_STEPS = 20  # a share is advised in twentieths
 
 
 def _card_bytes(job: Job) -> int:
-    """TRL's share is of the whole card, and Unsloth's of what is free."""
+    """TRL's share is of the whole card, and load_vllm's of what is free."""
     card, free = job.capacity.known_card, job.capacity.free_bytes or 0
     is_whole = job.capacity.origin != "simulated" and not job.trainer.shares_vllm_weights
     return card.total_bytes if card and is_whole else free
@@ -42,7 +42,7 @@ def _is_unquantized(job: Job) -> bool:
 
 
 def vllm_weight_bytes(job: Job) -> int:
-    """On each of its cards, as it logs them: with its rotary table, and under Unsloth with room for the adapters."""
+    """On each of its cards, as it logs them: with its rotary table, and room for adapters on shared weights."""
     spec = job.model.spec
     assert spec
     loaded = replace(job, run=replace(job.run, quant=None)) if _is_unquantized(job) else job
@@ -53,7 +53,7 @@ def vllm_weight_bytes(job: Job) -> int:
 
 
 def _context(job: Job) -> int:
-    """Its max_model_len. Unsloth gives it the run's own length."""
+    """Its max_model_len. A trainer that shares its weights gives it the run's own length."""
     run = job.run
     assert job.model.spec
     if run.vllm_max_model_length:
@@ -90,7 +90,7 @@ def vllm_least_bytes(job: Job) -> int:
 
 
 def vllm_graph_bytes(job: Job) -> int:
-    """The most that its CUDA graphs take beyond its share, asleep too. Unsloth's vLLM does not follow TRL's release."""
+    """The most that its CUDA graphs take beyond its share, asleep too. Only TRL's vLLM follows TRL's release."""
     is_trls = job.run.generation in ON_THE_CARD and not job.trainer.shares_vllm_weights
     return _MOST_GRAPH_BYTES if is_trls and job.behaviours.vllm_graphs_exceed_share else 0
 
@@ -121,7 +121,7 @@ def _holds_too_little(job: Job) -> bool:
 
 
 def _surely_fails(job: Job) -> bool:
-    """Even with no working memory. A server's card may be larger, and Unsloth shortens the context to suit."""
+    """Even with no working memory. A server's card may be larger, and load_vllm shortens the context to suit."""
     is_known = job.run.generation in ON_THE_CARD and not job.trainer.shares_vllm_weights
     return is_known and _share(job) * _card_bytes(job) < _weights_and_cache_bytes(job, in_flight=0)
 

@@ -53,7 +53,7 @@ def quantization_defaults(config: Config) -> dict[str, object]:
 
 
 def with_skipped_modules(config: Config, spec: ModelSpec) -> ModelSpec:
-    """Unsloth's dynamic checkpoints, for one, leave some layers in 16 bits."""
+    """Dynamic checkpoints, for one, leave some layers in 16 bits."""
     saved = section(config, "quantization_config")
     for key in ("modules_in_block_to_quantize", "dynamic"):
         if saved.get(key):

@@ -1,4 +1,4 @@
-"""The fused LoRA functions of Unsloth and Axolotl. Each adds its product into the output, and saves its input.
+"""The fused functions LoRA_MLP, LoRA_QKV and LoRA_W. Each adds its product into the output, and saves its input.
 
 Where the two differ, the costlier is counted: an input's gradient is a new tensor.
 """
@@ -38,7 +38,7 @@ def _dropped(x: Tensor) -> list[Tensor]:
 
 def adapted(weights: Weights, x: Tensor, label: str) -> Tensor | None:
     tape = x.tape
-    # Unsloth leaves a projection with a bias to peft.
+    # patch_peft_model leaves a projection with a bias to peft.
     if weights.module.role not in _ATTENTION or (weights.bias and tape.trainer.own_layers(tape.job)):
         return None
     inputs = [ops.autocast(x), *_dropped(x)]

@@ -1,4 +1,4 @@
-"""Two more losses that never hold all the logits: Cut Cross Entropy, and Unsloth's chunks."""
+"""Two more losses that never hold all the logits: Cut Cross Entropy, and chunks sized by the free memory."""
 
 from vramfit.memory.lifetimes import briefly, keep_alive
 from vramfit.memory.timeline import Dim, Shape
@@ -39,7 +39,7 @@ def cut_cross_entropy(network: Network, hidden: Tensor) -> Tensor:
 
 
 def _chunk_tensors(tape: Tape) -> list[tuple[str, str]]:
-    """Uncompiled. They come to the 16 bytes for each logit that Unsloth allows for."""
+    """Uncompiled. They come to the 16 bytes for each logit that _get_chunk_multiplier allows for."""
     narrow = tape.autocast or tape.run.dtype
     wide = [(name, "fp32") for name in ("logits", "log-probabilities", "logits gradient")]
     return [("logits", narrow), *wide, ("logits gradient", narrow)]
@@ -71,7 +71,7 @@ def chunks_by_free_memory(network: Network, hidden: Tensor) -> Tensor:
 
 
 def chunked_log_probabilities(network: Network, hidden: Tensor) -> Tensor:
-    """Unsloth's GRPO takes a part of one row at a time, and makes its logits again in backward."""
+    """chunked_hidden_states_selective_log_softmax takes part of a row at a time. Backward makes its logits again."""
     tape, head, words = hidden.tape, network.after["head"].weight, network.spec.vocab_size
     rows, sizes = blocks_of(hidden.shape[1:2], _ROW_CHUNKS), (*hidden.shape, words)
     dtype = tape.autocast or hidden.dtype

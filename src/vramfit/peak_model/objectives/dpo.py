@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vramfit.memory.lifetimes import briefly, keep_alive
 from vramfit.memory.timeline import Dim, Shape
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.dims import blocks_of
 from vramfit.peak_model.core.selection import zeros_for
@@ -51,7 +52,7 @@ def score(replica: Replica, ids: Tensor) -> Scores:
     with replica.forward():
         if tape.run.loss == "fused":
             return Scores(fused_loss(network, decode(network, ids, None)), [])
-        if tape.run.loss == "unsloth":
+        if tape.run.loss == ADAPTIVE_LOSS:
             return Scores(chunked_log_probabilities(network, decode(network, ids, None)), [])
         logits, hidden_states = logits_and_hidden_states(network, ids)
     with keep_alive(hidden_states):

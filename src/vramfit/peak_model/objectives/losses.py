@@ -5,6 +5,7 @@ from functools import cache, partial
 from vramfit.memory.lifetimes import briefly, keep_alive
 from vramfit.memory.timeline import Dim, Point, Shape
 from vramfit.models.spec import ModelSpec
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.autograd import checkpoint
 from vramfit.peak_model.core.dims import at_most, over_tokens, plus, product
@@ -207,5 +208,5 @@ LOGITLESS_LOSSES = {
     "fused": fused_loss,
     "liger": fused_linear_cross_entropy,
     "cce": cut_cross_entropy,
-    "unsloth": chunks_by_free_memory,
+    ADAPTIVE_LOSS: chunks_by_free_memory,
 }

@@ -50,6 +50,7 @@ class Found:
     asks_for_emulated_bf16: bool = False
     own_rows: list[str] = field(default_factory=list)  # the keywords by which the script pads or words its rows
     takes_pairs: bool = False  # its command takes key=value, and not --key value
+    separator: str = "_"  # of the words in the name of a command's option
     warnings: list[str] = field(default_factory=list)
 
     def put(self, key: str, value: Value | None, name: str | None = None) -> None:

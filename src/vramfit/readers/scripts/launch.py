@@ -22,13 +22,13 @@ from vramfit.readers.scripts.source import Source, Spot, parse, sources_of
 from vramfit.readers.scripts.values import REST, Value, plain_or
 from vramfit.releases.dates import RELEASES
 from vramfit.trainers.common.reading import MODELLED_TASKS
+from vramfit.trainers.launch.commands import BY_TASK, PROGRAMS, Program
 from vramfit.trainers.trl.tasks import SUBCOMMAND
 
-_PINNED = (*RELEASES, "liger[-_]kernel", "axolotl", "llamafactory")
+_PINNED = (*RELEASES, "liger[-_]kernel", *(each.trainer for each in PROGRAMS))
 _PIN = re.compile(rf"\b({'|'.join(_PINNED)})(?:\[[\w,]*\])?==(\d+\.\d+(?:\.\d+)?)")
 _SOUND = re.compile(r"""["']type["']\s*:\s*["'](audio|video)["']""")
 _COMMENT = re.compile(r"(?m)^[ \t]*# vramfit: (-.*)")
-_TRL_OTHERS = ("rloo", "distillation")
 
 
 def _pins(commands: Sequence[Command]) -> Value | None:
@@ -84,50 +84,49 @@ def read_python(path: Path, circumstances: Circumstances) -> list[Found]:
 
 
 def _overrides(words: Sequence[Value]) -> dict[str, Value]:
-    """LLaMA-Factory's key=value."""
+    """The words of the form key=value."""
     pairs = ((re.fullmatch(r"(?s)(\w+)=(.*)", str(word.data)), word) for word in words)
     return {pair[1]: typed(after_equals(word, pair[2])) for pair, word in pairs if pair}
 
 
-def _of_a_trainer(name: str, words: Sequence[Value], circumstances: Circumstances, command: Command) -> Found:
+def _of_a_trainer(program: Program, words: Sequence[Value], circumstances: Circumstances, command: Command) -> Found:
     """A trainer's own command: its file, with the options over it."""
     given, (_, first) = options_of(words), split_options(words)[""]
-    found = Found(name, command.spot, is_script=False, usual_home=command.spot)
-    file = given.pop("config", None) if name == "trl" else next(iter(first[: 1 - bool(_overrides(first[:1]))]), None)
+    found = Found(program.trainer, command.spot, is_script=False, separator=program.separator, usual_home=command.spot)
+    leading = next(iter(first[: 1 - bool(_overrides(first[:1]))]), None)
+    file = given.pop(program.file_option, None) if program.file_option else leading
     if rest := given.pop(REST, None):
         found.unknowns[(rest.site or command.spot).text[:80]] = rest.site or command.spot, "could hold more options"
     for key in ("launcher", "cloud", "accelerate", "sweep"):
         given.pop(key, None)
     for key, value in ((config_file(file, circumstances) if file else {}) | given | _overrides(first)).items():
         found.put(key, value)
-    found.takes_pairs = name == "llamafactory" and bool(file)
+    found.takes_pairs = program.takes_pairs and bool(file)
     return found
 
 
 def _program_runs(words: list[Value], circumstances: Circumstances, command: Command) -> list[Found]:
     program, action = (str(plain_or(each, "")) for each in [*words, Value("")][:2])
     name = os.path.basename(program)
-    if name == "trl" and action in _TRL_OTHERS:
-        raise VramfitError(f"{command.spot.place}: `trl {action}` is not modelled. {MODELLED_TASKS}")
-    if name == "trl" and action in OBJECTIVES:
-        found = _of_a_trainer("trl", words[2:], circumstances, command)
-        found.put(SUBCOMMAND, words[1])
-        return [found]
-    if (name, action) in (("axolotl", "train"), ("llamafactory-cli", "train"), ("lmf", "train")):
-        own = itertools.takewhile(lambda each: each.data != "--", words[2:])
-        return [_of_a_trainer("axolotl" if name == "axolotl" else "llamafactory", list(own), circumstances, command)]
-    if program == "axolotl.cli.train":
-        return [_of_a_trainer("axolotl", words[1:], circumstances, command)]
-    if program.endswith(("src/train.py", "llamafactory/launcher.py")) and (
-        not circumstances.find(program) or "stage" in split_options(words) or action.endswith((".yaml", ".yml"))
-    ):
-        return [_of_a_trainer("llamafactory", words[1:], circumstances, command)]
+    for each in PROGRAMS:
+        if name in each.commands and action in each.refused:
+            raise VramfitError(f"{command.spot.place}: `{name} {action}` is not modelled. {MODELLED_TASKS}")
+        if name in each.commands and action in each.actions:
+            own = words[2:] if each is BY_TASK else itertools.takewhile(lambda word: word.data != "--", words[2:])
+            found = _of_a_trainer(each, list(own), circumstances, command)
+            found.put(SUBCOMMAND, words[1] if each is BY_TASK else None)
+            return [found]
+        is_its_script = program.endswith(each.scripts) and (
+            not circumstances.find(program) or "stage" in split_options(words) or action.endswith((".yaml", ".yml"))
+        )
+        if program in each.modules or is_its_script:
+            return [_of_a_trainer(each, words[1:], circumstances, command)]
     if not program.endswith(".py"):
         return []
     if path := circumstances.find(program):
         return read_python(path, replace(circumstances, words=words[1:], command=command.spot))
     if (task := name.removesuffix(".py")) in OBJECTIVES and {"model_name_or_path", "config"} & {*split_options(words)}:
-        found = _of_a_trainer("trl", words[1:], circumstances, command)
+        found = _of_a_trainer(BY_TASK, words[1:], circumstances, command)
         found.put(SUBCOMMAND, words[0]._replace(data=task))
         found.warnings.append(f"There is no {program} here, so it is taken to be TRL's script of that name.")
         return [found]

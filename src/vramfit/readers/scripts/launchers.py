@@ -11,10 +11,11 @@ from vramfit.readers.scripts.parsers import config_file, options_of
 from vramfit.readers.scripts.shell import Command
 from vramfit.readers.scripts.source import Source, Spot
 from vramfit.readers.scripts.values import REST, Unknown, Value, plain, plain_or
+from vramfit.trainers.launch.commands import PROGRAMS
 
 _WRAPPERS = ("time", "nohup", "exec", "srun", "sudo", "uv", "poetry", "conda", "pixi", "nice", "timeout", "env")
 _SPAWNERS = re.compile(r"torchrun|accelerate|deepspeed|torch\.distributed\.(run|launch)|accelerate\.commands\.launch")
-_PROGRAMS = re.compile(r"trl|axolotl|llamafactory-cli|lmf|axolotl\.cli\.train|.*\.py")
+_PROGRAMS = {name for each in PROGRAMS for name in (*each.commands, *each.modules)}
 _PYTHON = re.compile(r"python[\d.]*")
 _SBATCH = re.compile(r"(?m)^#SBATCH\s+(--gres|--gpus-per-node|--gpus|-G|--nodes|-N)[= ]\s*(gpu)?(?:\S*:)?(\d{1,6})\b")
 _DEEPSPEED_KEYS = (
@@ -105,7 +106,7 @@ def launcher_of(
 ) -> tuple[Launcher, list[Value]]:
     """With the words from the program on. There are none for a command that starts no program of ours."""
     names = [os.path.basename(each.data) if isinstance(each.data, str) else "" for each in command.words]
-    at = next((at for at, name in enumerate(names) if _PROGRAMS.fullmatch(name)), None)
+    at = next((at for at, name in enumerate(names) if name in _PROGRAMS or name.endswith(".py")), None)
     opens = names and (names[0] in _WRAPPERS or _PYTHON.fullmatch(names[0]) or _SPAWNERS.fullmatch(names[0]))
     if at is None or (at and not opens) or "pip" in names[:at]:
         return Launcher(), []
@@ -113,7 +114,7 @@ def launcher_of(
     environment, words = command.environment, command.words[at:]
     visible = _count(environment.get("NPROC_PER_NODE"), environment.get("NNODES"))
     launcher = Launcher(visible=visible or _listed(environment.get("CUDA_VISIBLE_DEVICES")) or _count(allocated))
-    if "--" in (texts := [each.data for each in words]):  # Axolotl hands the rest to its launcher
+    if "--" in (texts := [each.data for each in words]):  # a trainer's command hands the rest to its launcher
         given = options_of(words[texts.index("--") + 1 :])
     elif spawner is None:
         return launcher, words

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from vramfit.doubt import Doubt
-from vramfit.errors import VramfitError
+from vramfit.errors import VramfitError, either
 from vramfit.estimator import assess, fits, worst_trial
 from vramfit.gpus.capacity import Capacity
 from vramfit.readers.resizing import resizing_doubts
@@ -19,6 +19,7 @@ from vramfit.readers.scripts.script_file import Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.trainers.common.reading import Resizing
+from vramfit.trainers.launch.commands import PROGRAMS
 from vramfit.units import format_bytes
 
 PYTHON = (".py", ".ipynb")
@@ -40,7 +41,7 @@ def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> lis
     if not runs:
         raise VramfitError(
             f"{name} starts no training that vramfit knows: a Trainer, a loop that calls backward on a loaded model, "
-            "or `trl`, `axolotl train` or `llamafactory-cli train`. Describe the run to `vramfit explain`."
+            f"or {either(f'`{each.usage}`' for each in PROGRAMS)}. Describe the run to `vramfit explain`."
         )
     if len(runs) > MOST_RUNS:
         raise VramfitError(f"{name} has over {MOST_RUNS} runs.")

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from vramfit.readers.scripts.found import Found, Home
 from vramfit.readers.scripts.source import Source, Spot, notebook_json
-from vramfit.trainers.common.key_lists import known_keys
-from vramfit.trainers.python.keywords import DTYPE_KEYWORDS, PREPARED, keywords_of
+from vramfit.trainers.python.keywords import DTYPE_KEYWORDS, PREPARED, is_of_arguments, keywords_of
 
 _LITERALS = (ast.Constant, ast.List, ast.Tuple, ast.Attribute, ast.Dict, ast.UnaryOp)
 
@@ -64,7 +63,7 @@ def _replacement(found: Found, key: str, value: object, at_site: bool) -> Patch 
 def _addition(found: Found, key: str, value: object, home: Home) -> Patch:
     call, node = home.call, home.call.at
     if not isinstance(node, ast.Call):
-        spelt = home.name.replace("_", "-") if found.trainer == "axolotl" else home.name
+        spelt = home.name.replace("_", found.separator)
         option = f"{home.name}={shlex.quote(json.dumps(value))}" if found.takes_pairs else f"--{spelt} {_shell(value)}"
         return Patch(f"{_short(call, found)}: add {option}", call.source, call.span[1], call.span[1], f" {option}")
     keyword, given = f"{home.name}={_python(key, value)}", [*node.args, *node.keywords]
@@ -81,7 +80,7 @@ def patches_for(found: Found, values: Mapping[str, Any], *, at_site: bool = Fals
     """`values` has the whole new value of each key."""
     patches, manual = [], keywords_of(found.trainer).by_hand
     for key, value in values.items():
-        is_argument = not found.is_script or key not in (*known_keys("trl"), *manual, "bnb_4bit_compute_dtype")
+        is_argument = not found.is_script or (key not in manual and is_of_arguments(key))
         home = found.homes.get(key) or (Home(found.usual_home, key) if found.usual_home and is_argument else None)
         patch = _replacement(found, key, value, at_site) if key in found.entries else None
         if patch is None and home and not (key in found.entries and found.entries[key].spot) and key != PREPARED:

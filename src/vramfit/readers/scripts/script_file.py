@@ -15,6 +15,7 @@ from vramfit.files import write_text
 from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.options.declared import HARMLESS, RUN_OPTIONS, flag, parse_options
+from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.quantization import saved_quantization
 from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
@@ -78,7 +79,7 @@ class ScriptFile(TrainingFile):
         return "max_length" in self.found.entries and not is_bounded
 
     def _bound_completion(self) -> None:
-        """The loader's limit bounds a prompt or a completion whose own length is computed from the data."""
+        """The loader's limit bounds a prompt or a completion whose length is computed from the data."""
         entries = self.found.entries
         unknown = [key for key in (PROMPT, COMPLETION) if key in entries and not entries[key].is_known]
         if not self.found.get(MODEL_LENGTH):
@@ -132,7 +133,7 @@ class ScriptFile(TrainingFile):
 
     def _unresolved(self, task: str) -> dict[str, Value]:
         """Each setting that bears on memory and is not known, by the option that supplies it or else by its key."""
-        names = [name for name in self.trainer.key_lists if not name.startswith("trl_") or name == f"trl_{task}"]
+        names = [name for name in self.trainer.key_lists if name.rpartition("_")[2] not in OBJECTIVES.keys() - {task}]
         lists = [key_list(name) for name in ("training_arguments", *names)]
         by_key = {key.name: option for option, key in self.trainer.keys.items()} | _SUPPLIED_BY
         by_key |= {name: name for name in RUN_OPTIONS if name in self.found.entries and name not in by_key}

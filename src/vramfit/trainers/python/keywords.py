@@ -259,3 +259,8 @@ def unmodelled() -> Unmodelled:
 def settling_options() -> dict[str, str]:
     """By key, the option whose flag makes up for a value that could not be worked out."""
     return {key: row.option for key, row in _rows() if row.option and row.settled}
+
+
+def is_of_arguments(key: str) -> bool:
+    """Whether the trainer's arguments take it, and not the loader or a config."""
+    return key not in key_list("trl").known and key != "bnb_4bit_compute_dtype"
