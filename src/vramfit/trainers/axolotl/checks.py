@@ -9,13 +9,12 @@ from itertools import chain
 
 from vramfit.documents.keys import Keys
 from vramfit.releases.behaviours import is_within
-from vramfit.trainers.axolotl.kernels import KERNELS, OLDER_ATTENTION
+from vramfit.trainers.axolotl.kernels import KERNELS, LOSSES, OLDER_ATTENTION
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import note_initialization, vocabulary_tables
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading, Resizing
 
-_LOSSES = ("cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy", "liger_fused_linear_cross_entropy")
 # By the first release that refuses them: each key, with those that may not be on beside it.
 EXCLUDES: dict[str, dict[str, tuple[str, ...]]] = {
     "0.5": {
@@ -42,7 +41,7 @@ EXCLUDES: dict[str, dict[str, tuple[str, ...]]] = {
     "0.13": {
         "val_set_size": ("pretraining_dataset", "streaming"),
         "dataset_exact_deduplication": ("pretraining_dataset", "streaming"),
-        **{key: _LOSSES[at + 1 :] for at, key in enumerate(_LOSSES)},
+        **{key: LOSSES[at + 1 :] for at, key in enumerate(LOSSES)},
     },
     "0.15": {
         "dataset_exact_deduplication": ("skip_prepare_dataset",),

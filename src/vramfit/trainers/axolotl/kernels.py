@@ -1,19 +1,16 @@
 """Axolotl's plugins, fused kernels and offloads, read and written."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from vramfit.documents.keys import Keys
-from vramfit.trainers.common.arguments import write_switch
 from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.table import Writing
 
 KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
 LIGER_LOSS = "liger_fused_linear_cross_entropy"
 LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
 _CUT_PLUGIN = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
 _LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_layer_norm", "liger_swiglu", "liger_glu_activation")
-_LOSSES = ("cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy", LIGER_LOSS)  # it allows one
+LOSSES = ("cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy", LIGER_LOSS)  # it allows one
 OFFLOADING = "activation_offloading"
 OLDER_ATTENTION = {
     "xformers_attention": "xformers",
@@ -77,28 +74,26 @@ def read_kernels(reading: Reading, keys: Keys) -> None:
     _read_offloading(reading, keys)
     if keys.boolean("tiled_mlp") and keys.has("tiled_mlp_num_shards"):
         reading.errs("tiled_mlp_num_shards", HIGH, "cuts the MLP into slices of its own size")
-    elif keys.boolean("tiled_mlp"):
-        reading.take("tiled_mlp", keys, "tiled_mlp", True)
 
 
-def _write_plugins(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    edits: dict[str, Any] = {}
+def write_plugins(writing: Writing) -> None:
+    options, keys = writing.options, writing.keys
     loss, plugins = options.get("loss"), keys.names("plugins")
-    wanted = [LIGER_PLUGIN] * bool(loss == "liger" or options.get("liger")) + [_CUT_PLUGIN] * (loss == "cce")
-    if missing := [each for each in wanted if each.rpartition(".")[2] not in str(plugins)]:
-        edits["plugins"] = [*plugins, *missing]
+    wanted = {LIGER_PLUGIN: loss == "liger" or options.get("liger"), _CUT_PLUGIN: loss == "cce"}
+    if missing := [each for each, on in wanted.items() if on and each.rpartition(".")[2] not in str(plugins)]:
+        writing.edits["plugins"] = [*plugins, *missing]
     if options.get("liger"):
         glu = keys.first("liger_glu_activation", "liger_swiglu")  # Axolotl refuses both
-        edits |= dict.fromkeys(("liger_rope", "liger_rms_norm", glu), True)
-    if key := {"liger": LIGER_LOSS, "cce": _LOSSES[0]}.get(loss or ""):
-        edits |= dict.fromkeys(filter(keys.is_on, _LOSSES), False) | {key: True}
-    return edits
+        writing.edits |= dict.fromkeys(("liger_rope", "liger_rms_norm", glu), True)
+    if key := {"liger": LIGER_LOSS, "cce": LOSSES[0]}.get(loss or ""):
+        writing.edits |= dict.fromkeys(filter(keys.is_on, LOSSES), False) | {key: True}
 
 
-def write_kernels(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    edits = _write_plugins(options, keys) | write_switch(options, "tiled_mlp", keys, "tiled_mlp")
+def write_kernels(writing: Writing) -> None:
+    options = writing.options
     if "lora_kernels" in options:
-        edits |= dict.fromkeys(KERNELS[:3], options["lora_kernels"])
+        writing.edits |= dict.fromkeys(KERNELS[:3], options["lora_kernels"])
     if options.get("checkpointing") == "offloaded":
-        return edits | {OFFLOADING: "hidden_states"}
-    return edits | write_switch(options, "activation_offload", keys, OFFLOADING)
+        writing.edits[OFFLOADING] = "hidden_states"
+    elif "activation_offload" in options:
+        writing.switch(OFFLOADING, options["activation_offload"])

@@ -12,7 +12,7 @@ from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.axolotl.checks import note_refusals, note_unmodelled
 from vramfit.trainers.axolotl.data import boilerplate, data_steps, local_data, read_rows
 from vramfit.trainers.axolotl.habits import embedding_upcast, prefers_reentrant
-from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels, write_kernels
+from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels, write_kernels, write_plugins
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_parameters, read_saved_modules, read_targets
 from vramfit.trainers.common.config_format import Dialect
@@ -30,7 +30,16 @@ from vramfit.trainers.common.sampling import (
     take_vllm,
     write_sampling,
 )
-from vramfit.trainers.common.table import LORA, Key, names_in, renamed
+from vramfit.trainers.common.table import (
+    Key,
+    Options,
+    Switch,
+    Table,
+    Writing,
+    lora_keys,
+    same,
+    with_adapters,
+)
 from vramfit.trainers.launch.fsdp import (
     BY_LAYER,
     FsdpSpelling,
@@ -42,32 +51,12 @@ from vramfit.trainers.launch.fsdp import (
     words_of,
 )
 
-KEYS = {
-    "lora_r": Key("lora_r"),
-    "lora_dropout": Key("lora_dropout", 0.0),
-    "dora": Key("peft_use_dora", False),
-    "modules_to_save": Key("lora_modules_to_save"),
-    "lora_targets": Key("lora_target_modules"),
-    "double_quant": Key("bnb_config_kwargs.bnb_4bit_use_double_quant", True),
-    "sequence_len": Key("sequence_len", 512),
-    "batch_size": Key("micro_batch_size", 1),
-    "grad_accum": Key("gradient_accumulation_steps", 1),
-    "eval_batch_size": Key("eval_batch_size"),
-    "optimizer": Key("optimizer"),
-    "pad_to_multiple_of": Key("pad_to_multiple_of"),
-}
-
-
 VLLM_SECTION = {
     "vllm_share": "vllm.gpu_memory_utilization",
     "vllm_max_model_length": "vllm.max_model_len",
     "vllm_gpus": "vllm.tensor_parallel_size",
 }
 _ASYNC_GRPO = dict.fromkeys(("async_prefetch", "use_data_producer"), (LOW, "samples ahead of training"))
-SWITCHED_BY = {
-    "resume": ("resume_from_checkpoint", "auto_resume_from_checkpoints"),
-    "neftune": ("neftune_noise_alpha", "noisy_embedding_alpha"),
-}
 
 
 def task_of(keys: Keys) -> str:
@@ -87,8 +76,6 @@ def refuse_task(keys: Keys) -> None:
 def _read_task(reading: Reading, keys: Keys) -> None:
     task = task_of(keys)
     reading.take("task", keys, "reward_model" if task == "reward" else "rl", task)
-    if task in ("dpo", "kto") and keys.boolean("precompute_ref_log_probs"):
-        reading.take("dpo_reference", keys, "precompute_ref_log_probs", "precomputed")
     if task != "grpo":
         reading.note_idle(keys, ("trl", "vllm"), "without rl: grpo")
 
@@ -143,19 +130,14 @@ def _read_quantization(reading: Reading, keys: Keys, adapter: str) -> None:
     if adapter == "qlora" and (eight or not four):
         raise keys.refuse("adapter", "Axolotl then needs load_in_4bit: true, and no load_in_8bit.")
     reading.take("method", keys, "load_in_8bit" if eight else "adapter", "qlora" if eight else adapter)
-    if keys.boolean("quantize_moe_experts") and (eight or adapter == "qlora"):
-        reading.take("quantize_experts", keys, "quantize_moe_experts", True)
     if eight:
         reading.take("quant", keys, "load_in_8bit", "int8")
     if adapter != "qlora":
         reading.note_idle(keys, ("bnb_config_kwargs",), "without adapter: qlora, so no weight is in 4 bits")
         return
-    bnb = keys.section("bnb_config_kwargs")
-    reading.take("quant", bnb, "bnb_4bit_quant_type", bnb.text("bnb_4bit_quant_type", "nf4"))
-    reading.read(keys, KEYS, "double_quant")
-    if bnb.has("bnb_4bit_compute_dtype"):
-        reading.take("compute_dtype", bnb, "bnb_4bit_compute_dtype", bnb.text("bnb_4bit_compute_dtype"))
-    reading.note_unmodelled(bnb, {"llm_int8_skip_modules": (LOW, "leaves some weights unquantized")})
+    reading.note_unmodelled(
+        keys.section("bnb_config_kwargs"), {"llm_int8_skip_modules": (LOW, "leaves some weights unquantized")}
+    )
 
 
 def _linear_names(reading: Reading) -> list[str]:
@@ -170,8 +152,6 @@ def _linear_names(reading: Reading) -> list[str]:
 def _read_lora(reading: Reading, keys: Keys) -> None:
     if not keys.has("lora_r"):
         raise keys.refuse("lora_r", "an adapter needs a rank, and Axolotl has no default. Set it, or give -r.")
-    reading.take("lora_r", keys, "lora_r", keys.integer("lora_r"))
-    reading.read(keys, KEYS, "lora_dropout", "dora")
     names = keys.names("lora_target_modules")
     if keys.boolean("lora_target_linear"):
         read_targets(reading, keys, "lora_target_linear", [*_linear_names(reading), *names])
@@ -187,7 +167,6 @@ def _read_lora(reading: Reading, keys: Keys) -> None:
 
 
 def _read_batches(reading: Reading, keys: Keys) -> None:
-    reading.read(keys, KEYS, "sequence_len", "batch_size", "grad_accum")
     if keys.has("batch_size") and keys.has("gradient_accumulation_steps"):
         raise keys.refuse("batch_size", "Axolotl refuses that beside gradient_accumulation_steps. Keep one.")
     if keys.has("pad_to_multiple_of"):
@@ -204,14 +183,14 @@ def _read_batches(reading: Reading, keys: Keys) -> None:
             reading.errs("eval_sequence_len", LOW, "is longer than sequence_len")
 
 
-def _read_loop(reading: Reading, keys: Keys) -> None:
-    for name, names in SWITCHED_BY.items():
-        if key := next(filter(keys.is_on, names), None):
-            reading.take(name, keys, key, True)
-    # Unless it is told not to, Axolotl loads the best model whenever it saves at steps at which it evaluates.
-    saves = keys.is_on("save_steps") or keys.is_on("saves_per_epoch")
+def _saves_by_steps(keys: Keys) -> bool:
+    return keys.is_on("save_steps") or keys.is_on("saves_per_epoch")
+
+
+def _read_best_model(reading: Reading, keys: Keys) -> None:
+    """Unless it is told not to, Axolotl loads the best model whenever it saves at steps at which it evaluates."""
     wanted = keys.boolean("load_best_model_at_end", True) or keys.is_on("early_stopping_patience")
-    if wanted and saves and "eval_batch_size" in reading.options:
+    if wanted and _saves_by_steps(keys) and "eval_batch_size" in reading.options:
         reading.take("load_best_model", keys, "load_best_model_at_end", True)
 
 
@@ -326,13 +305,14 @@ def read(keys: Keys, reading: Reading) -> None:
     adapter = keys.choice("adapter", {"": "full", "lora": "lora", "qlora": "qlora"}, "")
     _read_quantization(reading, keys, adapter)
     if adapter == "full":
-        idle = (*names_in(KEYS, *LORA), "lora_target_linear")
+        idle = (*lora_keys(KEYS), "lora_target_linear")
         reading.note_idle(keys, idle, "without an adapter, so every weight is trained")
     else:
         _read_lora(reading, keys)
+    reading.read(keys, KEYS)
     _read_batches(reading, keys)
     arguments.read_optimizer(reading, keys, "optimizer")
-    _read_loop(reading, keys)
+    _read_best_model(reading, keys)
     _read_attention(reading, keys)
     _read_packing(reading, keys)
     _read_model(reading, keys)
@@ -342,104 +322,156 @@ def read(keys: Keys, reading: Reading) -> None:
     note_unknown(reading, keys, known_keys("axolotl"), "not among Axolotl's keys, so it ignores that.")
 
 
-def _write_batches(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    edits = {}
-    packs = options.get("packing", keys.is_on("sample_packing"))
-    if packs != keys.is_on("sample_packing"):
-        edits["sample_packing"] = packs
-    if "padding_free" in options and packs:
-        edits["multipack_real_batches"] = not options["padding_free"]
-    elif options.get("padding_free") or ("padding_free" in options and keys.has("batch_flattening")):
-        edits["batch_flattening"] = options["padding_free"]
-    if edits.get("sample_packing") and options.get("padded") is not False:
-        edits["pad_to_sequence_len"] = False
-    return edits
-
-
-def _write_loop(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    edits: dict[str, Any] = {}
-    if options.get("resume") and not any(map(keys.is_on, SWITCHED_BY["resume"])):
-        edits["auto_resume_from_checkpoints"] = True
-    if options.get("neftune") and not any(map(keys.is_on, SWITCHED_BY["neftune"])):
-        edits["neftune_noise_alpha"] = 5
-    for name in (name for name in SWITCHED_BY if options.get(name) is False):
-        edits |= dict.fromkeys(filter(keys.is_on, SWITCHED_BY[name]))
-    if options.get("load_best_model") is False and (keys.is_on("save_steps") or keys.is_on("saves_per_epoch")):
-        edits["load_best_model_at_end"] = False
-    return edits
-
-
-def _write_task(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits: dict[str, Any] = {}
-    if (task := options.get("task", task_of(keys))) != task_of(keys):
-        edits = {"rl": None if task in ("sft", "reward") else task, "reward_model": task == "reward" or None}
-        edits |= {"num_labels": 1, "model_type": "AutoModelForSequenceClassification"} if task == "reward" else {}
-        edits |= {"remove_unused_columns": False} if task in ("kto", "orpo", "reward") else {}
-    if task == "grpo":
-        sampling = write_sampling(options, keys.section("trl"), behaviours)
-        moved = {VLLM_KEYS[name]: key for name, key in VLLM_SECTION.items()}
-        edits |= {moved.get(key, f"trl.{key}"): value for key, value in sampling.items() if key != GATHER}
-    return edits
-
-
-def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits: dict[str, Any] = dict(bits := arguments.write_quantization(options, keys))
+def _write_method(writing: Writing) -> None:
+    options, keys = writing.options, writing.keys
+    arguments.write_quantization(writing)
     if "method" in options or "quant" in options:
-        four = bits.get("load_in_4bit", keys.is_on("load_in_4bit"))
-        edits["adapter"] = None if options.get("method") == "full" else "qlora" if four else "lora"
-    if edits.get("adapter") and not keys.has("adapter"):  # Axolotl has no default for these
+        adapter = "qlora" if writing.is_on("load_in_4bit") else "lora"
+        writing.edits["adapter"] = None if options.get("method") == "full" else adapter
+    if writing.edits.get("adapter") and not keys.has("adapter"):  # Axolotl has no default for these
         needed = {"lora_r": 16, "lora_alpha": 32}
         if not keys.has("lora_target_modules") and "lora_targets" not in options:
             needed["lora_target_linear"] = True
-        edits |= {key: value for key, value in needed.items() if not keys.has(key)}
-    edits |= renamed(options, KEYS)
-    if "lora_targets" in options:
-        names = [name for name in options["lora_targets"] if name != ALL_LINEAR]
-        edits["lora_target_modules"] = names or None
-        if ALL_LINEAR in options["lora_targets"] or keys.has("lora_target_linear"):
-            edits["lora_target_linear"] = ALL_LINEAR in options["lora_targets"]
-    if "quant" in options and (options["quant"] == "fp4" or keys.has("bnb_config_kwargs.bnb_4bit_quant_type")):
-        edits["bnb_config_kwargs.bnb_4bit_quant_type"] = options["quant"]
-    if "grad_accum" in options and keys.has("batch_size"):
-        edits["batch_size"] = None
-    if "eval_batch_size" in options and not (keys.is_on("val_set_size") or keys.is_on("test_datasets")):
-        edits["val_set_size"] = 0.05
-        if not (keys.is_on("eval_steps") or keys.is_on("evals_per_epoch")):  # Axolotl takes one schedule
-            edits["eval_strategy"] = "epoch"
-    if dtype := options.get("dtype", options.get("autocast")):
-        edits |= arguments.write_mixed_precision(dtype, keys)
-    if "checkpointing" in options:
-        edits["gradient_checkpointing"] = bool(options["checkpointing"])
-        if options["checkpointing"] in ("reentrant", "nonreentrant"):
-            edits["gradient_checkpointing_kwargs.use_reentrant"] = options["checkpointing"] == "reentrant"
-    if options.get("attention") in ("eager", "sdpa", *FLASH):
-        edits |= {"attn_implementation": options["attention"]} | {
-            key: False for key in OLDER_ATTENTION if keys.is_on(key)
-        }
-    edits |= _write_batches(options, keys) | _write_loop(options, keys)
-    if size := options.get("image_size"):
+        writing.edits |= {key: value for key, value in needed.items() if not keys.has(key)}
+
+
+def _write_all_linear(writing: Writing) -> None:
+    if (targets := writing.options.get("lora_targets")) is not None:
+        writing.edits["lora_target_modules"] = [name for name in targets if name != ALL_LINEAR] or None
+        writing.override("lora_target_linear", ALL_LINEAR in targets)
+
+
+def _write_quant(writing: Writing) -> None:
+    if (quant := writing.options.get("quant")) and (quant == "fp4" or writing.keys.has(KEYS["quant"].name)):
+        writing.edits[KEYS["quant"].name] = quant
+
+
+def _write_batches(writing: Writing) -> None:
+    if "grad_accum" in writing.options:
+        writing.edits["batch_size"] = None
+    if "eval_batch_size" in writing.options and not (writing.is_on("val_set_size") or writing.is_on("test_datasets")):
+        writing.edits["val_set_size"] = 0.05
+        if not (writing.is_on("eval_steps") or writing.is_on("evals_per_epoch")):  # Axolotl takes one schedule
+            writing.edits["eval_strategy"] = "epoch"
+
+
+def _write_precision(writing: Writing) -> None:
+    arguments.write_mixed_precision(writing, writing.options.get("dtype", writing.options.get("autocast")))
+
+
+def _write_checkpointing(writing: Writing) -> None:
+    if (mode := writing.options.get("checkpointing")) is not None:
+        writing.edits["gradient_checkpointing"] = bool(mode)
+    if mode in ("reentrant", "nonreentrant"):
+        writing.edits["gradient_checkpointing_kwargs.use_reentrant"] = mode == "reentrant"
+
+
+def _clear_older_attention(writing: Writing) -> None:
+    if "attn_implementation" in writing.edits:
+        writing.edits |= dict.fromkeys(filter(writing.is_on, OLDER_ATTENTION), False)
+
+
+def _write_packing(writing: Writing) -> None:
+    options = writing.options
+    if "packing" in options:
+        writing.switch("sample_packing", options["packing"])
+    if "padding_free" in options and writing.is_on("sample_packing"):
+        writing.edits["multipack_real_batches"] = not options["padding_free"]
+    elif "padding_free" in options:
+        writing.override("batch_flattening", options["padding_free"])
+    if writing.edits.get("sample_packing") and options.get("padded") is not False:
+        writing.edits["pad_to_sequence_len"] = False
+
+
+def _write_best_model(writing: Writing) -> None:
+    if writing.options.get("load_best_model") is False and _saves_by_steps(writing.keys):
+        writing.edits["load_best_model_at_end"] = False
+
+
+def _write_images(writing: Writing) -> None:
+    if size := writing.options.get("image_size"):
         width, height = map(int, size.split("x"))
-        edits["image_size"] = width if width == height else [width, height]
-    if options.get("images") and not keys.has("processor_type"):
-        edits |= {"processor_type": "AutoProcessor", "skip_prepare_dataset": True, "remove_unused_columns": False}
-    if options.get("quantize_experts"):
-        edits["quantize_moe_experts"] = True
-    if options.get("upcast_linears"):
-        edits["load_in_4bit"] = True
-    edits |= write_kernels(options, keys) | _write_task(options, keys, behaviours)
-    if options.get("dpo_reference") == "precomputed":
-        edits["precompute_ref_log_probs"] = True
-    return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
+        writing.edits["image_size"] = width if width == height else [width, height]
+    if writing.options.get("images") and not writing.keys.has("processor_type"):
+        writing.edits |= {"processor_type": "AutoProcessor", "skip_prepare_dataset": True}
+        writing.edits["remove_unused_columns"] = False
 
 
-def _section(keys: Keys, config: Keys, reading: Reading) -> Section:
+def _write_upcast(writing: Writing) -> None:
+    if writing.options.get("upcast_linears"):  # without adapter: qlora, that is all that the key does
+        writing.edits["load_in_4bit"] = True
+
+
+def _write_task(writing: Writing) -> None:
+    edits, task = writing.edits, writing.options.get("task", task_of(writing.keys))
+    if task != task_of(writing.keys):
+        edits |= {"rl": None if task in ("sft", "reward") else task, "reward_model": task == "reward" or None}
+        edits |= {"num_labels": 1, "model_type": "AutoModelForSequenceClassification"} if task == "reward" else {}
+        edits |= {"remove_unused_columns": False} if task in ("kto", "orpo", "reward") else {}
+    if task == "grpo":
+        sampling = write_sampling(writing.options, writing.keys.section("trl"), writing.behaviours)
+        moved = {VLLM_KEYS[name]: key for name, key in VLLM_SECTION.items()}
+        edits |= {moved.get(key, f"trl.{key}"): value for key, value in sampling.items() if key != GATHER}
+
+
+def _in_4_bits(keys: Keys, options: Options) -> bool:
+    return keys.get("adapter") == "qlora"
+
+
+_RESUME = ("resume_from_checkpoint", "auto_resume_from_checkpoints")
+_NEFTUNE = ("neftune_noise_alpha", "noisy_embedding_alpha")
+KEYS: Table = {
+    "method": Key(write=_write_method),
+    "lora_r": Key("lora_r", int, when=with_adapters),
+    "lora_dropout": Key("lora_dropout", 0.0, when=with_adapters),
+    "dora": Key("peft_use_dora", False, when=with_adapters),
+    "modules_to_save": Key("lora_modules_to_save"),
+    "lora_targets": Key("lora_target_modules"),
+    "double_quant": Key("bnb_config_kwargs.bnb_4bit_use_double_quant", True, when=_in_4_bits),
+    "compute_dtype": Key("bnb_config_kwargs.bnb_4bit_compute_dtype", str, when=_in_4_bits, values={}),
+    "sequence_len": Key("sequence_len", 512),
+    "batch_size": Key("micro_batch_size", 1),
+    "grad_accum": Key("gradient_accumulation_steps", 1),
+    "eval_batch_size": Key("eval_batch_size"),
+    "optimizer": Key("optimizer"),
+    "pad_to_multiple_of": Key("pad_to_multiple_of"),
+    "all_linear": Key(write=_write_all_linear),
+    "quant": Key("bnb_config_kwargs.bnb_4bit_quant_type", "nf4", when=_in_4_bits, write=_write_quant),
+    "batches": Key(write=_write_batches),
+    "dtype": Key(write=_write_precision),
+    "checkpointing": Key(write=_write_checkpointing),
+    "attention": Key("attn_implementation", values=arguments.NAMED_ATTENTION),
+    "older_attention": Key(write=_clear_older_attention),
+    "packing": Key(write=_write_packing),
+    "resume": Switch(_RESUME[1], spellings=_RESUME, off=None, test=Keys.is_on),
+    "neftune": Switch(_NEFTUNE[0], spellings=_NEFTUNE, on=5, off=None, test=Keys.is_on),
+    "load_best_model": Key(write=_write_best_model),
+    "images": Key(write=_write_images),
+    "quantize_experts": Switch(
+        "quantize_moe_experts", when=lambda _, options: options["method"] == "qlora", values=same(True)
+    ),
+    "upcast_linears": Key(write=_write_upcast),
+    "loss": Key(write=write_plugins),
+    "tiled_mlp": Switch("tiled_mlp", when=lambda keys, _: not keys.has("tiled_mlp_num_shards")),
+    "lora_kernels": Key(write=write_kernels),
+    "task": Key(write=_write_task),
+    "dpo_reference": Switch(
+        "precompute_ref_log_probs",
+        means="precomputed",
+        when=lambda _, options: options["task"] in ("dpo", "kto"),
+        values={"precomputed": True},
+    ),
+}
+
+
+def _fsdp_section(keys: Keys, config: Keys, reading: Reading) -> Section:
     """setup_fsdp_envs hands the section to accelerate, and Trainer's own defaults fill the gaps."""
     words, version = words_of(keys), 1 if reading.behaviours.axolotl_has_fsdp1 else 2
     wraps = reading.behaviours.trainer_prefers_fsdp2 or "auto_wrap" in words
     return Section(config, keys.integer("fsdp_version") or version, wraps, "offload_params", words)
 
 
-def _write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
+def _write_fsdp(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
     if isinstance(keys.get("fsdp_config"), str):
         return {}
     config = keys.section("fsdp_config")
@@ -457,7 +489,7 @@ def _write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> di
     return ({"fsdp_version": version} if "strategy" in options else {}) | in_config(config, inside)
 
 
-FSDP = FsdpSpelling(lambda keys: keys.is_on("fsdp") or keys.is_on("fsdp_config"), _section, _write)
+FSDP = FsdpSpelling(lambda keys: keys.is_on("fsdp") or keys.is_on("fsdp_config"), _fsdp_section, _write_fsdp)
 
 
 DIALECT = Dialect(
@@ -469,7 +501,7 @@ DIALECT = Dialect(
     parameters_key="lora_target_parameters",
     key_lists=("axolotl",),
     read=read,
-    write=write,
+    write=lambda options, keys, behaviours: Writing(options, keys, behaviours).write(KEYS, keeps_nulls=False),
     refuse_task=refuse_task,
     finish=finish,
     boilerplate=boilerplate,

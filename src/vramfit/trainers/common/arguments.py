@@ -1,8 +1,6 @@
 """transformers' TrainingArguments, which TRL and LLaMA-Factory take as they are and Axolotl under other names."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Doubt
@@ -11,7 +9,13 @@ from vramfit.models.files.foreign import own_classes
 from vramfit.options.declared import FLASH, RUN_OPTIONS
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.table import ARGUMENT_KEYS
+from vramfit.trainers.common.table import (
+    ARGUMENT_KEYS,
+    Key,
+    Switch,
+    Writing,
+    same,
+)
 
 _HUB_ARGUMENTS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "use_safetensors")
 
@@ -20,13 +24,6 @@ _SMALLER_THAN = {
     **dict.fromkeys(("lion_8bit", "rmsprop_bnb_8bit"), "adamw_8bit"),
     **dict.fromkeys(("rmsprop", "adagrad"), "adamw_torch"),
     **dict.fromkeys(("paged_lion_32bit", "paged_lion_8bit"), "paged_adamw_32bit"),
-}
-# Options that are on or off, each with its key, a usual value that turns it on, and the one that turns it off.
-SWITCHED: dict[str, tuple[str, Any, Any]] = {
-    "neftune": ("neftune_noise_alpha", 5.0, None),
-    "label_smoothing": ("label_smoothing_factor", 0.1, 0.0),
-    "resume": ("resume_from_checkpoint", True, None),
-    "load_best_model": ("load_best_model_at_end", True, False),
 }
 
 
@@ -99,31 +96,17 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str
     return ("fp16", "fp16") if fp16 else ("bf16", "bf16" if bf16 else "none")
 
 
-def read_arguments(reading: Reading, keys: Keys, *, evaluates_at_end: bool = False) -> None:
-    reading.read(keys, ARGUMENT_KEYS, "batch_size", "grad_accum")
+def read_arguments(reading: Reading, keys: Keys) -> None:
+    """What the rows of ARGUMENT_KEYS and LOOP_KEYS leave."""
     read_optimizer(reading, keys, "optim")
     if reading.behaviours.trainer_has_adafactor_switch and keys.boolean("adafactor"):
         reading.take("optimizer", keys, "adafactor", "adafactor")
-    strategy, size = keys.first("eval_strategy", "evaluation_strategy"), ARGUMENT_KEYS["eval_batch_size"].name
-    evaluates = keys.choice(strategy, {"no": False, "steps": True, "epoch": True}, "no")
-    if evaluates or evaluates_at_end or keys.boolean("eval_on_start"):
-        reading.read(keys, ARGUMENT_KEYS, "eval_batch_size")
+    if "eval_batch_size" in reading.options:
         _note_gathered_inputs(reading, keys)
     else:
-        reading.note_idle(keys, (size,), "without eval_strategy")
-    read_switches(reading, keys)
-    if keys.boolean("use_cache"):
-        reading.take("use_cache", keys, "use_cache", True)
+        reading.note_idle(keys, (ARGUMENT_KEYS["eval_batch_size"].name,), "without eval_strategy")
     _note_unmodelled_values(reading, keys)
     reading.note_unmodelled(keys, key_list("training_arguments").unmodelled)
-
-
-def read_switches(reading: Reading, keys: Keys) -> None:
-    """Call it once the task is known: DPOTrainer's loss never calls Trainer's label smoother."""
-    for name, (key, on, _) in SWITCHED.items():
-        is_on = keys.is_on(key) if on is True else keys.number(key) != 0
-        if is_on and (name != "label_smoothing" or reading.known("task", "sft") == "sft"):
-            reading.take(name, keys, key, True)
 
 
 def _note_gathered_inputs(reading: Reading, keys: Keys) -> None:
@@ -145,55 +128,67 @@ def _note_unmodelled_values(reading: Reading, keys: Keys) -> None:
         reading.errs("train_sampling_strategy", LOW, "lets a batch hold more sequences than the batch size")
 
 
-def write_switch(options: Mapping[str, Any], name: str, keys: Keys, key: str) -> dict[str, bool]:
-    return {key: options[name]} if name in options and options[name] != keys.is_on(key) else {}
+def _evaluation(writing: Writing) -> str | None:
+    strategy = writing.edits.get("eval_strategy") or writing.get(
+        writing.keys.first("eval_strategy", "evaluation_strategy")
+    )
+    return None if strategy == "no" else strategy
 
 
-def write_switches(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    """A value that the file already has is kept."""
-    return {
-        key: on if options[name] else off
-        for name, (key, on, off) in SWITCHED.items()
-        if name in options and options[name] != keys.is_on(key)
-    }
+def _write_evaluation(writing: Writing) -> None:
+    if "eval_batch_size" in writing.options and _evaluation(writing) is None and not writing.is_on("do_eval"):
+        writing.edits["eval_strategy"] = "epoch"
 
 
-def write_arguments(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    """Those that are not in a table."""
-    edits: dict[str, Any] = {}
-    strategy = keys.get(keys.first("eval_strategy", "evaluation_strategy"))
-    if "eval_batch_size" in options and strategy in (None, "no") and not keys.is_on("do_eval"):
-        edits["eval_strategy"] = "epoch"
-    edits |= write_switches(options, keys)
-    if edits.get("load_best_model_at_end"):  # TrainingArguments then wants a checkpoint at each evaluation
-        if (evaluation := edits.get("eval_strategy", strategy)) in (None, "no"):
-            del edits["load_best_model_at_end"]
+def _align_saving(writing: Writing) -> None:
+    """To load the best model, TrainingArguments wants a checkpoint at each evaluation."""
+    if writing.edits.get("load_best_model_at_end"):
+        if (evaluation := _evaluation(writing)) is None:
+            del writing.edits["load_best_model_at_end"]
         else:
-            edits["save_strategy"] = evaluation
-    if "autocast" in options:
-        edits |= write_mixed_precision(options["autocast"], keys)
-    return edits
+            writing.edits["save_strategy"] = evaluation
 
 
-def write_mixed_precision(autocast: str, keys: Keys) -> dict[str, bool]:
-    fp16 = {"fp16": autocast == "fp16"} if autocast == "fp16" or keys.has("fp16") else {}
-    return {"bf16": autocast == "bf16"} | fp16
+def write_mixed_precision(writing: Writing, dtype: str | None) -> None:
+    if dtype:
+        writing.edits["bf16"] = dtype == "bf16"
+        writing.override("fp16", dtype == "fp16")
 
 
-def write_liger(options: Mapping[str, Any], keys: Keys, key: str) -> dict[str, bool]:
+def write_liger(writing: Writing, key: str) -> None:
     """For a trainer with one switch for all of Liger."""
-    wanted = options.get("liger", options["loss"] == "liger" if "loss" in options else keys.is_on(key))
-    return {key: wanted} if wanted != keys.is_on(key) else {}
+    if "liger" in writing.options or "loss" in writing.options:
+        writing.switch(key, writing.options.get("liger", writing.options.get("loss") == "liger"))
 
 
-def write_quantization(options: Mapping[str, Any], keys: Keys) -> dict[str, bool]:
+def write_quantization(writing: Writing) -> None:
     """load_in_4bit and load_in_8bit, for TRL and Axolotl."""
-    if "method" not in options and "quant" not in options:
-        return {}
-    quantized = options.get("method", "qlora") == "qlora"
-    eight = quantized and (options["quant"] == "int8" if "quant" in options else keys.is_on("load_in_8bit"))
-    wanted = {"load_in_4bit": quantized and not eight, "load_in_8bit": eight}
-    return {key: on for key, on in wanted.items() if on != keys.is_on(key)}
+    options = writing.options
+    if "method" in options or "quant" in options:
+        quantized = options.get("method", "qlora") == "qlora"
+        eight = quantized and (options["quant"] == "int8" if "quant" in options else writing.is_on("load_in_8bit"))
+        writing.switch("load_in_4bit", quantized and not eight)
+        writing.switch("load_in_8bit", eight)
+
+
+NAMED_ATTENTION = same("eager", "sdpa", *FLASH)
+LOOP_KEYS = {
+    "evaluation": Key(write=_write_evaluation),
+    "neftune": Switch("neftune_noise_alpha", on=5.0, off=None, test=Keys.number),
+    "label_smoothing": Switch(  # the other tasks' losses never call Trainer's label smoother
+        "label_smoothing_factor", on=0.1, off=0.0, test=Keys.number, when=lambda _, options: options["task"] == "sft"
+    ),
+    "resume": Switch("resume_from_checkpoint", off=None, test=Keys.is_on),
+    "load_best_model": Switch("load_best_model_at_end", test=Keys.is_on),
+    "saving": Key(write=_align_saving),
+    "autocast": Key(write=lambda writing: write_mixed_precision(writing, writing.options.get("autocast"))),
+    "use_cache": Switch("use_cache", values={}),
+}
+SWITCHED = {
+    name: (key.name, key.on, key.off)
+    for name, key in LOOP_KEYS.items()
+    if isinstance(key, Switch) and key.values is None
+}
 
 
 _INTERVALS = "no steps epoch"

@@ -59,11 +59,13 @@ class Reading:
         self.origins[name] = Origin(keys.prefix + key, keys.place(key) if keys.is_written(key) else None)
 
     def read(self, keys: Keys, table: Table, *options: str) -> None:
-        """Set each of these options from its key in the trainer's table."""
-        converters: dict[type, Any] = {bool: keys.boolean, int: keys.integer, float: keys.number, str: keys.text}
-        for option in options:
-            key, default = table[option]
-            self.take(option, keys, key, converters[type(default)](key, default))
+        """Set these options, or all of the table's, from their rows. Call it once the task and method are known."""
+        task, behaviours = self.known("task", "sft"), self.behaviours
+        for option in options or table:
+            if (key := table[option]).is_for(task):
+                name = key.name_in(keys, behaviours, task)
+                if (value := key.get(keys, name, self.options | {"task": task})) is not None:
+                    self.take(option, keys, name, value)
 
     def leave(self, name: str, key: str) -> None:
         """The key is unset, and its default is the estimator's own."""

@@ -3,37 +3,34 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from dataclasses import replace
 from math import ceil, prod, sqrt
-from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.models.media import has_tower
+from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.targets import ALL_LINEAR
-from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_saved_modules, read_targets, vocabulary_tables
 from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading, unsupported_task
 from vramfit.trainers.common.rows import read_images
-from vramfit.trainers.common.table import ARGUMENT_KEYS, LORA, Key, names_in, renamed
+from vramfit.trainers.common.table import (
+    ARGUMENT_KEYS,
+    Key,
+    Options,
+    Switch,
+    Table,
+    Writing,
+    evaluates,
+    lora_keys,
+    same,
+    with_adapters,
+)
 from vramfit.trainers.llamafactory.checks import note_refusals, refuse_interpolation
 from vramfit.trainers.llamafactory.data import boilerplate, data_steps, local_data, read_rows
 from vramfit.trainers.llamafactory.habits import family_of
-
-KEYS = {
-    "task": Key("stage"),
-    "double_quant": Key("double_quantization", True),
-    "lora_r": Key("lora_rank", 8),
-    "lora_dropout": Key("lora_dropout", 0.0),
-    "dora": Key("use_dora", False),
-    "lora_targets": Key("lora_target"),
-    "modules_to_save": Key("additional_target"),
-    "sequence_len": Key("cutoff_len", 2048),
-    **ARGUMENT_KEYS,
-}
-
 
 ATTENTION = {"auto": "", "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 STAGES = {"pt": "sft", "sft": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
@@ -42,15 +39,10 @@ _NEW_TOKENS = ("resize_vocab", "add_tokens", "add_special_tokens", "new_special_
 _IMAGE_PIXELS = 768 * 768  # the default of image_max_pixels
 _VIDEO = ("video_fps", "video_maxlen", "use_audio_in_video")
 # The keys whose text must name something.
-_NAMING: tuple[str, ...] = (
-    "model_name_or_path",
-    "ref_model",
-    "stage",
-    "finetuning_type",
-    "lora_target",
-    "additional_target",
+_NAMING = (
+    *("model_name_or_path", "ref_model", "stage", "finetuning_type", "lora_target", "additional_target"),
+    *("template", "dataset", "eval_dataset", "flash_attn", "optim", "deepspeed", "fsdp", "fsdp_config"),
 )
-_NAMING += ("template", "dataset", "eval_dataset", "flash_attn", "optim", "deepspeed", "fsdp", "fsdp_config")
 
 
 def _names(keys: Keys, key: str, default: str = "") -> list[str]:
@@ -93,16 +85,12 @@ def _read_quantization(reading: Reading, keys: Keys) -> None:
     reading.take("method", keys, "quantization_bit", "qlora")
     if (bits or 0) > 4:
         reading.take("quant", keys, "quantization_bit", "int8")
-    else:
-        reading.take("quant", keys, "quantization_type", keys.text("quantization_type", "nf4"))
-        reading.read(keys, KEYS, "double_quant")
-        if keys.boolean("pure_bf16"):
-            reading.take("compute_dtype", keys, "pure_bf16", "bf16")
+    elif keys.boolean("pure_bf16"):
+        reading.take("compute_dtype", keys, "pure_bf16", "bf16")
     reading.take("kbit_prep", keys, "upcast_layernorm", "norms" if keys.boolean("upcast_layernorm") else "none")
 
 
 def _read_lora(reading: Reading, keys: Keys) -> None:
-    reading.read(keys, KEYS, "lora_r", "lora_dropout", "dora")
     targets = _names(keys, "lora_target", "all")
     read_targets(reading, keys, "lora_target", [ALL_LINEAR] if targets == ["all"] else targets)
     adding = next((key for key in _NEW_TOKENS if keys.is_on(key)), None)
@@ -134,7 +122,7 @@ def _read_method(reading: Reading, keys: Keys) -> None:
     else:
         _read_quantization(reading, keys)
     if full:
-        reading.note_idle(keys, names_in(KEYS, *LORA), f"with finetuning_type: {kind}")
+        reading.note_idle(keys, lora_keys(KEYS), f"with finetuning_type: {kind}")
     else:
         _read_lora(reading, keys)
 
@@ -189,14 +177,11 @@ def _read_kernels(reading: Reading, keys: Keys) -> None:
         )
     arguments.read_attention(reading, keys, "flash_attn", attention)
     reading.leave("loss", "enable_liger_kernel")
-    if keys.boolean("enable_liger_kernel"):
-        reading.take("liger", keys, "enable_liger_kernel", True)
-    elif keys.boolean("use_liger_kernel"):
+    if "liger" not in reading.options and keys.boolean("use_liger_kernel"):
         reading.errs("use_liger_kernel", HIGH, "leaves Liger to Trainer, where enable_liger_kernel is counted")
 
 
-def _read_rows(reading: Reading, keys: Keys) -> None:
-    reading.read(keys, KEYS, "sequence_len")
+def _read_packing(reading: Reading, keys: Keys) -> None:
     if keys.has("tokenized_path"):
         reading.warnings.append("Data already saved in tokenized_path is not cut again: cutoff_len must be its length.")
     if keys.text("stage", "sft") != "sft":  # pretraining cuts a stream of text into ordinary rows; DPO never packs
@@ -256,9 +241,9 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_task(reading, keys)
     _read_method(reading, keys)
     _read_precision(reading, keys)
-    _read_rows(reading, keys)
-    predicts = keys.boolean("do_predict") and reading.options["task"] in ("sft", "reward")
-    arguments.read_arguments(reading, keys, evaluates_at_end=keys.boolean("do_eval") or predicts)
+    _read_packing(reading, keys)
+    reading.read(keys, KEYS)
+    arguments.read_arguments(reading, keys)
     _read_own_optimizers(reading, keys)
     _read_unasked_resume(reading, keys)
     _read_checkpointing(reading, keys)
@@ -287,78 +272,110 @@ def finish(keys: Keys, reading: Reading) -> None:
         reading.leave("expandable_segments", "OPTIM_TORCH")
 
 
-_TASKS = {
-    "reward": {"stage": "rm"},
-    "orpo": {"stage": "dpo", "pref_loss": "orpo"},
-}  # others: a stage of that name
+def _write_method(writing: Writing) -> None:
+    options = writing.options
+    if method := options.get("method", "qlora" if "quant" in options else None):
+        writing.edits["finetuning_type"] = "full" if method == "full" else "lora"
+        bits = {"int8": 8, "nf4": 4, "fp4": 4}.get(options.get("quant", ""), writing.get("quantization_bit") or 4)
+        writing.edits["quantization_bit"] = bits if method == "qlora" else None
 
 
-def _write_pure_bf16(options: Mapping[str, Any], keys: Keys, kind: str | None) -> dict[str, Any]:
+def _write_upcast(writing: Writing) -> None:
+    options = writing.options
+    if "kbit_prep" in options or "upcast_norms" in options:
+        writing.override("upcast_layernorm", options.get("kbit_prep") == "norms" or bool(options.get("upcast_norms")))
+
+
+def _listing(option: str, key: str) -> Key:
+    """It takes a list as one text."""
+
+    def write(writing: Writing) -> None:
+        if (names := writing.options.get(option)) is not None:
+            writing.edits[key] = "all" if names == (ALL_LINEAR,) else ",".join(names) or None
+
+    return Key(key, write=write)
+
+
+def _write_preference(writing: Writing) -> None:
+    if writing.options.get("task") == "orpo":
+        writing.edits["pref_loss"] = "orpo"
+
+
+def _write_held_out(writing: Writing) -> None:
+    if "eval_strategy" in writing.edits and not writing.keys.has("eval_dataset") and not writing.is_on("val_size"):
+        writing.edits["val_size"] = 0.05
+
+
+def _write_pure_bf16(writing: Writing) -> None:
     """It keeps whatever is trained in full in the type that it was loaded in."""
-    trained = "dtype" if kind in ("full", "freeze") else "saved_modules_dtype"
-    pure = options[trained] != "fp32" if trained in options else keys.is_on("pure_bf16")
-    if options.get("strategy") == "zero3" and pure:
-        # LLaMA-Factory refuses the pair, and under ZeRO-3 widens nothing anyway.
-        has_type = options.get("autocast") == "fp16" or ("autocast" not in options and keys.is_on("fp16"))
-        return {"pure_bf16": False} | ({} if has_type else {"bf16": True})
-    return {"pure_bf16": pure} if trained in options else {}
+    options = writing.options
+    trained = "dtype" if writing.get("finetuning_type") in ("full", "freeze") else "saved_modules_dtype"
+    pure = options[trained] != "fp32" if trained in options else writing.is_on("pure_bf16")
+    if options.get("strategy") == "zero3" and pure:  # LLaMA-Factory refuses the pair, and then upcasts nothing anyway
+        writing.edits |= {"pure_bf16": False} | ({} if writing.is_on("fp16") else {"bf16": True})
+    elif trained in options:
+        writing.edits["pure_bf16"] = pure
 
 
-def _write_checkpointing(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    if "checkpointing" not in options:
-        return {}
-    mode = options["checkpointing"]
-    edits: dict[str, Any] = {"disable_gradient_checkpointing": not mode}
+def _write_checkpointing(writing: Writing) -> None:
+    if (mode := writing.options.get("checkpointing")) is None:
+        return
+    writing.edits["disable_gradient_checkpointing"] = not mode
     if mode in ("reentrant", "nonreentrant"):
-        edits["use_reentrant_gc"] = mode == "reentrant"
-    if mode == "offloaded" or (mode is not True and keys.has("use_unsloth_gc")):
-        edits["use_unsloth_gc"] = mode == "offloaded"
-    if mode is not True and keys.is_on("gradient_checkpointing"):  # Trainer's switch would override both
-        edits["gradient_checkpointing"] = None
-    return edits
+        writing.edits["use_reentrant_gc"] = mode == "reentrant"
+    if mode is not True:
+        writing.override("use_unsloth_gc", mode == "offloaded")
+        if writing.is_on("gradient_checkpointing"):  # Trainer's switch would override both
+            writing.edits["gradient_checkpointing"] = None
 
 
-def _write_packing(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    if "packing" not in options:
-        return {}
-    neat = options["packing"] and options.get("padded", keys.is_on("neat_packing"))
-    wanted = {"packing": options["packing"], "neat_packing": neat}
-    return {key: on for key, on in wanted.items() if on != keys.is_on(key)}
+def _write_packing(writing: Writing) -> None:
+    if (packs := writing.options.get("packing")) is not None:
+        writing.switch("packing", packs)
+        writing.switch("neat_packing", packs and writing.options.get("padded", writing.is_on("neat_packing")))
 
 
-def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits: dict[str, Any] = {}
-    method = options.get("method", "qlora" if "quant" in options else None)
-    if method:
-        edits["finetuning_type"] = "full" if method == "full" else "lora"
-        bits = {"int8": 8, "nf4": 4, "fp4": 4}.get(options.get("quant", ""), keys.get("quantization_bit") or 4)
-        edits["quantization_bit"] = bits if method == "qlora" else None
-    if options.get("quant") in ("nf4", "fp4"):
-        edits["quantization_type"] = options["quant"]
-    if options.get("kbit_prep") == "norms" or options.get("upcast_norms"):
-        edits["upcast_layernorm"] = True
-    elif ("kbit_prep" in options or "upcast_norms" in options) and keys.has("upcast_layernorm"):
-        edits["upcast_layernorm"] = False
-    edits |= renamed(options, KEYS) | _TASKS.get(options.get("task", ""), {})
-    if options.get("trainer") == "unsloth":
-        edits["use_unsloth"] = True
-    for name in ("lora_targets", "modules_to_save"):  # it takes these as one text
-        if name in options:
-            edits[KEYS[name].name] = "all" if options[name] == (ALL_LINEAR,) else ",".join(options[name]) or None
-    edits |= arguments.write_arguments(options, keys)
-    if "eval_strategy" in edits and not keys.has("eval_dataset") and not keys.is_on("val_size"):
-        edits["val_size"] = 0.05
-    edits |= _write_pure_bf16(options, keys, edits.get("finetuning_type", keys.get("finetuning_type")))
-    edits |= _write_checkpointing(options, keys)
-    edits |= _write_packing(options, keys)
-    if size := options.get("image_size"):
-        edits["image_max_pixels"] = prod(map(int, size.split("x")))
-    if "train_vision" in options:
-        edits |= dict.fromkeys(("freeze_vision_tower", "freeze_multi_modal_projector"), not options["train_vision"])
-    if word := {name: word for word, name in ATTENTION.items()}.get(options.get("attention", "unchanged")):
-        edits["flash_attn"] = word
-    edits |= arguments.write_liger(options, keys, "enable_liger_kernel")
-    return {key: value for key, value in edits.items() if value is not None or keys.has(key)}
+def _write_media(writing: Writing) -> None:
+    if size := writing.options.get("image_size"):
+        writing.edits["image_max_pixels"] = prod(map(int, size.split("x")))
+    if (trains := writing.options.get("train_vision")) is not None:
+        writing.edits |= dict.fromkeys(("freeze_vision_tower", "freeze_multi_modal_projector"), not trains)
+
+
+def _in_4_bits(keys: Keys, options: Options) -> bool:
+    return options["method"] == "qlora" and options.get("quant") != "int8"
+
+
+def _evaluates(keys: Keys, options: Options) -> bool:
+    predicts = keys.boolean("do_predict") and options["task"] in ("sft", "reward")
+    return any((keys.boolean("do_eval"), predicts, evaluates(keys, options)))
+
+
+KEYS: Table = {
+    "method": Key(write=_write_method),
+    "quant": Key("quantization_type", "nf4", when=_in_4_bits, values=same("nf4", "fp4")),
+    "kbit_prep": Key(write=_write_upcast),
+    "task": Key("stage", values=same(*OBJECTIVES) | {"reward": "rm", "orpo": "dpo"}),
+    "double_quant": Key("double_quantization", True, when=_in_4_bits),
+    "lora_r": Key("lora_rank", 8, when=with_adapters),
+    "lora_dropout": Key("lora_dropout", 0.0, when=with_adapters),
+    "dora": Key("use_dora", False, when=with_adapters),
+    "lora_targets": _listing("lora_targets", "lora_target"),
+    "modules_to_save": _listing("modules_to_save", "additional_target"),
+    "sequence_len": Key("cutoff_len", 2048),
+    **ARGUMENT_KEYS,
+    "eval_batch_size": replace(ARGUMENT_KEYS["eval_batch_size"], when=_evaluates),
+    "preference": Key(write=_write_preference),
+    "trainer": Key("use_unsloth", values={"unsloth": True}),
+    **arguments.LOOP_KEYS,
+    "held_out": Key(write=_write_held_out),
+    "dtype": Key(write=_write_pure_bf16),
+    "checkpointing": Key(write=_write_checkpointing),
+    "packing": Key(write=_write_packing),
+    "image_size": Key(write=_write_media),
+    "attention": Key("flash_attn", values={name: word for word, name in ATTENTION.items()}),
+    "liger": Switch("enable_liger_kernel", write=lambda writing: arguments.write_liger(writing, "enable_liger_kernel")),
+}
 
 
 DIALECT = Dialect(
@@ -370,7 +387,7 @@ DIALECT = Dialect(
     key_lists=("llamafactory",),
     hosts=("unsloth",),
     read=read,
-    write=write,
+    write=lambda options, keys, behaviours: Writing(options, keys, behaviours).write(KEYS, keeps_nulls=False),
     refuse_task=refuse_task,
     finish=finish,
     boilerplate=boilerplate,

@@ -1,20 +1,16 @@
 """A saved adapter_config.json, which describes the adapters and nothing else of the run."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from vramfit.documents.keys import Keys
 from vramfit.options.declared import flag
-from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.adapters import note_initialization, read_saved_modules, read_targets
 from vramfit.trainers.common.arguments import note_revision
 from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading, note_unknown
-from vramfit.trainers.common.table import Key, renamed
+from vramfit.trainers.common.table import Key, Writing
 
 KEYS = {
-    "lora_r": Key("r", 8),
+    "lora_r": Key("r"),
     "lora_targets": Key("target_modules"),
     "lora_dropout": Key("lora_dropout", 0.0),
     "dora": Key("use_dora", False),
@@ -56,7 +52,7 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_task(reading, keys)
     reading.take("method", keys, "peft_type", "lora")
     _read_rank(reading, keys)
-    reading.read(keys, KEYS, "lora_dropout", "dora")
+    reading.read(keys, KEYS)
     names = keys.names("target_modules")
     read_targets(reading, keys, "target_modules", names[0] if isinstance(keys.get("target_modules"), str) else names)
     read_saved_modules(reading, keys, "modules_to_save", keys.names("modules_to_save"))
@@ -71,10 +67,6 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.warnings.append(f"An adapter's file does not describe the run, so {', '.join(missing)} took defaults.")
 
 
-def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    return renamed(options, KEYS)
-
-
 DIALECT = Dialect(
     name="peft",
     title="peft",
@@ -83,7 +75,7 @@ DIALECT = Dialect(
     model_key="base_model_name_or_path",
     key_lists=("peft",),
     read=read,
-    write=write,
+    write=lambda options, keys, behaviours: Writing(options, keys, behaviours).write(KEYS),
     refuse_task=refuse_task,
     describes_run=False,
 )

@@ -1,12 +1,10 @@
 """A file for `trl sft --config` and its like: how trl/scripts reads each key, and how an option is written."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.models.files.hf_config import DTYPES
-from vramfit.options.declared import FLASH, SHARDS_WEIGHTS
+from vramfit.options.declared import SHARDS_WEIGHTS
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common import arguments
@@ -16,7 +14,17 @@ from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.common.key_lists import HIGH, LOW, Unmodelled, key_list, known_keys
 from vramfit.trainers.common.reading import Reading, note_unknown
 from vramfit.trainers.common.sampling import write_sampling
-from vramfit.trainers.common.table import ARGUMENT_KEYS, LORA, Key, names_in, renamed
+from vramfit.trainers.common.table import (
+    ARGUMENT_KEYS,
+    Key,
+    Options,
+    Switch,
+    Table,
+    Writing,
+    lora_keys,
+    same,
+    with_adapters,
+)
 from vramfit.trainers.trl.data import boilerplate, data_steps, local_data, read_rows
 from vramfit.trainers.trl.tasks import (
     MARKS,
@@ -30,19 +38,9 @@ from vramfit.trainers.trl.tasks import (
 )
 from vramfit.units import TORCH_DTYPES
 
-KEYS = {
-    "double_quant": Key("use_bnb_nested_quant", False),
-    "lora_r": Key("lora_r", 16),
-    "lora_targets": Key("lora_target_modules"),
-    "lora_dropout": Key("lora_dropout", 0.05),
-    "dora": Key("use_dora", False),
-    "modules_to_save": Key("lora_modules_to_save"),
-    "pad_to_multiple_of": Key("pad_to_multiple_of"),
-    **ARGUMENT_KEYS,
-}
-
-
 STORAGE = "bnb_4bit_quant_storage"
+_ALLOCATOR = ("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
+_WITH_LENGTH = tuple(name for name, objective in OBJECTIVES.items() if not objective.generates)
 _LAUNCHER_KEYS = frozenset((SUBCOMMAND, "env", "accelerate_config", "config_file", "num_processes", "nproc_per_node"))
 _UNMODELLED: Unmodelled = {
     "model_init_kwargs.quantization_config": (HIGH, "quantizes the model"),
@@ -59,7 +57,7 @@ _CHECKPOINTING_UNMODELLED: Unmodelled = {
 }
 
 
-def dtype_key(keys: Keys, behaviours: Behaviours) -> str:
+def dtype_key(keys: Keys, behaviours: Behaviours, task: str = "") -> str:
     names = {"dtype": behaviours.trl_reads_dtype, "torch_dtype": behaviours.trl_reads_torch_dtype}
     read = [key for key, is_read in names.items() if is_read]
     within = keys.first("model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
@@ -72,7 +70,7 @@ def length_key(keys: Keys, behaviours: Behaviours, task: str) -> str:
     return keys.first("max_length", "max_seq_length") if behaviours.trl_reads_max_length else "max_seq_length"
 
 
-def attention_key(keys: Keys, behaviours: Behaviours) -> str:
+def attention_key(keys: Keys, behaviours: Behaviours, task: str = "") -> str:
     within = "model_init_kwargs.attn_implementation"
     return within if behaviours.trl_merges_model_kwargs and keys.has(within) else "attn_implementation"
 
@@ -107,28 +105,18 @@ def _read_method(reading: Reading, keys: Keys) -> None:
     reading.take(
         "method", keys, bits if four or eight else "use_peft", "qlora" if four or eight else "lora" if peft else "full"
     )
-    if four:
-        reading.take("quant", keys, "bnb_4bit_quant_type", keys.text("bnb_4bit_quant_type", "nf4"))
-        reading.read(keys, KEYS, "double_quant")
-    else:
+    if not four:
         reading.note_idle(keys, ("bnb_4bit_quant_type", "use_bnb_nested_quant"), "without load_in_4bit")
     if eight:
         reading.take("quant", keys, bits, "int8")
     if not peft:
-        reading.note_idle(keys, names_in(KEYS, *LORA), "without use_peft: true, so every weight is trained")
+        reading.note_idle(keys, lora_keys(KEYS), "without use_peft: true, so every weight is trained")
         return
-    reading.read(keys, KEYS, "lora_r", "lora_dropout", "dora")
     names = keys.names("lora_target_modules")
     is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.]+", names[0])
     read_targets(reading, keys, "lora_target_modules", names[0] if is_pattern else names)
     read_parameters(reading, keys, "lora_target_parameters")
     read_saved_modules(reading, keys, "lora_modules_to_save", keys.names("lora_modules_to_save"))
-
-
-def _read_length(reading: Reading, keys: Keys, key: str) -> None:
-    if keys.is_null(key):
-        raise keys.refuse(key, "null turns truncation off, so your longest sample decides. Give its length with -s.")
-    reading.take("sequence_len", keys, key, keys.integer(key, 1024))
 
 
 def _read_checkpointing(reading: Reading, keys: Keys) -> None:
@@ -145,13 +133,9 @@ def _read_checkpointing(reading: Reading, keys: Keys) -> None:
         mode = "offloaded" if more.is_on("offload") else mode
         reading.note_unmodelled(more, _CHECKPOINTING_UNMODELLED)
     reading.take("checkpointing", keys, key, mode)
-    if keys.boolean("activation_offloading"):
-        reading.take("activation_offload", keys, "activation_offloading", True)
 
 
-def _read_collation(reading: Reading, keys: Keys) -> None:
-    if keys.boolean("padding_free"):
-        reading.take("padding_free", keys, "padding_free", True)
+def _read_padding(reading: Reading, keys: Keys) -> None:
     key = "pad_to_multiple_of"
     if keys.get(key) == "auto":
         if reading.behaviours.trl_refuses_auto_padding:
@@ -162,10 +146,9 @@ def _read_collation(reading: Reading, keys: Keys) -> None:
         reading.take(key, keys, key, 1)
 
 
-def _read_liger(reading: Reading, keys: Keys) -> None:
+def _note_liger(reading: Reading, keys: Keys) -> None:
     if not keys.boolean("use_liger_kernel"):
         return
-    reading.take("liger", keys, "use_liger_kernel", True)
     reading.note_unmodelled(keys, {"liger_kernel_config": (LOW, "chooses among Liger's kernels")})
     if reading.behaviours.trl_fuses_head and keys.is_on(key := "liger_kernel_config.fused_linear_cross_entropy"):
         reading.rejects("TRL", key)
@@ -215,18 +198,19 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_method(reading, keys)
     _read_dtype(reading, keys)
     reading.take("autocast", keys, *arguments.mixed_precision(keys, behaviours.trl_mixes_bf16_by_default))
-    if not OBJECTIVES[task].generates:
-        _read_length(reading, keys, length_key(keys, behaviours, task))
+    if task in _WITH_LENGTH and keys.is_null(key := length_key(keys, behaviours, task)):
+        raise keys.refuse(key, "null turns truncation off, so your longest sample decides. Give its length with -s.")
+    reading.read(keys, KEYS)
     arguments.read_arguments(reading, keys)
     if keys.is_on("do_eval") and "eval_batch_size" not in reading.options:
         reading.note_idle(keys, ("do_eval",), "without eval_strategy")
     _read_checkpointing(reading, keys)
     _read_loading(reading, keys)
-    _read_liger(reading, keys)
-    _read_collation(reading, keys)
+    _note_liger(reading, keys)
+    _read_padding(reading, keys)
     _note_router_loss(reading, keys)
     READERS[task](reading, keys)
-    for variable in ("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF"):
+    for variable in _ALLOCATOR:
         if keys.has(variable):
             reading.take("expandable_segments", keys, variable, "expandable_segments:True" in keys.text(variable))
     for table in (_UNMODELLED, key_list("trl").unmodelled, key_list(f"trl_{task}").unmodelled):
@@ -245,75 +229,101 @@ def finish(keys: Keys, reading: Reading) -> None:
         reading.take("fsdp_shard_quantized", keys, STORAGE, False)
 
 
-def write(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits: dict[str, Any] = {}
-    task = options.get("task", task_of(keys)[1])
-    if "dtype" in options:
-        edits[dtype_key(keys, behaviours)] = TORCH_DTYPES[options["dtype"]]
-    if options.get("attention") in ("eager", "sdpa", *FLASH):
-        edits[attention_key(keys, behaviours)] = options["attention"]
-    if "method" in options and keys.is_on("use_peft") != (options["method"] != "full"):
-        edits["use_peft"] = options["method"] != "full"
-    edits |= arguments.write_quantization(options, keys)
-    if options.get("quant") in ("nf4", "fp4"):
-        edits["bnb_4bit_quant_type"] = options["quant"]
-    shards = options.get("strategy") in SHARDS_WEIGHTS or options.get("fsdp_shard_quantized")
-    if shards and edits.get("load_in_4bit", keys.is_on("load_in_4bit")):
-        dtype = edits.get(key := dtype_key(keys, behaviours), keys.get(key))
-        edits[STORAGE] = dtype if dtype in DTYPES else "float32" if dtype is None else "bfloat16"
-    if "fsdp_shard_quantized" in options and not options["fsdp_shard_quantized"]:
-        edits[STORAGE] = "uint8"
-    edits |= renamed(options, KEYS)
-    if OBJECTIVES[task].generates:
-        edits |= write_sampling(options, keys, behaviours)
-        edits |= renamed(options, {"reward_model": Key("reward_model_name_or_path")})
-    else:
-        edits |= renamed(options, {"sequence_len": Key(length_key(keys, behaviours, task))})
-    edits |= arguments.write_arguments(options, keys)
-    edits |= _write_checkpointing(options, keys, behaviours)
-    edits |= arguments.write_liger(options, keys, "use_liger_kernel")
-    if task == "sft" and behaviours.trl_offers_chunked_loss and options.get("loss") in SFT_LOSS_TYPES:
-        edits["loss_type"] = SFT_LOSS_TYPES[options["loss"]]
-    edits |= _write_collation(options, keys, behaviours)
-    if options.get("dpo_reference") == "model" and edits.get("use_peft", keys.is_on("use_peft")):
-        edits |= {"force_use_ref_model": True} if behaviours.dpo_can_force_reference else {}
-    elif options.get("dpo_reference") == "adapters" and keys.is_on("force_use_ref_model"):
-        edits["force_use_ref_model"] = False
-    if task != task_of(keys)[1]:
-        edits |= MARKS.get(task, {})
-    if options.get("dpo_reference") == "precomputed" or (
-        "dpo_reference" in options and keys.has("precompute_ref_log_probs")
-    ):
-        edits["precompute_ref_log_probs"] = options["dpo_reference"] == "precomputed"
-    if options.get("expandable_segments"):
-        variable = keys.first("env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
-        others = [each for each in keys.text(variable).split(",") if each and "expandable_segments" not in each]
-        edits[variable] = ",".join([*others, "expandable_segments:True"])
-    return edits
+def _write_method(writing: Writing) -> None:
+    if "method" in writing.options:
+        writing.switch("use_peft", writing.options["method"] != "full")
+    arguments.write_quantization(writing)
 
 
-def _write_checkpointing(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits: dict[str, Any] = {}
-    if "checkpointing" in options:
-        mode, more = options["checkpointing"], checkpointing_key(keys, behaviours, "_kwargs")
-        edits[checkpointing_key(keys, behaviours)] = bool(mode)
-        if mode == "offloaded" or keys.has(f"{more}.offload"):
-            edits[f"{more}.offload"] = mode == "offloaded"
+def _write_storage(writing: Writing) -> None:
+    """4-bit weights can be sharded only if they are stored in the model's floating-point type."""
+    wanted = writing.options.get("fsdp_shard_quantized")
+    if wanted is False:
+        writing.edits[STORAGE] = "uint8"
+    elif (wanted or writing.options.get("strategy") in SHARDS_WEIGHTS) and writing.is_on("load_in_4bit"):
+        dtype = writing.get(dtype_key(writing.keys, writing.behaviours))
+        writing.edits[STORAGE] = dtype if dtype in DTYPES else "float32" if dtype is None else "bfloat16"
+
+
+def _write_sampling(writing: Writing) -> None:
+    if writing.task not in _WITH_LENGTH:
+        writing.edits |= write_sampling(writing.options, writing.keys, writing.behaviours)
+
+
+def _write_checkpointing(writing: Writing) -> None:
+    if (mode := writing.options.get("checkpointing")) is not None:
+        more = checkpointing_key(writing.keys, writing.behaviours, "_kwargs")
+        writing.edits[checkpointing_key(writing.keys, writing.behaviours)] = bool(mode)
+        writing.override(f"{more}.offload", mode == "offloaded")
         if mode in ("reentrant", "nonreentrant"):
-            edits[f"{more}.use_reentrant"] = mode == "reentrant"
-    return edits | arguments.write_switch(options, "activation_offload", keys, "activation_offloading")
+            writing.edits[f"{more}.use_reentrant"] = mode == "reentrant"
 
 
-def _write_collation(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) -> dict[str, Any]:
-    edits = {}
-    if "packing" in options and options["packing"] != packs_by_position(keys):
-        edits["packing"] = options["packing"]
-        if options["packing"] and keys.has("packing_strategy"):
-            edits["packing_strategy"] = "bfd"
-    implied = options.get("packing") and behaviours.trl_joins_packed_rows
-    if "padding_free" in options and options["padding_free"] != keys.is_on("padding_free") and not implied:
-        edits["padding_free"] = options["padding_free"]
-    return edits
+def _write_loss(writing: Writing) -> None:
+    loss = SFT_LOSS_TYPES.get(writing.options.get("loss", ""))
+    if loss and writing.task == "sft" and writing.behaviours.trl_offers_chunked_loss:
+        writing.edits["loss_type"] = loss
+
+
+def _write_collation(writing: Writing) -> None:
+    packs, joins = writing.options.get("packing"), writing.options.get("padding_free")
+    if packs is not None and packs != packs_by_position(writing.keys):
+        writing.edits["packing"] = packs
+        if packs and writing.keys.has("packing_strategy"):
+            writing.edits["packing_strategy"] = "bfd"
+    if joins is not None and not (packs and writing.behaviours.trl_joins_packed_rows):
+        writing.switch("padding_free", joins)
+
+
+def _write_task(writing: Writing) -> None:
+    reference, can_force = writing.options.get("dpo_reference"), writing.behaviours.dpo_can_force_reference
+    if reference == "model" and writing.is_on("use_peft") and can_force:
+        writing.edits["force_use_ref_model"] = True
+    elif reference == "adapters":
+        writing.switch("force_use_ref_model", False)
+    if writing.task != task_of(writing.keys)[1]:
+        writing.edits |= MARKS.get(writing.task, {})
+    if reference:
+        writing.override("precompute_ref_log_probs", reference == "precomputed")
+
+
+def _write_allocator(writing: Writing) -> None:
+    if writing.options.get("expandable_segments"):
+        variable = writing.keys.first(*_ALLOCATOR)
+        others = [each for each in writing.keys.text(variable).split(",") if each and "expandable_segments" not in each]
+        writing.edits[variable] = ",".join([*others, "expandable_segments:True"])
+
+
+def _in_4_bits(keys: Keys, options: Options) -> bool:
+    return keys.boolean("load_in_4bit")
+
+
+KEYS: Table = {
+    "dtype": Key("dtype", spelled=dtype_key, values=TORCH_DTYPES),
+    "attention": Key("attn_implementation", spelled=attention_key, values=arguments.NAMED_ATTENTION),
+    "method": Key(write=_write_method),
+    "quant": Key("bnb_4bit_quant_type", "nf4", when=_in_4_bits, values=same("nf4", "fp4")),
+    "fsdp_shard_quantized": Key(write=_write_storage),
+    "double_quant": Key("use_bnb_nested_quant", False, when=_in_4_bits),
+    "lora_r": Key("lora_r", 16, when=with_adapters),
+    "lora_targets": Key("lora_target_modules"),
+    "lora_dropout": Key("lora_dropout", 0.05, when=with_adapters),
+    "dora": Key("use_dora", False, when=with_adapters),
+    "modules_to_save": Key("lora_modules_to_save"),
+    "pad_to_multiple_of": Key("pad_to_multiple_of"),
+    **ARGUMENT_KEYS,
+    "generation": Key(write=_write_sampling),
+    "reward_model": Key("reward_model_name_or_path", str, tasks=("grpo",)),
+    "sequence_len": Key("max_length", 1024, spelled=length_key, tasks=_WITH_LENGTH),
+    **arguments.LOOP_KEYS,
+    "checkpointing": Key(write=_write_checkpointing),
+    "activation_offload": Switch("activation_offloading"),
+    "liger": Switch("use_liger_kernel", write=lambda writing: arguments.write_liger(writing, "use_liger_kernel")),
+    "loss": Key(write=_write_loss),
+    "padding_free": Switch("padding_free", write=_write_collation),
+    "task": Key(write=_write_task),
+    "expandable_segments": Key(write=_write_allocator),
+}
 
 
 DIALECT = Dialect(
@@ -325,7 +335,9 @@ DIALECT = Dialect(
     parameters_key="lora_target_parameters",
     key_lists=("trl", *(f"trl_{task}" for task in OBJECTIVES)),
     read=read,
-    write=write,
+    write=lambda options, keys, behaviours: Writing(
+        options, keys, behaviours, options.get("task", task_of(keys)[1])
+    ).write(KEYS),
     refuse_task=refuse_task,
     finish=finish,
     boilerplate=boilerplate,

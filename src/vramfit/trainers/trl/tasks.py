@@ -158,8 +158,6 @@ def read_grpo(reading: Reading, keys: Keys) -> None:
     read_vllm(reading, keys)
     if keys.has(GATHER):
         reading.take("gather_for_generation", keys, GATHER, keys.boolean(GATHER))
-    if keys.has(key := "reward_model_name_or_path"):
-        reading.take("reward_model", keys, key, keys.text(key))
 
 
 def _note_dropout(reading: Reading, keys: Keys) -> None:
