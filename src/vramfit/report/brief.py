@@ -123,7 +123,7 @@ def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes:
 
 
 def print_brief(estimate: Estimate, findings: Findings) -> None:
-    """What does not fit on the screen is left to --verbose, the least needed first."""
+    """Drops the least needed sections until the report fits on the screen. --verbose shows them all."""
     for limits in _CUTS:
         if height(screen := _screen(estimate, findings, *limits)) <= SCREEN_LINES:
             break

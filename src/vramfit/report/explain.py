@@ -70,7 +70,7 @@ def step_chart(estimate: Estimate) -> list[RenderableType]:
 def footing(
     lines: Iterable[tuple[str, str]], notes: Iterable[str] = (), answers: Iterable[tuple[str, str]] = ()
 ) -> RenderableType:
-    """Titled `answers`, then titled `lines` in a quiet style, then notes that must be seen."""
+    """The end of a report: the `answers`, then the `lines` in a dim style, each after its title, then the notes."""
     table = columns("left", "wrap")
     for name, words in answers:
         table.add_row(Text(name, "bold"), text(words))

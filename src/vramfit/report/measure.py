@@ -52,7 +52,7 @@ def print_measurement(found: Measurement) -> None:
 
 
 def measured_row(found: Measurement, model: str, chosen: Iterable[str], overrides: Sequence[str]) -> dict[str, Any]:
-    """`vramfit batch` reads it back, so `model` is as it was typed. Chosen options that the layout lacks come last."""
+    """A row that `vramfit batch` can read, so `model` is as typed. Options without a usual column come last."""
     run = vars(found.run)
     options = {name: run[name] for name in _OPTION_COLUMNS}
     with suppress(VramfitError):  # the driver's name for a card is longer than the table's

@@ -19,7 +19,7 @@ _COLUMNS = tuple(each.name for each in fields(PricedLayout))
 
 
 def _removed(outcome: Outcome) -> dict[str, int]:
-    """Static rules by their numbers, then the engine's, then the history's."""
+    """The order of the rules: the static ones by number, then the engine's, then those from past runs."""
 
     def order(rule: str) -> tuple[int, int]:
         return "SEH".index(rule[0]), int(re.findall(r"\d+", rule)[0])

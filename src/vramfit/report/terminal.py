@@ -32,7 +32,7 @@ def width() -> int:
 
 
 def _least_width(table: Table) -> int:
-    """What a table from `columns` needs if only its `wrap` columns give way."""
+    """The least width of a table from `columns`, when only its `wrap` columns are narrowed."""
     total = 0
     for column in table.columns:
         widest = max(cell_len(str(cell)) for cell in (column.header, *column.cells))

@@ -49,7 +49,7 @@ def percent(share: float) -> str:
 
 
 def tensor(each: LiveTensors) -> str:
-    """logits, 2 × 2048 × 128256, fp32"""
+    """A tensor in words, such as: logits, 2 × 2048 × 128256, fp32."""
     return f"{each.label}, {' × '.join(map(str, each.shape)) or 'scalar'}, {each.dtype}"
 
 

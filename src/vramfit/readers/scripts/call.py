@@ -1,4 +1,4 @@
-"""A call into a library, and what its circumstances are."""
+"""A call into a library, and the card, command line and environment that a script is read under."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -66,7 +66,7 @@ def _note_unknowns(found: Found, thing: Thing) -> None:
 
 
 def _thing_in(found: Found, value: Value | None, what: str) -> Thing | None:
-    """An object that could not be followed, or that only one side of a branch has, is a doubt."""
+    """The object in `value`. Notes a doubt if it could not be followed, or exists on only one side of a branch."""
     if value is None or value.data is None:
         return None
     if not isinstance(value.data, Thing):
@@ -109,7 +109,7 @@ def _take_adapters(found: Found, value: Value | None) -> None:
 
 
 def _take_checkpointing(found: Found, model: Thing) -> None:
-    """What is turned on in the model stays on, whatever the trainer's arguments say."""
+    """Checkpointing that was turned on in the model stays on, whatever the trainer's arguments say."""
     key = "activation_checkpointing" if "activation_checkpointing" in found.entries else "gradient_checkpointing"
     if "checkpointing" in model.fields and not found.get(key) and truth(model.fields["checkpointing"]) is not False:
         found.put(key, model.fields["checkpointing"])
@@ -193,7 +193,7 @@ def _take_other_models(found: Found, trainer: Thing, model: Thing | None, held: 
 
 
 def options_in(environment: Mapping[str, Value]) -> dict[str, Value]:
-    """An allocator's setting that is not known is taken not to help."""
+    """The options that environment variables set. An unknown setting of the allocator counts as off."""
     options = {}
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if setting := environment.get(name):
@@ -207,7 +207,7 @@ def options_in(environment: Mapping[str, Value]) -> dict[str, Value]:
 def gather(
     trainer: Thing, script: Thing, environment: Mapping[str, Value], held: Sequence[Thing], earlier: list[Found]
 ) -> Found:
-    """`held` has the objects that the script's variables refer to."""
+    """The run that a trainer starts. `held` has the objects that the script's variables refer to."""
     kind, given = trainer.get("class"), trainer.fields.get(MODEL, NONE)
     assert trainer.call
     classes = {name: each for keywords in (PYTHON, *extensions()) for name, each in keywords.trainers.items()}

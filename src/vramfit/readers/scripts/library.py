@@ -97,7 +97,7 @@ class Library:
         return UNKNOWN
 
     def was_set(self, owner: Thing, name: str, value: Value) -> None:
-        """Freezing a weight only lowers the peak. Widening or unfreezing one is not followed."""
+        """Freezing a weight only lowers the peak. Upcasting or unfreezing one is not followed."""
         if owner.kind == WEIGHT and (name == "data" or (name == "requires_grad" and value.data is not False)):
             label = "requires_grad" if name == "requires_grad" else "data"
             self.journal.store(owner.get(MODEL), DOUBT + label, Value(label, value.spot))

@@ -76,7 +76,7 @@ def _lacks_room(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> list[Dou
 
 
 def _at_worst_split(file: ScriptFile) -> ScriptFile:
-    """Where only their sum is known, either the prompt or the completion may take all of it."""
+    """Where only the sum of a prompt's and a completion's lengths is known, takes the split with the higher peak."""
     run, request = file.job.run, file.request
     if run.prompt_len != 1 or "prompt_len" in request.flags or run.generation != "transformers":
         return file

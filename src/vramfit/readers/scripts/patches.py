@@ -39,7 +39,7 @@ def _short(spot: Spot, found: Found) -> str:
 
 
 def _replacement(found: Found, key: str, value: object, at_site: bool) -> Patch | None:
-    """The literal itself, or `at_site` the expression that hands it over."""
+    """Replaces the literal that holds the key's value or, with `at_site`, the expression that is passed."""
     entry = found.entries[key]
     literal, site = entry.value.spot, entry.value.site
     is_literal = literal and (isinstance(literal.at, (*_LITERALS, tuple)))
@@ -77,7 +77,7 @@ def _addition(found: Found, key: str, value: object, home: Home) -> Patch:
 
 
 def patches_for(found: Found, values: Mapping[str, Any], *, at_site: bool = False) -> list[Patch]:
-    """`values` has the whole new value of each key."""
+    """The patches that give each key its new value, which for a nested key is the whole mapping."""
     patches, manual = [], keywords_of(found.trainer).by_hand
     for key, value in values.items():
         is_argument = not found.is_script or (key not in manual and is_of_arguments(key))

@@ -1,4 +1,4 @@
-"""A run that a script or a command starts, with all that `check` does for a training file."""
+"""Treats a run that a script or a command starts as a training file, so that `check` can estimate and fix it."""
 
 import os
 import shlex
@@ -169,7 +169,7 @@ class ScriptFile(TrainingFile):
 
     @property
     def settings(self) -> list[Setting]:
-        """Under the script's own names, and with the launch's options where they were read."""
+        """The settings under the script's own keywords. Options of the launch get the line that set them."""
         entries, found = self.found.entries, []
         for each in super().settings:
             value = self.found.options.get(each.option) if each.option not in self.request.flags else None
@@ -191,7 +191,7 @@ class ScriptFile(TrainingFile):
         return replace(variant, lines=tuple(each.words for each in patches))
 
     def save(self, path: Path, change: Change) -> None:
-        """A literal that other settings share is left alone, and the one use of it is changed."""
+        """Writes the fixed script. If other settings share a literal, only this use of it is changed."""
         own, variant = self.found.start.source, self.vary(change) if change else None
         if variant is None or not variant.settings:
             return write_text(path, _as_saved(patched_file([Patch("", own)]), own.path))
@@ -224,7 +224,7 @@ def _harmless(name: str) -> str:
 
 
 def _launch_options(found: Found) -> dict[str, Any]:
-    """Those of its launcher, its environment, its pins and its comments."""
+    """The options that come from the run's launcher, environment, pinned releases and comments."""
     options: dict[str, Any] = {}
     for name, value in found.options.items():
         try:
