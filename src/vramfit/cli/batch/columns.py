@@ -14,6 +14,7 @@ from vramfit.report.data import ESTIMATE_COLUMNS, ESTIMATE_KEYS
 from vramfit.search.fixes.advice import Advice
 from vramfit.trainers import options_by_key
 from vramfit.trainers.common.key_lists import key_files, key_list
+from vramfit.trainers.python.keywords import options_by_keyword
 
 INPUTS = ("model", "set", "uncertain", *RUN_OPTIONS, *OTHER_NAMES)
 # What explain and check add to an estimate in JSON.
@@ -43,7 +44,7 @@ def _as_a_setting(key: str) -> str | None:
     last = key.rpartition(".")[2]  # experiment trackers export a run's settings as config.max_length
     if option := meant(key, ("model", "set", *RUN_OPTIONS)) or (last != key and meant(last, RUN_OPTIONS)):
         return f"Did you mean {option}?"
-    if last not in _LABELS and (option := options_by_key().get(last)):
+    if last not in _LABELS and (option := options_by_key().get(last) or options_by_keyword().get(last)):
         return f"Did you mean {option}?"
     if option := next((option for option, ending in _ENDINGS.items() if re.search(ending, last)), None):
         return f"Did you mean {option}?"

@@ -30,8 +30,12 @@ class Keyword(NamedTuple):
     unmodelled: tuple[str, str] | None = None  # which way the estimate errs when it is on, and what it does
 
 
-def read_only(option: str, key: str = "") -> Keyword:
-    return Keyword(option, lambda _: None, key)
+def _left_out(options: Options) -> None:
+    return None
+
+
+def _read_only(option: str, key: str = "") -> Keyword:
+    return Keyword(option, _left_out, key)
 
 
 def _dtype(option: str) -> Keyword:
@@ -68,11 +72,11 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
     LOADER: {
         "model_name": Keyword(key="model_name_or_path"),
         "revision": Keyword(key="model_revision"),
-        "torch_dtype": read_only("dtype", key="dtype"),
+        "torch_dtype": _read_only("dtype", key="dtype"),
         "dtype": _dtype("dtype"),
         "attn_implementation": Keyword("attention"),
-        "load_in_4bit": read_only("method"),
-        "load_in_8bit": read_only("method"),
+        "load_in_4bit": _read_only("method"),
+        "load_in_8bit": _read_only("method"),
         "num_labels": Keyword(),
         "use_cache": Keyword(),
         "device_map": Keyword(),
@@ -81,18 +85,18 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
     CONFIG: {"use_cache": Keyword(), "num_labels": Keyword()},
     MODEL: {
         "loader": Keyword(),  # the class that loaded it
-        "words": read_only("set vocab_size=N"),
-        "added_words": read_only("set vocab_size=N"),
+        "words": _read_only("set vocab_size=N"),
+        "added_words": _read_only("set vocab_size=N"),
         "words_multiple": Keyword(),
-        "prepared": read_only("kbit_prep", key=PREPARED),
+        "prepared": _read_only("kbit_prep", key=PREPARED),
     },
     # TRL's reader takes every one of these under its own name, and the .ini files sort those that are not here.
     ARGUMENTS: {
         "per_device_train_batch_size": Keyword("batch_size"),
         "gradient_accumulation_steps": Keyword("grad_accum"),
         "per_device_eval_batch_size": Keyword("eval_batch_size"),
-        "eval_strategy": read_only("eval_batch_size"),
-        "evaluation_strategy": read_only("eval_batch_size"),
+        "eval_strategy": _read_only("eval_batch_size"),
+        "evaluation_strategy": _read_only("eval_batch_size"),
         "optim": Keyword("optimizer"),
         "bf16": Keyword("autocast", lambda run: run["autocast"] == "bf16"),
         "fp16": Keyword("autocast", lambda run: run["autocast"] == "fp16"),
@@ -104,8 +108,8 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
         "gradient_checkpointing_kwargs": Keyword(
             "checkpointing", lambda run: _CHECKPOINTING_KWARGS.get(run["checkpointing"])
         ),
-        "activation_checkpointing": read_only("checkpointing"),
-        "resume_from_checkpoint": read_only("resume"),
+        "activation_checkpointing": _read_only("checkpointing"),
+        "resume_from_checkpoint": _read_only("resume"),
         "max_length": Keyword("sequence_len"),
         "activation_offloading": Keyword("activation_offload", settled=False),
         "precompute_ref_log_probs": Keyword(
@@ -114,10 +118,10 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
         "packing": Keyword("packing", settled=False),
         "padding_free": Keyword("padding_free", settled=False),
         "pad_to_multiple_of": Keyword("pad_to_multiple_of", settled=False),
-        "max_completion_length": read_only("completion_len"),
-        "max_prompt_length": read_only("prompt_len"),
-        "beta": read_only("kl"),
-        "vllm_tensor_parallel_size": read_only("vllm_gpus"),
+        "max_completion_length": _read_only("completion_len"),
+        "max_prompt_length": _read_only("prompt_len"),
+        "beta": _read_only("kl"),
+        "vllm_tensor_parallel_size": _read_only("vllm_gpus"),
         "vllm_max_model_length": Keyword("vllm_max_model_length", settled=False),
         "ds3_gather_for_generation": Keyword("gather_for_generation"),
     },
@@ -129,7 +133,7 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
         ),
         Keyword(),
     ),
-    PROCESSOR: {"max_seq_length": read_only("sequence_len", key=MODEL_LENGTH), "max_pixels": read_only("image_size")},
+    PROCESSOR: {"max_seq_length": _read_only("sequence_len", key=MODEL_LENGTH), "max_pixels": _read_only("image_size")},
     ENVIRONMENT: {},
 }
 _IN_FIXES = (
@@ -254,6 +258,13 @@ def _peft_unmodelled() -> Unmodelled:
 
 def unmodelled() -> Unmodelled:
     return {**_peft_unmodelled(), **{key: row.unmodelled for key, row in _rows() if row.unmodelled}}
+
+
+@cache
+def options_by_keyword() -> dict[str, str]:
+    """The option to suggest to whoever types a keyword. One that is only read has other values than its option."""
+    rows = (row for rows in _TABLE.values() for row in rows.items())
+    return {name: row.option for name, row in rows if row.option and row.settled and row.write is not _left_out}
 
 
 def settling_options() -> dict[str, str]:
