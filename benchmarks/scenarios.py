@@ -267,6 +267,7 @@ def _options(pick, model):
         "checkpointing": pick([False, "reentrant", "nonreentrant", "nonreentrant"]),
         "attention": pick([*sdpa, "eager", "eager", *flash]),
         "trainer": pick(["transformers", "transformers", "trl", "manual"]),
+        "keep_last_output": False,  # the fast engine counts it only from the loss on, where it can set the peak
         "optimizer": pick(
             [
                 "adamw_torch",

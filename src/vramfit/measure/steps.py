@@ -179,7 +179,8 @@ def _plain_loop(job: Job, base: Any, device: str, counter: Counter) -> None:
         for _ in range(_micro_steps(run)):
             loss, outputs = loss_of(run.batch_size)
             loss.backward()
-            del loss, outputs
+            if not run.keep_last_output:
+                del loss, outputs
         optimizer.step()
         optimizer.zero_grad()
     if run.eval_batch_size:

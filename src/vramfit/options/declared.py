@@ -290,6 +290,9 @@ class Options(Generic[Unset]):
     label_smoothing: bool = option(boolean, "BOOL", "Trainer smooths the labels in its loss.", Is(False), LOOP)
     keep_logits: bool | Unset = option(
         boolean, "BOOL", "The loop holds the model's output through backward.", "true for manual", LOOP)
+    keep_last_output: bool = option(
+        boolean, "BOOL", "It holds that output on, through the update and the next forward pass.",
+        "true with --keep-logits", LOOP)
     use_cache: bool | Unset = option(
         boolean, "BOOL", "The forward pass fills a key-value cache, as a model's config asks by default.",
         "by trainer and version; never with checkpointing", LOOP)

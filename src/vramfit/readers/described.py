@@ -12,7 +12,7 @@ from vramfit.trainers import DIALECT_NAMES, dialect_named
 
 _HABITS = (
     *("loss", "liger", "kbit_prep", "adapter_dtype", "saved_modules_dtype", "keep_logits", "use_cache"),
-    *("upcast_embeddings", "upcast_linears", "upcast_norms", "padding_free"),
+    *("upcast_embeddings", "upcast_linears", "upcast_norms", "padding_free", "keep_last_output"),
     *("lora_kernels", "tiled_mlp", "activation_offload"),
 )
 

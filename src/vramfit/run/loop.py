@@ -17,7 +17,9 @@ def resolve_loop(draft: Draft) -> None:
         draft.default(optimizer_foreach=True)
     else:
         run.optimizer_foreach = None
-    draft.default(keep_logits=False, expandable_segments=False, async_load=True, padding_free=False)
+    draft.default(expandable_segments=False, async_load=True, padding_free=False)
+    draft.default(keep_logits=bool(run.keep_last_output))
+    run.keep_last_output = bool(run.keep_logits) and run.keep_last_output is not False
     draft.default(kbit_prep="all" if run.method == "qlora" else None)
     if run.images:
         draft.default(train_vision=run.method == "full")

@@ -36,7 +36,8 @@ def trace(job: Job, *, cuda: bool = True, short_start: bool = False) -> Timeline
 
 def timeline_of(job: Job) -> Timeline:
     """Exact at the job's point only."""
-    return _cached(job, short_start=bool(job.run.padded))
+    # A short step would leave a short output for the full one to meet.
+    return _cached(job, short_start=bool(job.run.padded) and not job.run.keep_last_output)
 
 
 def sweep_timeline_of(job: Job) -> Timeline:

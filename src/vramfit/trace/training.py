@@ -23,6 +23,7 @@ class Training:
         self.task = Preference(device, loaded, job) if paired else supervised(loaded.model, loaded.base, job)
         if job.run.neftune:
             add_embedding_noise(loaded.base)
+        self.outputs: object = None
         self.config = loaded.base.config
         self.has_decoder_stack = recipe.is_encoder_decoder(loaded.base.config)
         self.optimizer = recipe.optimizer_for(
@@ -64,6 +65,7 @@ class Training:
             pixels.waiting = waiting  # Trainer fetches a whole update's at once
         loss, outputs = self.task.loss(batch)
         position.enter("central_activation")
+        self.outputs = outputs if run.keep_last_output else None  # the last pass's go only now
         if not run.keep_logits:
             del outputs
         position.enter("central_autograd")

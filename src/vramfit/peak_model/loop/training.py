@@ -8,17 +8,18 @@ from vramfit.peak_model.loop.sharding.replica import Replica
 from vramfit.peak_model.loop.traffic import record_traffic
 from vramfit.peak_model.objectives import before_update, compute_loss
 from vramfit.peak_model.objectives.batches import batch_of
+from vramfit.peak_model.objectives.forward import Output
 from vramfit.run.kernels import cublas_workspace_bytes
 
 
-def _micro_step(model: Replica, reference: Replica | None, workspaces: list[Storage]) -> None:
+def _micro_step(model: Replica, reference: Replica | None, workspaces: list[Storage]) -> Output | None:
+    """Returns the model's output, where the loop keeps it."""
     tape, run = model.tape, model.tape.run
     tape.enter("forward")
     batch = batch_of(tape, BATCH)
     output = compute_loss(model, reference, batch[0])
-    loss = output.loss
-    if not run.keep_logits:
-        del output
+    loss, kept = output.loss, output if run.keep_logits else None
+    del output
     tape.enter("central_autograd")
     if len(workspaces) == 1:
         workspaces.append(_workspace(tape))
@@ -26,6 +27,7 @@ def _micro_step(model: Replica, reference: Replica | None, workspaces: list[Stor
     backward(loss, tape.new("loss gradient", (1,), "fp32", "temporaries"))
     tape.enter("end_of_batch_autograd")
     model.after_backward()
+    return kept if run.keep_last_output else None
 
 
 def _workspace(tape: Tape) -> Storage:
@@ -42,12 +44,14 @@ def training_step(model: Replica, reference: Replica | None) -> list[Storage]:
     for last in (False, True) if accumulates else (True,):
         model.last_micro_step = last
         tape.recorder.phase = "pass" if last else None
-        _micro_step(model, reference, workspaces)
+        output = None  # the forward pass counts the one before it
+        output = _micro_step(model, reference, workspaces)
     record_traffic(model.network)
     state = model.optimizer_step()
     del samples
     if tape.run.eval_batch_size:
         evaluate(model, reference)
+    del output
     tape.enter("optimizer_step")
     model.save()
     if tape.run.load_best_model:

@@ -46,7 +46,8 @@ def forward(network: Network, ids: Tensor) -> Output:
         hidden = decode(network, ids, None)
     scaled = ops.scale("scaled hidden states", hidden) if spec.output_scale else hidden
     logits = token_logits(network, scaled)
-    return Output(cross_entropy(logits), logits, cache, others)
+    with keep_alive(_last_output(network.tape, cache, logits, *others)):
+        return Output(cross_entropy(logits), logits, cache, others)
 
 
 def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> Output:
@@ -64,27 +65,34 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
     if spec.vocab_cutoffs:
         return Output(adaptive_loss(network, hidden), None, cache)
     if run.loss != "full":
-        with keep_alive(_last_cache(tape, cache) if cache and run.keep_logits else None):
+        with keep_alive(_last_output(tape, cache)):
             loss = LOGITLESS_LOSSES[run.loss](network, hidden)
         if kept and balances:
             return Output(balancing_loss(network, kept, loss), None, cache, kept)
         return Output(loss, None, cache)
     if tape.history.loss_keeps_logit_dtype:
         logits = token_logits(network, hidden)
-        return Output(cross_entropy(contiguous_rows(shifted(logits))), logits, cache)
+        with keep_alive(_last_output(tape, cache, logits)):
+            return Output(cross_entropy(contiguous_rows(shifted(logits))), logits, cache)
     logits = logits_of(network, hidden)
     if tape.history.widens_logits_for_loss:
         logits = ops.cast(logits, "fp32")
-    loss = full_loss(logits)
+    with keep_alive(_last_output(tape, cache, logits)):
+        loss = full_loss(logits)
     return Output(
         loss, ops.cast(logits, hidden.dtype) if tape.history.narrows_logits_after_loss else logits, cache, seen
     )
 
 
-def _last_cache(tape: Tape, cache: list[Storage]) -> list[Storage]:
-    """A loop's `output = model(**batch)` drops the last step's output only once the new one exists."""
+def _last_output(tape: Tape, cache: list[Storage] | None, *tensors: Tensor) -> list[Storage]:
+    """A loop's `output = model(**batch)` drops the last step's output only once the new one exists.
+
+    It is counted at the loss. Earlier, each layer holds less than in backward, which has the new output beside it.
+    """
+    if not (tape.run.keep_last_output and tape.training):
+        return []
     held = []
-    for each in cache:
+    for each in (*(cache or ()), *(tensor.storage for tensor in tensors)):
         tape.begin("central_activation", each.layers)
         held.append(tape.hold(f"{each.kind.label}, of the last step", each.kind.shape, each.kind.dtype, "activations"))
     tape.begin("central_activation")
