@@ -86,7 +86,13 @@ def _stand_in_for_the_gpu():
 def _data(config):
     """Samples that fill the length exactly."""
     length = config.sequence_len
-    if config.rl:  # TRL ends each answer with a token
+    if config.reward_model:
+        row = {"chosen_ids": [4] * length, "rejected_ids": [4] * length}
+    elif config.rl == "kto":
+        row = {"prompt": "a ", "completion": "a " * (length - 2), "label": True}
+    elif config.rl == "orpo":  # it adds a token at each end, and cuts the answer of a longer row to nothing
+        row = {"prompt": "a ", "chosen": "a " * (length - 3), "rejected": "a " * (length - 3)}
+    elif config.rl:  # TRL ends each answer with a token
         row = {"prompt": "a ", "chosen": "a " * (length - 2), "rejected": "a " * (length - 2)}
     else:
         row = {"input_ids": [4] * length, "labels": [4] * length, "attention_mask": [1] * length}

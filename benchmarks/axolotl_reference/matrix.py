@@ -23,6 +23,9 @@ _FLASH = {"attn_implementation": "flash_attention_2"}
 _CUT = {"plugins": ["axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"]}
 _FSDP = {"fsdp_version": 2, "fsdp_config": {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}}
 _DPO = {"rl": "dpo", "micro_batch_size": 1}
+_ORPO = {"rl": "orpo", "micro_batch_size": 1, "remove_unused_columns": False}
+_KTO = {"rl": "kto", "remove_unused_columns": False}
+_REWARD = {"reward_model": True, "num_labels": 1, "model_type": "AutoModelForSequenceClassification"}
 
 # Each is a model and the keys that its file adds to COMMON. These are trained for two steps.
 TRAINED = {
@@ -43,6 +46,13 @@ TRAINED = {
     "dpo, full": ("llama", _DPO),
     "dpo, lora": ("llama", {**_LORA, **_DPO}),
     "dpo, qlora": ("llama", {**_QLORA, **_DPO}),
+    "orpo, full": ("llama", _ORPO),
+    "orpo, lora": ("llama", {**_LORA, **_ORPO}),
+    "kto, full": ("llama", _KTO),
+    "kto, lora": ("llama", {**_LORA, **_KTO}),
+    "reward, full": ("llama", _REWARD),
+    "reward, lora": ("llama", {**_LORA, **_STOCK, **_REWARD}),
+    "lora, chunked loss": ("llama", {**_LORA, **_STOCK, "chunked_cross_entropy": True}),
 }
 # These are only loaded: their step needs a GPU or several processes, or would show nothing new.
 LOADED = {
@@ -51,6 +61,7 @@ LOADED = {
     "full, flash, experts": ("qwen3_moe", _FLASH),
     "full, cut cross entropy": ("llama", _CUT),
     "full, fsdp2": ("qwen3_moe", _FSDP),
+    "grpo, lora": ("llama", {**_LORA, "rl": "grpo", "trl": {"num_generations": 2, "max_completion_length": 64}}),
     "lora, fsdp2": ("llama", {**_LORA, **_FSDP}),
     "lora, all linear, experts": ("qwen3_moe", _LORA),
     "lora, load_in_4bit, saved": ("tied", {**_LORA, **_SAVED, "load_in_4bit": True}),

@@ -23,6 +23,7 @@ _USUAL = {
 }
 _FULL, _4BIT = {"finetuning_type": "full"}, {"quantization_bit": 4}
 _DPO, _TABLES = {"stage": "dpo", "dataset": "pairs"}, {"additional_target": "embed_tokens,lm_head"}
+_KTO, _REWARD = {"stage": "kto", "dataset": "labelled"}, {"stage": "rm", "dataset": "pairs"}
 _PURE, _NORMS = {"pure_bf16": True, "bf16": False}, {"upcast_layernorm": True}
 _FP16 = {"fp16": True, "bf16": False}
 
@@ -79,6 +80,13 @@ RUNS = {
     "dpo, full, pure_bf16": _DPO | _FULL | _PURE,
     "dpo, orpo": _DPO | {"pref_loss": "orpo"},
     "dpo, ref_model": _DPO | {"ref_model": "llama"},
+    "dpo, simpo": _DPO | {"pref_loss": "simpo"},
+    "kto, lora": _KTO,
+    "kto, qlora": _KTO | _4BIT,
+    "kto, full": _KTO | _FULL,
+    "reward, lora": _REWARD,
+    "reward, qlora": _REWARD | _4BIT,
+    "reward, full": _REWARD | _FULL,
     "fa3": {"flash_attn": "fa3"},
     "interpolated length": {"max_samples": 128, "cutoff_len": "${max_samples}"},
     "interpolated name": {"run_name": "${template}"},

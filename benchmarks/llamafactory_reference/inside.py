@@ -126,10 +126,12 @@ def _write_data(words):
     Path("data").mkdir()
     long, short = " ".join("a" * words), " ".join("a" * 20)
     columns = {"prompt": "instruction", "chosen": "chosen", "rejected": "rejected"}
+    tagged = {"prompt": "instruction", "response": "output", "kto_tag": "tag"}
     sets = {
         "long": ({"instruction": "a", "input": "", "output": long}, {}),
         "short": ({"instruction": "a", "input": "", "output": short}, {}),
         "pairs": ({"instruction": "a", "chosen": long, "rejected": long}, {"ranking": True, "columns": columns}),
+        "labelled": ({"instruction": "a", "output": long, "tag": True}, {"columns": tagged}),
         "text": ({"text": long}, {"columns": {"prompt": "text"}}),
     }
     for name, (row, _) in sets.items():

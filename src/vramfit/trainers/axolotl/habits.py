@@ -142,7 +142,7 @@ def _casts(job: "Job") -> Iterator[Cast]:
 
     def is_table(each: Parameter) -> bool:
         shares_head = tied and each.role == "embedding" and each.module not in _POSITION_TABLES
-        return each.role == "head" or each.module == embedding or shares_head
+        return (each.role == "head" and each.module != "score") or each.module == embedding or shares_head
 
     def is_named(each: Parameter) -> bool:
         return "norm" in each.module or is_table(each)
