@@ -82,7 +82,12 @@ _OWN_LAUNCHES = {
         (f"--method lora {_GRPO}", "prompts"),
         (f"--method lora {_GRPO}", "chat prompts"),
     ],
-    "llamafactory=0.9.5": [("--method qlora", "messages"), ("--method lora --task reward", "pairs")],
+    "llamafactory=0.9.5": [
+        ("--method qlora", "messages"),
+        ("--method lora --task reward", "pairs"),
+        ("--method lora --task dpo", "ShareGPT pairs"),
+        ("--method lora --task dpo", "pairs under question"),
+    ],
 }
 
 

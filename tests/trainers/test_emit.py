@@ -52,7 +52,7 @@ def test_emit_then_check_gives_the_same_peak(vramfit, trainer):
             flags = flags.replace("--task dpo", "") + " --versions axolotl=0.19"
         if trainer == "llamafactory" and "--dora" in flags and "--method" not in flags:
             flags = flags.replace("--dora", "")
-        line = f"explain {MODEL} --set num_layers=2 --gpu L4 {flags}"
+        line = f"explain {MODEL} --set num_layers=2 --set hub_id=mine/small --gpu L4 {flags}"
         text = emit(vramfit, f"{line} --emit {trainer}")
         recheck = shlex.split(text.splitlines()[1].partition("vramfit check FILE")[2])
         allocator = "--expandable-segments" * ("--expandable-segments" in recheck)

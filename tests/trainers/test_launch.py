@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -162,3 +163,38 @@ def test_an_earlier_runs_folder_is_left_alone(vramfit, target):
 def test_rows_that_the_trainer_cannot_use_are_refused(vramfit, tiny, words, rows, said):
     outcome = vramfit(f"explain {_SMALL} {words} --dataset {save_rows(rows)}", tiny)
     assert (outcome.code, outcome.out) == (2, "") and said in " ".join(outcome.err.split())
+
+
+@pytest.mark.parametrize("target", ["python", "unsloth", "trl", "axolotl", "llamafactory"])
+def test_a_file_loads_only_the_shape_that_was_estimated(vramfit, target):
+    Path("cut.json").write_text(vramfit(f"spec {MODEL} --set num_layers=2").out)
+    Path("same.json").write_text(vramfit(f"spec {MODEL}").out)
+    for model in (f"{MODEL} --set num_layers=2", "cut.json", "gpt-3-ada"):
+        outcome = vramfit(f"explain {model} --gpu H100 --method lora --emit {target}")
+        assert (outcome.code, outcome.out) == (2, "") and "--set hub_id" in outcome.err, model
+    for model, loaded in {"cut.json --set hub_id=me/cut": "me/cut", "same.json": MODEL}.items():
+        text = emit(vramfit, f"explain {model} --gpu H100 --emit {target}")
+        assert re.search(rf"(?m)^(MODEL = '|base_model: |model_name_or_path: ){loaded}'?$", text)
+
+
+def test_a_file_takes_the_tokenizer_that_was_measured_with(vramfit):
+    save_tiny_tokenizer("words")
+    line = f"explain {MODEL} --gpu L4 --tokenizer words --dataset {save_rows('messages')}"
+    assert "\ntokenizer_config: words\n" in emit(vramfit, f"{line} --emit axolotl")
+    assert "tokenizer_name='words'" in emit(vramfit, f"{line} --emit unsloth")
+    for target in ("trl", "llamafactory"):
+        assert "always takes the model's own tokenizer" in vramfit(f"{line} --emit {target}").err
+    assert "embeds only 6" in vramfit(f"{line} --set vocab_size=6 --set hub_id=me/six --emit python").err
+
+
+def test_a_run_resumes_in_the_last_folder(vramfit):
+    for folder in ("outputs", "outputs-2"):
+        Path(folder).mkdir()
+    assert "\noutput_dir: outputs-2\n" in emit(vramfit, f"explain {MODEL} --gpu L4 --resume --emit trl")
+
+
+def test_a_trainer_is_given_a_file_name_that_it_reads(vramfit, tiny):
+    line = f"explain {tiny} --gpu L4 --method lora --dataset"
+    Path(save_rows("messages")).rename("a[1].ndjson")
+    assert "a[[]1].ndjson" in emit(vramfit, f"{line} a[1].ndjson --emit trl")
+    assert "as .json or .jsonl" in vramfit(f"{line} a[1].ndjson --emit llamafactory").err

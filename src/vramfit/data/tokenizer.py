@@ -104,6 +104,10 @@ class Tokenizer:
             spaced = bool(self._config.get("add_prefix_space"))
             self._encoder.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=spaced)
 
+    @property
+    def size(self) -> int:
+        return int(self._encoder.get_vocab_size())
+
     @cached_property
     def special(self) -> dict[str, str]:
         """Such as eos_token, which templates read too."""

@@ -14,13 +14,13 @@ from vramfit.documents.keys import Keys
 from vramfit.documents.yaml_text import as_comment, as_yaml_lines
 from vramfit.errors import VramfitError
 from vramfit.models.media import has_tower
-from vramfit.models.model import Model, checkpoint_of
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
 from vramfit.options.declared import CARD, RUN_OPTIONS, TRAINER_NAMES, Run, flag
 from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import ALL_LINEAR, SWITCHES, adapted_modules, for_peft
+from vramfit.readers.emit.checkpoint import checkpoint_name, other_tokenizer, refuse_larger_tokenizer
 from vramfit.readers.emit.refusals import refuse_other_rows, refuse_other_weights
 from vramfit.readers.emit.script import python_script
 from vramfit.readers.training_file import TrainingFile, write_options
@@ -75,11 +75,6 @@ def as_flags(options: Mapping[str, Any]) -> str:
     return " ".join(f"{flag(name)} {word(value)}" for name, value in options.items() if value is not None)
 
 
-def checkpoint_name(model: Model, argument: str) -> str:
-    """What from_pretrained takes, as far as that is known."""
-    return argument if not model.origin and os.path.exists(argument) else checkpoint_of(model)
-
-
 def keys_for(trainer: Dialect, run: Run) -> dict[str, Any]:
     """Every key that bears on memory, dotted, so that nothing is left to a default that may change."""
     options = {name: value for name, value in vars(run).items() if value is not None}
@@ -117,12 +112,26 @@ def _about_shards(run: Run) -> str:
     return f"The last checkpoint holds the weights as shards, which {tool} joins. --saving full saves a model."
 
 
-def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: str, overrides: Sequence[str]) -> str:
+def _names(trainer: Dialect, job: Job, checkpoint: str) -> dict[str, Any]:
+    names = {trainer.model_key: checkpoint}
+    if job.model.revision:
+        names[trainer.revision_keys[0]] = job.model.revision
+    if tokenizer := other_tokenizer(job):
+        if not trainer.tokenizer_key:
+            raise VramfitError(
+                f"{trainer.title}'s file always takes the model's own tokenizer, so its rows would not be those of "
+                f"--tokenizer {tokenizer}. Drop that, or use --emit python."
+            )
+        names[trainer.tokenizer_key] = tokenizer
+    return names
+
+
+def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: str, model_flags: Sequence[str]) -> str:
     if job.run.saving and "saving" not in given:  # the peak is the same, and only this leaves a model that loads
         job = replace(job, run=replace(job.run, saving="full"))
     run = job.run
     alpha = {"lora_alpha": 2 * run.lora_r} if run.lora_r else {}
-    named = {trainer.model_key: name} | ({trainer.revision_keys[0]: job.model.revision} if job.model.revision else {})
+    named = _names(trainer, job, name)
     values = edited_values(named, keys_for(trainer, run) | _targets(trainer, job) | alpha | trainer.boilerplate(job))
     body = "\n".join(as_yaml_lines(values)) + "\n"
     flags = {each: given[each] for each in _CIRCUMSTANCES if each in given}
@@ -142,17 +151,13 @@ def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: st
         passed.add("lora_targets")
     if differing := [each for each in RUN_OPTIONS if each not in passed and getattr(read, each) != getattr(run, each)]:
         raise cannot_say(f"{trainer.title}'s file", run, differing, given)
-    check = " ".join(
-        filter(None, ("vramfit check FILE", as_flags(flags), *(as_flags({"set": each}) for each in overrides)))
-    )
+    check = " ".join(filter(None, ("vramfit check FILE", as_flags(flags), *model_flags)))
     one_card = "CUDA_VISIBLE_DEVICES=0 " * (run.gpus == 1)  # each trainer takes every card that it sees
     launch = f"{'Launch it' if job.data else 'Name your data below, then'}: {one_card}{trainer.command(run)} FILE"
     header = [launch, *trainer.data_steps(job), f"After a change: {check}"]
     if "async_load" in given and not run.async_load:
         header.append("First: export HF_DEACTIVATE_ASYNC_LOAD=1")
     header += [_about_shards(run)] * (run.saving == "sharded")
-    if run.tokenizer:
-        header.append(f"The data was measured with the tokenizer of {run.tokenizer}, and this file uses the model's.")
     header += [doubt.reason for doubt in doubts_of(file.job)]
     return "".join(as_comment(line) + "\n" for line in header) + body
 
@@ -168,7 +173,7 @@ def _accelerate_file(run: Run) -> str:
 
 def emitted(target: str, job: Job, given: Mapping[str, Any], argument: str, overrides: Sequence[str] = ()) -> str:
     """`argument` is the MODEL that was typed."""
-    run, name = job.run, checkpoint_name(job.model, argument)
+    run = job.run
     if target == "deepspeed":
         return json.dumps(deepspeed_config(run), indent=2) + "\n"
     if target == "accelerate":
@@ -179,10 +184,14 @@ def emitted(target: str, job: Job, given: Mapping[str, Any], argument: str, over
         )
     if (target, run.task) == ("trl", "orpo"):
         raise VramfitError("TRL has no command for --task orpo, so it takes no file. Use --emit python.")
+    name = checkpoint_name(job.model, argument, overrides)
+    refuse_larger_tokenizer(job)
     refuse_other_weights(job)
     refuse_other_rows(job)
     if target in DIALECT_NAMES:
-        return _trainer_file(dialect_named(target), job, given, name, overrides)
+        is_described = overrides or (os.path.exists(argument) and not job.model.origin)  # `name` may not be known
+        described = [{"model": argument}, *({"set": each} for each in overrides)] if is_described else []
+        return _trainer_file(dialect_named(target), job, given, name, list(map(as_flags, described)))
     script, unsaid = python_script(job, name)
     if unsaid:
         raise cannot_say("The script", run, unsaid, given)

@@ -1,12 +1,12 @@
 """The lines of a script that load the model and add its adapters."""
 
-import os
 from typing import Any
 
 from vramfit.models.media import has_tower
 from vramfit.options.declared import SHARDS_WEIGHTS, Run
 from vramfit.options.objectives import ON_THE_CARD
 from vramfit.options.targets import for_peft
+from vramfit.readers.emit.checkpoint import other_tokenizer
 from vramfit.readers.emit.code import Code, call, torch_dtype
 from vramfit.run.job import Job
 
@@ -72,8 +72,8 @@ def transformers_model(job: Job) -> list[str]:
 
 def tokenizer_lines(job: Job) -> list[str]:
     """The tokenizer that the data was measured with."""
-    run, other = job.run, os.path.expanduser(job.run.tokenizer or "")
-    name = ascii(os.path.dirname(other) or "." if os.path.isfile(other) else other) if other else "MODEL"
+    run, other = job.run, other_tokenizer(job)
+    name = ascii(other) if other else "MODEL"
     loading = {
         "trust_remote_code": run.trust_remote_code or None,
         "revision": None if other else job.model.revision,
@@ -107,6 +107,7 @@ def unsloth_model(job: Job) -> list[str]:
         "model, tokenizer",
         "FastLanguageModel.from_pretrained",
         "MODEL",
+        tokenizer_name=other_tokenizer(job),
         max_seq_length=run.sequence_len,
         dtype=torch_dtype(run.dtype),
         load_in_4bit=run.quant == "nf4",

@@ -510,6 +510,7 @@ DIALECT = Dialect(
     read_rows=read_rows,
     command=lambda run: "axolotl train",
     revision_keys=("revision_of_model", "model_revision"),
+    tokenizer_key="tokenizer_config",
     config_key="base_model_config",
     gpu_count_keys=("dp_shard_size",),  # it must equal their number where nothing else divides them
     takes_launchers_precision=False,

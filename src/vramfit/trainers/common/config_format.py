@@ -24,6 +24,7 @@ class Dialect:
     model_key: str
     revision_keys: tuple[str, ...] = ("model_revision",)
     parameters_key: str = ""  # its name for peft's target_parameters
+    tokenizer_key: str = ""  # names a tokenizer other than the model's
     config_key: str = ""  # names a config that the model is built from, whatever the checkpoint's own says
     key_lists: tuple[str, ...]  # its .ini files, by which a file is recognised
     read: Callable[[Keys, Reading], None]

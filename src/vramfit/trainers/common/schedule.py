@@ -30,10 +30,17 @@ def schedule(
     }
 
 
+def _numbered(number: int) -> str:
+    return f"outputs-{number}" if number > 1 else "outputs"
+
+
 def _output_folder(job: "Job") -> str:
-    """A new one: a trainer overwrites the model there, deletes older checkpoints, and may resume from them unasked."""
-    names = (f"outputs-{number}" if number > 1 else "outputs" for number in count(1))
-    return "outputs" if job.run.resume else next(name for name in names if not os.path.lexists(name))
+    """A new one: a trainer overwrites the model there, deletes older checkpoints, and may resume from them unasked.
+
+    A run that resumes takes the last one.
+    """
+    number = next(each for each in count(1) if not os.path.lexists(_numbered(each)))
+    return _numbered(number - 1 if job.run.resume else number)
 
 
 def saving(job: "Job") -> dict[str, Any]:

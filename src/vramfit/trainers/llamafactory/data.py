@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vramfit.data.lengths import Preparation
 from vramfit.documents.keys import Keys
+from vramfit.errors import VramfitError
 from vramfit.files import read_json_object
 from vramfit.models.model import Model
 from vramfit.trainers.common.data_file import DataFile, data_file
@@ -58,6 +59,7 @@ _TEMPLATES = {
     "^glm4 ": "glm4",
     "^lfm2": "lfm2",
 }
+_LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet"}  # its FILEEXT2TYPE
 # It skips a row with a role that has no tag.
 _ROLES = {f"{role}_tag": role for role in ("user", "assistant", "system")}
 _MESSAGES = {"role_tag": "role", "content_tag": "content", **_ROLES}
@@ -77,9 +79,30 @@ def template_of(model: Model) -> str:
     return next((name for pattern, name in _TEMPLATES.items() if re.search(pattern, words)), "default")
 
 
+def _pairs_entry(file: DataFile) -> dict[str, Any] | None:
+    """For pairs whose prompt is not under `prompt`: ShareGPT's, with one message to an answer, and Alpaca's."""
+    columns = {name: name for name in ("chosen", "rejected", "system", "history", "tools") if file.has(name)}
+    answer = file.row.get("chosen")
+    if file.is_chat("conversations") and isinstance(answer, dict) and "from" in answer:
+        return {"formatting": "sharegpt", "ranking": True, "columns": {"messages": "conversations", **columns}}
+    asked = next(filter(file.has, ("prompt", "instruction", "question")), "prompt")
+    if asked == "prompt" or not isinstance(answer, str) or file.is_chat(asked):
+        return None
+    query = {"query": name} if (name := next(filter(file.has, ("input", "context")), None)) else {}
+    return {"ranking": True, "columns": {"prompt": asked, **query, **columns}}
+
+
 def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
     """It looks up every column that the entry names or leaves to the default, and no other."""
     file.require_plain("LLaMA-Factory")
+    if _LOADERS.get(file.path.suffix) != file.loader:
+        endings = " or ".join(suffix for suffix, loader in _LOADERS.items() if loader == file.loader)
+        raise VramfitError(
+            f"LLaMA-Factory goes by a file's ending, and would not read {file.path}. "
+            f"Save it uncompressed as {endings}, or use --emit python."
+        )
+    if job.run.task != "kto" and not job.objective.supervised and (pairs := _pairs_entry(file)):
+        return {"file_name": file.path.name, **pairs}
     entry = _ENTRIES.get(job.data.shape if job.data else "")
     is_nested = any(map(file.is_chat, ("prompt", "chosen", "completion")))
     if job.objective.supervised and (entry is None or is_nested or entry is _ENTRIES["text"]):

@@ -1,5 +1,6 @@
 """The data in a TRL file: what a new file says of it, and the keys that change its rows."""
 
+import glob
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,7 @@ def _source(job: "Job", file: DataFile) -> dict[str, Any]:
     file.require_plain("TRL's command")
     if foreign_form(job, file):
         raise file.unfit("TRL's command", "one of TRL's own forms of row. --emit python converts them")
-    entry: dict[str, Any] = {"path": file.loader, "data_files": str(file.path)}
+    entry: dict[str, Any] = {"path": file.loader, "data_files": glob.escape(str(file.path))}
     if has_stray_prompt(job, file):
         entry["columns"] = [column for column in file.row if column != "prompt"]
     return {"datasets": [entry]} | ({"test_split_size": HELD_OUT} if job.run.eval_batch_size else {})
