@@ -56,7 +56,7 @@ class Keys:
         return self.get(key, _ABSENT) is None
 
     def is_written(self, key: str) -> bool:
-        """In the document itself: not put there for a flag or a fix."""
+        """Whether the file itself has this value, and not an edit made for a flag or a fix."""
         unedited = Keys(self.document, self.document.root.value, self.conversion)
         value = self.get(key, _ABSENT)
         if self.document.places.get((self.prefix + key).partition(".")[0]) == "":  # a library's own default
@@ -64,7 +64,7 @@ class Keys:
         return value is not _ABSENT and (not unedited.values or unedited.get(self.prefix + key, _ABSENT) == value)
 
     def is_on(self, key: str) -> bool:
-        """Set to something, of whatever type, that is not a way of saying off."""
+        """Whether the key has a value of any type other than false, no, 0 or an empty one."""
         value = self.get(key)
         return bool(value) and _TRUTHS.get(str(value).lower(), True)
 
@@ -122,7 +122,7 @@ class Keys:
         return default if value is None else str(value)
 
     def choice(self, key: str, names: Mapping[str, Any], default: str) -> Any:
-        """What `names` makes of the value."""
+        """Look the value up in `names`, and refuse one that is not there."""
         written = "" if self.get(key) is True and "" not in names else self.text(key, default)
         if written not in names:
             raise self.refuse(key, f"use one of {', '.join(names)}.")

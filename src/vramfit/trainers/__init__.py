@@ -31,4 +31,9 @@ def dialect_named(name: str) -> "Dialect":
 def options_by_key() -> dict[str, str]:
     """Every trainer's word for an option, to name the right one to whoever types it."""
     tables = (import_module(f"vramfit.trainers.{name}.keys").KEYS for name in DIALECT_NAMES)
-    return {key.name.rpartition(".")[2]: option for table in tables for option, key in table.items() if key.name}
+    return {
+        key.name.rpartition(".")[2]: option
+        for table in tables
+        for option, key in table.items()
+        if key.name and not key.of
+    }

@@ -27,10 +27,11 @@ from vramfit.trainers.common.sampling import (
     note_vllm_dtype,
     read_sampling,
     read_vllm,
-    take_vllm,
     write_sampling,
 )
 from vramfit.trainers.common.table import (
+    CHECKPOINTS,
+    REENTRANT,
     Key,
     Options,
     Switch,
@@ -52,9 +53,9 @@ from vramfit.trainers.launch.fsdp import (
 )
 
 VLLM_SECTION = {
-    "vllm_share": "vllm.gpu_memory_utilization",
-    "vllm_max_model_length": "vllm.max_model_len",
-    "vllm_gpus": "vllm.tensor_parallel_size",
+    "vllm_share": Key("vllm.gpu_memory_utilization", float),
+    "vllm_max_model_length": Key("vllm.max_model_len", int),
+    "vllm_gpus": Key("vllm.tensor_parallel_size", int),
 }
 _ASYNC_GRPO = dict.fromkeys(("async_prefetch", "use_data_producer"), (LOW, "samples ahead of training"))
 
@@ -104,13 +105,14 @@ def _read_vllm(reading: Reading, keys: Keys, section: Keys) -> None:
     if not section.has(COMPLETION):
         note_endless(reading, section)
     if section.has("vllm_mode") or reading.known("generation") == "server":
-        take_vllm(reading, keys, VLLM_SECTION)
+        reading.read(keys, VLLM_SECTION)
         if reading.known("generation") == "server":
             note_vllm_dtype(reading, keys, "vllm.dtype")
         return
     reading.take("generation", section, "use_vllm", "vllm")
     reading.take("vllm_share", section, "vllm_mode", USUAL_SHARE)
-    reading.note_idle(keys, (*VLLM_SECTION.values(), "trl.vllm_enable_sleep_mode"), "without trl.vllm_mode")
+    names = (key.name for key in VLLM_SECTION.values())
+    reading.note_idle(keys, (*names, "trl.vllm_enable_sleep_mode"), "without trl.vllm_mode")
 
 
 def _read_precision(reading: Reading, keys: Keys) -> None:
@@ -359,13 +361,6 @@ def _write_precision(writing: Writing) -> None:
     arguments.write_mixed_precision(writing, writing.options.get("dtype", writing.options.get("autocast")))
 
 
-def _write_checkpointing(writing: Writing) -> None:
-    if (mode := writing.options.get("checkpointing")) is not None:
-        writing.edits["gradient_checkpointing"] = bool(mode)
-    if mode in ("reentrant", "nonreentrant"):
-        writing.edits["gradient_checkpointing_kwargs.use_reentrant"] = mode == "reentrant"
-
-
 def _clear_older_attention(writing: Writing) -> None:
     if "attn_implementation" in writing.edits:
         writing.edits |= dict.fromkeys(filter(writing.is_on, OLDER_ATTENTION), False)
@@ -397,11 +392,6 @@ def _write_images(writing: Writing) -> None:
         writing.edits["remove_unused_columns"] = False
 
 
-def _write_upcast(writing: Writing) -> None:
-    if writing.options.get("upcast_linears"):  # without adapter: qlora, that is all that the key does
-        writing.edits["load_in_4bit"] = True
-
-
 def _write_task(writing: Writing) -> None:
     edits, task = writing.edits, writing.options.get("task", task_of(writing.keys))
     if task != task_of(writing.keys):
@@ -410,7 +400,7 @@ def _write_task(writing: Writing) -> None:
         edits |= {"remove_unused_columns": False} if task in ("kto", "orpo", "reward") else {}
     if task == "grpo":
         sampling = write_sampling(writing.options, writing.keys.section("trl"), writing.behaviours)
-        moved = {VLLM_KEYS[name]: key for name, key in VLLM_SECTION.items()}
+        moved = {VLLM_KEYS[name].name: key.name for name, key in VLLM_SECTION.items()}
         edits |= {moved.get(key, f"trl.{key}"): value for key, value in sampling.items() if key != GATHER}
 
 
@@ -439,7 +429,8 @@ KEYS: Table = {
     "quant": Key("bnb_config_kwargs.bnb_4bit_quant_type", "nf4", when=_in_4_bits, write=_write_quant),
     "batches": Key(write=_write_batches),
     "dtype": Key(write=_write_precision),
-    "checkpointing": Key(write=_write_checkpointing),
+    "checkpointing": Key("gradient_checkpointing", values=CHECKPOINTS),
+    "reentrant": Key("gradient_checkpointing_kwargs.use_reentrant", of="checkpointing", values=REENTRANT),
     "attention": Key("attn_implementation", values=arguments.NAMED_ATTENTION),
     "older_attention": Key(write=_clear_older_attention),
     "packing": Key(write=_write_packing),
@@ -450,7 +441,7 @@ KEYS: Table = {
     "quantize_experts": Switch(
         "quantize_moe_experts", when=lambda _, options: options["method"] == "qlora", values=same(True)
     ),
-    "upcast_linears": Key(write=_write_upcast),
+    "upcast": Key("load_in_4bit", of="upcast_linears", values=same(True)),  # all that it does without adapter: qlora
     "loss": Key(write=write_plugins),
     "tiled_mlp": Switch("tiled_mlp", when=lambda keys, _: not keys.has("tiled_mlp_num_shards")),
     "lora_kernels": Key(write=write_kernels),
@@ -458,7 +449,7 @@ KEYS: Table = {
     "dpo_reference": Switch(
         "precompute_ref_log_probs",
         means="precomputed",
-        when=lambda _, options: options["task"] in ("dpo", "kto"),
+        test=lambda keys, name: task_of(keys) in ("dpo", "kto") and keys.boolean(name),
         values={"precomputed": True},
     ),
 }

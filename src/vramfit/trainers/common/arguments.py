@@ -58,13 +58,13 @@ def read_attention(reading: Reading, keys: Keys, key: str, name: str) -> None:
 
 
 def note_other_keys(reading: Reading, section: Keys, harmless: tuple[str, ...]) -> None:
-    """For a section that goes to from_pretrained, which hands what it does not know to the model's config."""
+    """Doubt the unknown keys of a section that goes to from_pretrained, which sets them on the model's config."""
     for key in [key for key in section.values if key not in (*harmless, *_HUB_ARGUMENTS) and section.is_on(key)][:20]:
         reading.errs(section.prefix + key[:80], LOW, "changes how the model is built")
 
 
 def note_revision(reading: Reading, keys: Keys, key: str) -> None:
-    """For a revision that the Hub did not give, so that the main branch stands in. A local config has none."""
+    """Doubt a revision that could not be fetched, so that the model was read from its main branch."""
     revision, origin = keys.text(key, "main"), reading.model.origin
     if revision not in ("main", reading.model.revision) and not (origin and os.path.exists(origin)):
         reading.doubts.append(
@@ -88,7 +88,7 @@ def read_ray_workers(reading: Reading, keys: Keys) -> None:
 
 
 def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str]:
-    """The key that decides it, and the type."""
+    """The key that sets mixed precision, and the type that it sets."""
     fp16 = keys.boolean("fp16")
     bf16 = keys.boolean("bf16", bf16_by_default and not fp16)
     if fp16 and bf16:
@@ -97,7 +97,7 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str
 
 
 def read_arguments(reading: Reading, keys: Keys) -> None:
-    """What the rows of ARGUMENT_KEYS and LOOP_KEYS leave."""
+    """Read the arguments that need more than their row. Call it after reading the table."""
     read_optimizer(reading, keys, "optim")
     if reading.behaviours.trainer_has_adafactor_switch and keys.boolean("adafactor"):
         reading.take("optimizer", keys, "adafactor", "adafactor")
@@ -110,7 +110,7 @@ def read_arguments(reading: Reading, keys: Keys) -> None:
 
 
 def _note_gathered_inputs(reading: Reading, keys: Keys) -> None:
-    """evaluation_loop gathers them even without a compute_metrics."""
+    """evaluation_loop gathers the inputs even without a compute_metrics."""
     key = "include_for_metrics" if "inputs" in str(keys.get("include_for_metrics")) else "include_inputs_for_metrics"
     if keys.is_on(key) and not keys.is_on("eval_accumulation_steps"):
         reading.errs(key, LOW, "gathers every evaluation sample on the GPU, unless eval_accumulation_steps is set")

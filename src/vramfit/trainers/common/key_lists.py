@@ -1,4 +1,4 @@
-"""Every key that a trainer or an engine has, sorted by what it means for memory. Each list is an .ini file."""
+"""Every key that a trainer or an engine has, sorted by its effect on memory. Each list is an .ini file."""
 
 from collections.abc import Mapping
 from configparser import ConfigParser

@@ -1,4 +1,4 @@
-"""What a reader makes of a file: options, where each came from, and what it could not model."""
+"""The result of reading a training file: its options, the key that set each, and its warnings and doubts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -68,7 +68,7 @@ class Reading:
                     self.take(option, keys, name, value)
 
     def leave(self, name: str, key: str) -> None:
-        """The key is unset, and its default is the estimator's own."""
+        """Name the key that would set this option, and leave the option to vramfit's default."""
         self.origins[name] = Origin(key, None)
 
     def known(self, name: str, default: Any = None) -> Any:
@@ -76,6 +76,7 @@ class Reading:
         return self.flags.get(name, self.options.get(name, default))
 
     def errs(self, key: str, way: str, what: str) -> None:
+        """Report a key that is not modelled: as a doubt if the estimate could be too low, else as a warning."""
         if way == LOW:
             self.doubts.append(Doubt(key, f"{key} {what}. That is not modelled, so the estimate could be too low."))
         else:
@@ -106,7 +107,7 @@ def _nearest(key: str, known: frozenset[str]) -> str:
 
 
 def note_unknown(reading: Reading, keys: Keys, known: frozenset[str], consequence: str) -> None:
-    """`consequence` follows the keys' names."""
+    """Warn of the keys that are not `known`. `consequence` ends the sentence that names them."""
     if unknown := [key for key in keys.values if key not in known and keys.has(key)]:
         more = f" and {len(unknown) - 20} more" if len(unknown) > 20 else ""
         hints = "".join(dict.fromkeys(_nearest(key, known) for key in unknown[:20]))

@@ -15,7 +15,7 @@ JOINS = "joins samples into full rows"
 
 
 def hold_at_limit(reading: Reading, keys: Keys, reasons: Iterable[tuple[str, str]]) -> None:
-    """Each reason is a key, and what it does to the rows. With any of them, the data cannot lower the length."""
+    """Count every row at the full length if there is any reason to: a key, with what it does to the rows."""
     if (reason := next(iter(reasons), None)) and "full_rows" not in reading.flags:
         key, what = reason
         reading.take("full_rows", keys, key, True)
@@ -23,9 +23,9 @@ def hold_at_limit(reading: Reading, keys: Keys, reasons: Iterable[tuple[str, str
 
 
 def read_images(reading: Reading, keys: Keys, key: str, size: object, *, within: int = 0, fill: bool = False) -> bool:
-    """One image in each sample, or enough to `fill` it. False where the file's count is not used.
+    """Count one image in each sample, or enough to `fill` it. Returns whether that count is used, and not a flag's.
 
-    A sample fails unless its images lie `within` its length, so that many tokens bound them.
+    `within` is the most tokens that a sample's images can take, since the trainer fails on more.
     """
     spec = reading.model.spec
     if reading.flags.get("images") == 0:

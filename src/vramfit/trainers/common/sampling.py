@@ -9,16 +9,25 @@ from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH, USUAL_LENGTH
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.table import Key, renamed
 
 COMPLETION, PROMPT, SHARE = "max_completion_length", "max_prompt_length", "vllm_gpu_memory_utilization"
 VLLM_KEYS = {
-    "vllm_share": SHARE,
-    "vllm_max_model_length": "vllm_max_model_length",
-    "vllm_gpus": "vllm_tensor_parallel_size",
+    "vllm_share": Key(SHARE, float),
+    "vllm_max_model_length": Key("vllm_max_model_length", int),
+    "vllm_gpus": Key("vllm_tensor_parallel_size", int),
+}
+_SAMPLING_KEYS = {
+    "prompt_len": Key(PROMPT, int),
+    "num_generations": Key("num_generations", 8),
+    "top_p": Key("top_p", float),
 }
 GATHER = "ds3_gather_for_generation"
-_DEVICE_KEYS = {"vllm_share": SHARE, "vllm_max_model_length": "vllm_max_model_len"}  # of a vLLM on vllm_device
-_OLD_BETA, _OLD_COMPLETION, _OLD_SHARE = 0.04, 256, 0.9
+_DEVICE_KEYS = {
+    "vllm_share": Key(SHARE, 0.9),
+    "vllm_max_model_length": Key("vllm_max_model_len", int),
+}  # on vllm_device
+_OLD_BETA, _OLD_COMPLETION = 0.04, 256
 
 
 def read_sampling(reading: Reading, keys: Keys) -> None:
@@ -26,12 +35,8 @@ def read_sampling(reading: Reading, keys: Keys) -> None:
     behaviours = reading.behaviours
     usual = USUAL_LENGTH if behaviours.grpo_completions_are_longer else _OLD_COMPLETION
     reading.take("completion_len", keys, COMPLETION, keys.integer(COMPLETION, usual))
-    if keys.has(PROMPT):
-        reading.take("prompt_len", keys, PROMPT, keys.integer(PROMPT))
-    reading.take("num_generations", keys, "num_generations", keys.integer("num_generations", 8))
+    reading.read(keys, _SAMPLING_KEYS)
     reading.take("kl", keys, "beta", keys.number("beta", _OLD_BETA * behaviours.grpo_has_reference) != 0)
-    if keys.has("top_p"):
-        reading.take("top_p", keys, "top_p", keys.number("top_p"))
     reading.take("generation", keys, "use_vllm", _generation(reading, keys))
     _read_sampled_rows(reading, keys)
 
@@ -47,13 +52,6 @@ def _generation(reading: Reading, keys: Keys) -> str:
     return str(keys.choice("vllm_mode", {"server": "server", "colocate": colocated}, usual))
 
 
-def take_vllm(reading: Reading, keys: Keys, table: Mapping[str, str]) -> None:
-    """`table` gives each of vLLM's options its key."""
-    for option, key in table.items():
-        if keys.has(key):
-            reading.take(option, keys, key, keys.number(key) if option == "vllm_share" else keys.integer(key))
-
-
 def read_vllm(reading: Reading, keys: Keys) -> None:
     """Under TRL's own names. A server is set up elsewhere, and ignores them."""
     behaviours, generation, spec = reading.behaviours, reading.known("generation"), reading.model.spec
@@ -62,7 +60,7 @@ def read_vllm(reading: Reading, keys: Keys) -> None:
     if generation != "transformers" and behaviours.grpo_starts_vllm_on_a_device:
         _read_vllm_device(reading, keys)
     elif generation in ON_THE_CARD:
-        take_vllm(reading, keys, VLLM_KEYS)
+        reading.read(keys, VLLM_KEYS)
         if behaviours.grpo_limits_vllm_context and spec and keys.is_null(PROMPT):
             reading.take("vllm_max_model_length", keys, PROMPT, spec.max_length)
 
@@ -77,8 +75,7 @@ def note_vllm_dtype(reading: Reading, keys: Keys, key: str) -> None:
 
 
 def _read_vllm_device(reading: Reading, keys: Keys) -> None:
-    reading.take("vllm_share", keys, SHARE, _OLD_SHARE)
-    take_vllm(reading, keys, _DEVICE_KEYS)
+    reading.read(keys, _DEVICE_KEYS)
     note_vllm_dtype(reading, keys, "vllm_dtype")
     if keys.text("vllm_device", "auto") == "auto" and reading.known("gpus", 1) == 1:
         reason = (
@@ -125,5 +122,5 @@ def write_sampling(options: Mapping[str, Any], keys: Keys, behaviours: Behaviour
     table = _DEVICE_KEYS if behaviours.grpo_starts_vllm_on_a_device else VLLM_KEYS
     if behaviours.grpo_limits_vllm_context:  # GRPOConfig has no key for it then
         table = {name: key for name, key in table.items() if name != "vllm_max_model_length"}
-    table = table | {"top_p": "top_p", "gather_for_generation": GATHER}
-    return edits | {key: options[name] for name, key in table.items() if options.get(name, RUN_LENGTH) != RUN_LENGTH}
+    given = {name: value for name, value in options.items() if value != RUN_LENGTH}
+    return edits | renamed(given, table | {"top_p": _SAMPLING_KEYS["top_p"], "gather_for_generation": Key(GATHER)})

@@ -1,7 +1,7 @@
 """The rows of a trainer's table of keys, which reads a file, writes one, words a fix and names batch columns.
 
-A table maps each option to its row, in the order in which a new file lists them. Keys that depend on each other are
-written by a function, in a row without a name, and read by the trainer's own `read`.
+A table maps each option to its row, in the order in which a new file lists them. An option's further keys stand under
+labels, as do the functions that write keys which depend on each other. The trainer's own `read` reads both kinds.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,8 +30,8 @@ class Writing:
         for option, key in table.items():
             if key.write:
                 key.write(self)
-            elif option in self.options and key.is_for(self.task):
-                key.set(self, self.options[option])
+            elif (key.of or option) in self.options and key.is_for(self.task):
+                key.set(self, self.options[key.of or option])
         return {
             key: value for key, value in self.edits.items() if keeps_nulls or value is not None or self.keys.has(key)
         }
@@ -59,6 +59,7 @@ class Key:
     # The trainer's default. A type in its place: the key is read only where it is set. None: a function reads it.
     default: Any = None
     _: KW_ONLY
+    of: str = ""  # its option, where that has another row first
     when: Callable[[Keys, Options], object] = lambda keys, options: True  # the trainer ignores it otherwise
     tasks: tuple[str, ...] = ()  # those that have it, if not all
     spelled: Callable[[Keys, Behaviours, str], str] | None = None  # its name in this file, release and task
@@ -112,6 +113,8 @@ class Switch(Key):
 
 
 Table = Mapping[str, Key]
+REENTRANT = {"reentrant": True, "nonreentrant": False}
+CHECKPOINTS = {False: False} | dict.fromkeys((True, "offloaded", *REENTRANT), True)
 
 
 def _plain(value: object) -> object:

@@ -40,7 +40,7 @@ def is_deepspeed(document: Document) -> bool:
 
 
 class Companions:
-    """Each file is read once, however many changes are tried."""
+    """A run's launcher configs. Each file is read once, however many fixes are tried."""
 
     def __init__(self, accelerate: Path | Document | None = None) -> None:
         self.documents: dict[Path, Document] = {}

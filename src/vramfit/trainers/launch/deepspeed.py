@@ -43,7 +43,7 @@ def _offloads(keys: Keys, key: str) -> bool:
 
 
 def read_stage(reading: Reading, keys: Keys, stage_key: str, default: int, optimizer: str, weights: str) -> int:
-    """The last two are the keys of the offload devices. accelerate has other names for all three."""
+    """Read the ZeRO stage and the two offload devices, whose keys accelerate and DeepSpeed name differently."""
     stage = keys.integer(stage_key) if _is_set(keys, stage_key) else default
     if stage not in (0, 1, 2, 3):
         raise keys.refuse(stage_key, "use 0, 1, 2 or 3.")
@@ -62,7 +62,7 @@ def read_stage(reading: Reading, keys: Keys, stage_key: str, default: int, optim
 
 
 def _read_size(reading: Reading, zero: Keys, option: str, key: str) -> None:
-    """trainer_config_finalize works out three of them from the model's width."""
+    """trainer_config_finalize works out three sizes from the model's width, where they are auto."""
     key, spec = zero.first(key, key.removeprefix("stage3_")), reading.model.spec
     if zero.get(key) == "auto" and spec:
         width = spec.model_dim
@@ -173,7 +173,7 @@ def write_deepspeed(options: Mapping[str, Any], config: Keys | None) -> dict[str
 
 
 def deepspeed_config(run: Run) -> dict[str, Any]:
-    """With numbers where Trainer would take auto, so that DeepSpeed reads it without Trainer too."""
+    """A whole config, with numbers in place of auto, so that it also works without Trainer."""
     return {
         **{key: getattr(run, option) for key, option in _BATCHES.items()},
         **({} if run.autocast == "none" else {run.autocast: {"enabled": True}}),

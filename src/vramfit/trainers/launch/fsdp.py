@@ -35,7 +35,7 @@ def strategy_word(reshards: bool, hybrid: bool) -> str:
 
 
 class Section(NamedTuple):
-    """An fsdp_config, with what its reader takes for granted."""
+    """An fsdp_config, with the defaults of the program that reads it."""
 
     config: Keys
     version: int
@@ -126,7 +126,7 @@ def read_fsdp(reading: Reading, section: Section) -> None:
 
 
 def config_edits(options: Mapping[str, Any], config: Keys, version: int) -> dict[str, Any]:
-    """What Trainer and Axolotl both take in fsdp_config."""
+    """The edits of fsdp_config that Trainer and Axolotl spell alike."""
     edits: dict[str, Any] = {}
     if "efficient_loading" in options or ("strategy" in options and not config.values):
         edits[_EFFICIENT] = options.get("efficient_loading", True)

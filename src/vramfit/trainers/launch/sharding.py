@@ -60,7 +60,7 @@ def read_sharding(reading: Reading, keys: Keys, companions: Companions, dialect:
 def write_sharding(
     options: Mapping[str, Any], keys: Keys, companions: Companions, dialect: Dialect, behaviours: Behaviours
 ) -> dict[str, Any]:
-    """Nothing of the strategy where the launcher's file decides it."""
+    """Write the GPUs and the strategy. A strategy that accelerate's config sets is left to that file."""
     edits = {key: options["gpus"] for key in dialect.gpu_count_keys if "gpus" in options and keys.has(key)}
     if options.get("sync_each_batch") and not isinstance(keys.get("accelerator_config"), str):
         edits[f"accelerator_config.{_SYNC}"] = True

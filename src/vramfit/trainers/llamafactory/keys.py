@@ -18,6 +18,8 @@ from vramfit.trainers.common.reading import Reading, unsupported_task
 from vramfit.trainers.common.rows import read_images
 from vramfit.trainers.common.table import (
     ARGUMENT_KEYS,
+    CHECKPOINTS,
+    REENTRANT,
     Key,
     Options,
     Switch,
@@ -296,11 +298,6 @@ def _listing(option: str, key: str) -> Key:
     return Key(key, write=write)
 
 
-def _write_preference(writing: Writing) -> None:
-    if writing.options.get("task") == "orpo":
-        writing.edits["pref_loss"] = "orpo"
-
-
 def _write_held_out(writing: Writing) -> None:
     if "eval_strategy" in writing.edits and not writing.keys.has("eval_dataset") and not writing.is_on("val_size"):
         writing.edits["val_size"] = 0.05
@@ -317,15 +314,10 @@ def _write_pure_bf16(writing: Writing) -> None:
         writing.edits["pure_bf16"] = pure
 
 
-def _write_checkpointing(writing: Writing) -> None:
-    if (mode := writing.options.get("checkpointing")) is None:
-        return
-    writing.edits["disable_gradient_checkpointing"] = not mode
-    if mode in ("reentrant", "nonreentrant"):
-        writing.edits["use_reentrant_gc"] = mode == "reentrant"
-    if mode is not True:
+def _write_offloading(writing: Writing) -> None:
+    if (mode := writing.options.get("checkpointing", True)) is not True:
         writing.override("use_unsloth_gc", mode == "offloaded")
-        if writing.is_on("gradient_checkpointing"):  # Trainer's switch would override both
+        if writing.is_on("gradient_checkpointing"):  # Trainer's switch would override LLaMA-Factory's own
             writing.edits["gradient_checkpointing"] = None
 
 
@@ -365,12 +357,14 @@ KEYS: Table = {
     "sequence_len": Key("cutoff_len", 2048),
     **ARGUMENT_KEYS,
     "eval_batch_size": replace(ARGUMENT_KEYS["eval_batch_size"], when=_evaluates),
-    "preference": Key(write=_write_preference),
+    "preference": Key("pref_loss", of="task", values=same("orpo")),
     "trainer": Key("use_unsloth", values={"unsloth": True}),
     **arguments.LOOP_KEYS,
     "held_out": Key(write=_write_held_out),
     "dtype": Key(write=_write_pure_bf16),
-    "checkpointing": Key(write=_write_checkpointing),
+    "checkpointing": Key("disable_gradient_checkpointing", values={mode: not on for mode, on in CHECKPOINTS.items()}),
+    "reentrant": Key("use_reentrant_gc", of="checkpointing", values=REENTRANT),
+    "offloading": Key(write=_write_offloading),
     "packing": Key(write=_write_packing),
     "image_size": Key(write=_write_media),
     "attention": Key("flash_attn", values={name: word for word, name in ATTENTION.items()}),

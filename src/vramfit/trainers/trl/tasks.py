@@ -24,7 +24,7 @@ _DPO_SIGNS = ("beta", "ref_model", "ref_model_name_or_path")
 # Older releases of DPO have these beside max_length. GRPO has them in its place.
 _PART_LENGTHS = ("max_completion_length", "max_prompt_length")
 SUBCOMMAND = "subcommand"  # the key under which a command or a script names its task
-# What a new file says so that it is read as this task again. ORPO has no key of its own, and no command.
+# The keys that make a new file read back as its task. ORPO has no key of its own, and no command.
 MARKS: dict[str, dict[str, object]] = {
     "dpo": {"beta": 0.1},
     "kto": {"desirable_weight": 1.0},
@@ -73,7 +73,7 @@ def _signs(keys: Keys) -> Iterator[tuple[str, str]]:
 
 
 def task_of(keys: Keys) -> tuple[str, str]:
-    """The key that decides it, and the task."""
+    """The key that marks the file's task, and that task."""
     return next(_signs(keys), (SUBCOMMAND, "sft"))
 
 
