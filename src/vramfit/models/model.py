@@ -23,6 +23,11 @@ class Model:
     dataset_bytes: int | None = None  # a data set that the file mentions; it sits in host memory
     stands_for: "Model | None" = field(default=None, compare=False)  # what the user named, where a trainer swapped it
 
+    @property
+    def family(self) -> str:
+        """transformers' model_type."""
+        return self.spec.model_type if self.spec else str((self.config or {}).get("model_type"))
+
 
 def is_saved_quantized(model: Model) -> bool:
     """In any format, whether or not it is trained in that."""

@@ -1,23 +1,19 @@
 """A run's images."""
 
-from typing import TYPE_CHECKING
-
 from vramfit.errors import VramfitError
 from vramfit.models.media import has_tower
 from vramfit.models.pictures import has_modelled_tower, largest_side, picture_of
 from vramfit.options.draft import Draft
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
+from vramfit.options.workload import Workload
 
 
-def image_tokens(job: "Job") -> int:
+def image_tokens(job: Workload) -> int:
     """In each sequence."""
     tower = job.model.spec and job.model.spec.vision_tower
     return job.run.images * picture_of(tower, job.run.image_size).tokens if tower and job.run.images else 0
 
 
-def images_need_mask(job: "Job") -> bool:
+def images_need_mask(job: Workload) -> bool:
     spec = job.model.spec
     if not (spec and spec.vision_tower):
         return False

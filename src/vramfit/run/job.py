@@ -4,16 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vramfit.data.lengths import Lengths, Preparation
+from vramfit.data.lengths import Preparation
 from vramfit.doubt import Doubt
-from vramfit.gpus.capacity import Capacity
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
-from vramfit.options.declared import Run
-from vramfit.options.formats import FORMATS, Format
-from vramfit.options.objectives import ADAPTIVE_LOSS, OBJECTIVES, Objective
-from vramfit.releases.behaviours import Behaviours, behaviours_of
-from vramfit.releases.history import History, history_of
+from vramfit.options.objectives import ADAPTIVE_LOSS, Objective
+from vramfit.options.workload import Workload
+from vramfit.releases.behaviours import Behaviours
 from vramfit.run.images import image_tokens
 from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Cast, Trainer
@@ -21,33 +18,13 @@ from vramfit.units import round_up
 
 
 @dataclass(frozen=True)
-class Job:
-    model: Model
-    run: Run
-    capacity: Capacity
+class Job(Workload):
     doubts: tuple[Doubt, ...] = ()  # those that its file raised; `doubts_of` adds the rest
     notes: tuple[str, ...] = ()  # on what its trainer quietly changes
-    data: Lengths | None = None
 
     @property
     def trainer(self) -> Trainer:
         return trainer_named(self.run.trainer)
-
-    @property
-    def objective(self) -> Objective:
-        return OBJECTIVES[self.run.task]
-
-    @property
-    def format(self) -> Format | None:
-        return FORMATS.get(self.run.quant or "")
-
-    @property
-    def behaviours(self) -> Behaviours:
-        return behaviours_of(self.run.versions)
-
-    @property
-    def history(self) -> History:
-        return history_of(self.model.spec.model_type if self.model.spec else "", self.run.versions.transformers)
 
     @property
     def preparation(self) -> Preparation:

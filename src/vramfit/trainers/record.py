@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from vramfit.data.lengths import Preparation
 from vramfit.doubt import Doubt
@@ -10,11 +10,9 @@ from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import Options
 from vramfit.options.draft import Draft
+from vramfit.options.workload import Workload
 from vramfit.releases.behaviours import Behaviours
 from vramfit.releases.versions import Versions
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 
 class Parameter(NamedTuple):
@@ -53,8 +51,8 @@ class Trainer:
     adapts_bare_weights: bool = True  # it can give peft target_parameters, as stacked experts need
     # The model as it loads it, which may be another checkpoint than the one named. It takes the options so far.
     checkpoint_for: Callable[[Model, Options[None]], Model] = lambda model, run: model
-    own_layers: Callable[["Job"], bool] = lambda job: False  # it replaces transformers' with hand-written ones
-    widens_residual: Callable[["Job"], bool] = lambda job: False  # the hidden states between layers are fp32
+    own_layers: Callable[[Workload], bool] = lambda job: False  # it replaces transformers' with hand-written ones
+    widens_residual: Callable[[Workload], bool] = lambda job: False  # the hidden states between layers are fp32
     fuses_dropout: bool = True  # its LoRA kernels take adapters with dropout
     checkpoints_force_gradients: bool = False  # a trained layer's input needs one, even in a vision tower
     shares_vllm_weights: bool = False
@@ -65,13 +63,13 @@ class Trainer:
     set_defaults: Callable[[Draft], None] = lambda draft: None
     # Runs last. It corrects what the trainer would quietly change, and raises VramfitError for what it would refuse.
     finish: Callable[[Draft], None] = lambda draft: None
-    casts_before_adapters: Callable[["Job"], Iterable[Cast]] = lambda job: ()
-    casts_after_adapters: Callable[["Job"], Iterable[Cast]] = lambda job: ()  # in full training too
-    preparation: Callable[["Job"], Preparation] = lambda job: Preparation()  # of a data set's rows
-    pads_to_multiple: Callable[["Job"], int] = lambda job: 1
+    casts_before_adapters: Callable[[Workload], Iterable[Cast]] = lambda job: ()
+    casts_after_adapters: Callable[[Workload], Iterable[Cast]] = lambda job: ()  # in full training too
+    preparation: Callable[[Workload], Preparation] = lambda job: Preparation()  # of a data set's rows
+    pads_to_multiple: Callable[[Workload], int] = lambda job: 1
     loads_with_device_map: bool = False  # even without quantization, so transformers warms the allocator up
     # The type of a DPO reference that the trainer freezes; None where it is loaded like the trained model.
-    frozen_reference_dtype: Callable[["Job"], str | None] = lambda job: None
+    frozen_reference_dtype: Callable[[Workload], str | None] = lambda job: None
     casts_reference: bool = False  # its casts before adapters reach a reference model too
     narrows_after_widening: bool = False  # --kbit-prep norms is peft's whole upcast, most of it then taken back
     turns_cache_off: Callable[[Behaviours], bool] = lambda behaviours: behaviours.trainer_disables_cache
@@ -82,4 +80,4 @@ class Trainer:
     fsdp: FsdpHabits = FsdpHabits()
     # The loss that spares the logits, which a fix offers.
     lean_loss: Callable[[Behaviours], str] = lambda behaviours: "liger"
-    doubts: Callable[["Job"], Iterable[Doubt]] = lambda job: ()
+    doubts: Callable[[Workload], Iterable[Doubt]] = lambda job: ()

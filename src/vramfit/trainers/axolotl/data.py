@@ -1,17 +1,15 @@
 """The data in an Axolotl file: what a new file says of it, and the keys that change its rows."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vramfit.data.lengths import Preparation
 from vramfit.documents.keys import Keys
+from vramfit.options.workload import Workload
 from vramfit.trainers.common.data_file import DataFile, data_file
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import JOINS, OTHER_DATA, PADS, REWORDS, hold_at_limit
 from vramfit.trainers.common.schedule import saving, schedule
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 _REWARD = "def reward(completions, **columns): return [float(len(each)) for each in completions]"
 _ONE_TURN = {"field_instruction": "prompt", "field_output": "completion", "no_input_format": "{instruction}"}
@@ -38,7 +36,7 @@ _TASK_ENTRIES: dict[str, dict[str, Any]] = {
 }
 
 
-def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
+def _entry(job: Workload, file: DataFile) -> dict[str, Any]:
     """Its trainers of preferences take rows of plain text with no type at all."""
     task, usual = job.run.task, _TASK_ENTRIES.get(job.run.task, {})
     if file.has("instruction", "context"):
@@ -60,7 +58,7 @@ def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
     raise file.unfit("Axolotl", f"text under prompt, {answers}. --emit python takes these rows")
 
 
-def _source(job: "Job", file: DataFile | None) -> dict[str, Any]:
+def _source(job: Workload, file: DataFile | None) -> dict[str, Any]:
     if file is None:
         return {"path": "YOUR_DATASET"} | _TASK_ENTRIES.get(job.run.task, _ENTRIES["messages"])
     file.require_plain("Axolotl")
@@ -72,7 +70,7 @@ def _reward(file: DataFile | None) -> str:
     return "trl.rewards.think_format_reward" if file and file.is_chat("prompt") else "rewards.reward"
 
 
-def boilerplate(job: "Job") -> dict[str, Any]:
+def boilerplate(job: Workload) -> dict[str, Any]:
     file = data_file(job)
     keys = schedule(job, "num_epochs", "lr_scheduler") | {"datasets": [_source(job, file)]} | saving(job)
     if job.objective.generates:
@@ -82,7 +80,7 @@ def boilerplate(job: "Job") -> dict[str, Any]:
     return keys
 
 
-def data_steps(job: "Job") -> list[str]:
+def data_steps(job: Workload) -> list[str]:
     steps = []
     if job.data and job.data.longest > job.run.sequence_len:
         steps.append("Axolotl drops longer samples. To cut them instead, set excess_length_strategy: truncate.")
@@ -131,7 +129,7 @@ _FOLLOWED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def preparation(job: "Job") -> Preparation:
+def preparation(job: Workload) -> Preparation:
     """Packing and reward models turn pad_to_sequence_len on. Preference data goes through the chat template."""
     objective = job.objective
     return Preparation(

@@ -1,19 +1,16 @@
 """What Axolotl does to a run. benchmarks/axolotl_reference holds this to the real one."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from vramfit.errors import VramfitError
 from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
+from vramfit.options.workload import Workload
 from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.trainers.axolotl.data import preparation
 from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 _ARM_HOSTED = ("GH200", "DGX Spark")
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
@@ -132,7 +129,7 @@ def _finish(draft: Draft) -> None:
         raise VramfitError(f"Axolotl {run.versions.trainer} refuses {refused}")
 
 
-def _casts(job: "Job") -> Iterator[Cast]:
+def _casts(job: Workload) -> Iterator[Cast]:
     """_configure_embedding_dtypes. It finds modules by name, and so passes over GPT-2's ln_1, for one."""
     run, spec = job.run, job.model.spec
     if run.strategy == "zero3":  # a partitioned weight is empty, and DeepSpeed gives them all one type
@@ -159,7 +156,7 @@ def _casts(job: "Job") -> Iterator[Cast]:
         yield Cast(is_named, run.dtype)
 
 
-def _casts_after_adapters(job: "Job") -> Iterator[Cast]:
+def _casts_after_adapters(job: Workload) -> Iterator[Cast]:
     """DPOTrainer narrows all that is trained in a quantized model."""
     if job.run.task == "dpo" and job.run.method == "qlora" and job.run.adapter_dtype == "bf16":
         yield Cast(lambda each: each.trained, "bf16")

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vramfit.documents.keys import Conversion, Keys
 from vramfit.options.declared import Run
+from vramfit.options.workload import Workload
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.table import Table
 from vramfit.trainers.launch.fsdp import TRAINERS_FSDP, FsdpSpelling
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +33,8 @@ class Dialect:
     # The habits that depend on the number of GPUs or the strategy, which are read after the rest.
     finish: Callable[[Keys, Reading], None] = lambda *_: None
     # What a new file needs besides, and the command that runs it.
-    boilerplate: Callable[["Job"], dict[str, Any]] = lambda _: {}
-    data_steps: Callable[["Job"], list[str]] = lambda _: []  # what the user must still do about the data
+    boilerplate: Callable[[Workload], dict[str, Any]] = lambda _: {}
+    data_steps: Callable[[Workload], list[str]] = lambda _: []  # what the user must still do about the data
     command: Callable[[Run], str] = lambda _: ""
     # The one local file of data that a file names, where vramfit knows its columns. read_rows judges the rest.
     local_data: Callable[[Keys], str | None] = lambda _: None

@@ -6,12 +6,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vramfit.errors import VramfitError
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
+from vramfit.options.workload import Workload
 
 HELD_OUT = 0.05  # the share of the rows that a run with evaluation keeps for it
 
@@ -57,7 +55,7 @@ def _csv_options(opening: str, row: Mapping[str, Any], path: Path) -> dict[str, 
     return options
 
 
-def data_file(job: "Job") -> DataFile | None:
+def data_file(job: Workload) -> DataFile | None:
     if job.run.dataset is None:
         return None
     from vramfit.data.json_rows import wrapper_of

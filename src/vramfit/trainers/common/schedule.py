@@ -2,10 +2,9 @@
 
 import os
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
+from vramfit.options.workload import Workload
 
 _WARM_UP_SHARE = 0.03
 _WARM_UP_STEPS = 10  # where the number of updates is not known
@@ -14,7 +13,7 @@ _KEPT_CHECKPOINTS = 2
 
 
 def schedule(
-    job: "Job", epochs_key: str = "num_train_epochs", scheduler_key: str = "lr_scheduler_type"
+    job: Workload, epochs_key: str = "num_train_epochs", scheduler_key: str = "lr_scheduler_type"
 ) -> dict[str, Any]:
     run, warm_up = job.run, _WARM_UP_STEPS
     if job.data:
@@ -34,7 +33,7 @@ def _numbered(number: int) -> str:
     return f"outputs-{number}" if number > 1 else "outputs"
 
 
-def _output_folder(job: "Job") -> str:
+def _output_folder(job: Workload) -> str:
     """A new one: a trainer overwrites the model there, deletes older checkpoints, and may resume from them unasked.
 
     A run that resumes takes the last one.
@@ -43,7 +42,7 @@ def _output_folder(job: "Job") -> str:
     return _numbered(number - 1 if job.run.resume else number)
 
 
-def saving(job: "Job") -> dict[str, Any]:
+def saving(job: Workload) -> dict[str, Any]:
     """The best model can be loaded only if each evaluation, one an epoch, has its checkpoint."""
     when = (
         {"save_strategy": "epoch"}

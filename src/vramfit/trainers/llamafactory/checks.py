@@ -13,7 +13,6 @@ from vramfit.releases.behaviours import is_within
 from vramfit.trainers.common.arguments import note_refused
 from vramfit.trainers.common.key_lists import known_keys
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.llamafactory.habits import family_of
 
 TITLE = "LLaMA-Factory"
 
@@ -124,7 +123,7 @@ def _combinations(reading: Reading, keys: Keys) -> Iterator[str]:
         yield "quantization_device_map: auto in training"
     if keys.text("infer_backend", "huggingface") != "huggingface":
         yield "infer_backend in training"
-    if keys.get("flash_attn") == "fa3" and family_of(reading.model) != "gpt_oss":
+    if keys.get("flash_attn") == "fa3" and reading.model.family != "gpt_oss":
         yield "flash_attn: fa3 for any model but gpt-oss. Use fa2"
     if keys.is_on("streaming") and keys.number("max_steps", -1) == -1:
         yield "streaming without max_steps"

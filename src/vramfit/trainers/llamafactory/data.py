@@ -5,21 +5,18 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vramfit.data.lengths import Preparation
 from vramfit.documents.keys import Keys
 from vramfit.errors import VramfitError
 from vramfit.files import read_json_object
 from vramfit.models.model import Model
+from vramfit.options.workload import Workload
 from vramfit.trainers.common.data_file import DataFile, data_file
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit
 from vramfit.trainers.common.schedule import saving, schedule
-from vramfit.trainers.llamafactory.habits import family_of
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 # Its name for each family's template, from its list of models in 0.9.5. The first pattern that matches the model's
 # type, vocabulary and name wins.
@@ -75,7 +72,7 @@ _ENTRIES: dict[str, dict[str, Any]] = {
 
 
 def template_of(model: Model) -> str:
-    words = f"{family_of(model)} {model.spec.vocab_size if model.spec else 0} {model.name}".lower()
+    words = f"{model.family} {model.spec.vocab_size if model.spec else 0} {model.name}".lower()
     return next((name for pattern, name in _TEMPLATES.items() if re.search(pattern, words)), "default")
 
 
@@ -92,7 +89,7 @@ def _pairs_entry(file: DataFile) -> dict[str, Any] | None:
     return {"ranking": True, "columns": {"prompt": asked, **query, **columns}}
 
 
-def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
+def _entry(job: Workload, file: DataFile) -> dict[str, Any]:
     """It looks up every column that the entry names or leaves to the default, and no other."""
     file.require_plain("LLaMA-Factory")
     if _LOADERS.get(file.path.suffix) != file.loader:
@@ -133,14 +130,14 @@ def _usual_columns(entry: dict[str, Any], file: DataFile) -> dict[str, str]:
     return {key: column for key, column in usual.items() if file.has(column)}
 
 
-def boilerplate(job: "Job") -> dict[str, Any]:
+def boilerplate(job: Workload) -> dict[str, Any]:
     named = {"dataset": "YOUR_DATASET"}
     if file := data_file(job):
         named = {"dataset": file.path.stem, "dataset_dir": str(file.path.parent)}
     return {"do_train": True, **schedule(job), **named, "template": template_of(job.model), **saving(job)}
 
 
-def data_steps(job: "Job") -> list[str]:
+def data_steps(job: Workload) -> list[str]:
     steps = ["LLaMA-Factory has no template that is known to be this model's."] * (template_of(job.model) == "default")
     if (file := data_file(job)) and file.has("input_ids"):
         steps.append("LLaMA-Factory takes tokens only from a DatasetDict's save_to_disk: name that as tokenized_path.")
@@ -180,7 +177,7 @@ _WORDING = ("default_system", "tool_format", "split_special_tokens")
 _UNFOLLOWED = dict.fromkeys(_WORDING, REWORDS) | dict.fromkeys(("eval_dataset", "tokenized_path"), OTHER_DATA)
 
 
-def preparation(job: "Job") -> Preparation:
+def preparation(job: Workload) -> Preparation:
     """Its templates drop earlier thinking only from pairs, and packed rows are padded to cutoff_len."""
     system = _SYSTEMS.get(template_of(job.model), "")
     return Preparation(as_chat=True, keeps_thinking=True, default_system=system, fills_rows=job.run.packing)

@@ -1,22 +1,14 @@
 """What LLaMA-Factory does to a run."""
 
-from typing import TYPE_CHECKING
-
 from vramfit.data.lengths import Preparation
 from vramfit.errors import VramfitError
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.models.model import Model
 from vramfit.options.draft import Draft
+from vramfit.options.workload import Workload
 from vramfit.releases import liger
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.record import FsdpHabits, Trainer
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
-
-
-def family_of(model: Model) -> str:
-    return model.spec.model_type if model.spec else str((model.config or {}).get("model_type"))
 
 
 def _checkpoint_dtype(model: Model) -> str | None:
@@ -76,7 +68,7 @@ def _set_defaults(draft: Draft) -> None:
         draft.default(kbit_prep="none")
     if run.packing:  # every row is filled up; only neat_packing masks the filling
         draft.default(padded=False)
-    if family_of(draft.model) == "gemma2":  # configure_attn_implementation, unless flash-attn is installed
+    if draft.model.family == "gemma2":  # configure_attn_implementation, unless flash-attn is installed
         draft.default(attention="eager")
     if draft.behaviours.llamafactory_expands_segments:
         by_torchrun = run.gpus > 1 or run.strategy.startswith("zero")
@@ -86,7 +78,7 @@ def _set_defaults(draft: Draft) -> None:
 
 
 def _finish(draft: Draft) -> None:
-    run, family = draft.run, family_of(draft.model)
+    run, family = draft.run, draft.model.family
     if run.dora and run.method == "qlora" and draft.behaviours.llamafactory_refuses_quantized_dora:
         raise VramfitError(f"LLaMA-Factory {run.versions.trainer} refuses --dora on quantized weights. Drop one.")
     widened = run.upcast_norms or (run.saved_modules_dtype == "fp32" and run.modules_to_save)
@@ -101,7 +93,7 @@ def _finish(draft: Draft) -> None:
         )
 
 
-def _reference_dtype(job: "Job") -> str:
+def _reference_dtype(job: Workload) -> str:
     """create_ref_model loads it as for inference, so it is never widened."""
     if job.run.method != "full" or job.run.dtype != "fp32":
         return job.run.dtype
@@ -109,8 +101,8 @@ def _reference_dtype(job: "Job") -> str:
     return _loaded_dtype(job.model, job.behaviours, compute_dtype)
 
 
-def _preparation(job: "Job") -> Preparation:
-    from vramfit.trainers.llamafactory.data import preparation  # which imports this file
+def _preparation(job: Workload) -> Preparation:
+    from vramfit.trainers.llamafactory.data import preparation  # late, as it brings the readers with it
 
     return preparation(job)
 

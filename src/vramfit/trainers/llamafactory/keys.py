@@ -32,7 +32,6 @@ from vramfit.trainers.common.table import (
 )
 from vramfit.trainers.llamafactory.checks import note_refusals, refuse_interpolation
 from vramfit.trainers.llamafactory.data import boilerplate, data_steps, local_data, read_rows
-from vramfit.trainers.llamafactory.habits import family_of
 
 ATTENTION = {"auto": "", "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 STAGES = {"pt": "sft", "sft": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
@@ -173,7 +172,7 @@ def _read_unsloth(reading: Reading, keys: Keys) -> None:
 
 def _read_kernels(reading: Reading, keys: Keys) -> None:
     attention = keys.choice("flash_attn", ATTENTION, "auto")
-    if not attention and family_of(reading.model) == "gemma2":
+    if not attention and reading.model.family == "gemma2":
         reading.warnings.append(
             "Gemma 2 runs eager attention unless flash-attn is installed; then set flash_attn: fa2."
         )

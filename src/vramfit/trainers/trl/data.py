@@ -2,19 +2,17 @@
 
 import glob
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vramfit.documents.keys import Keys
+from vramfit.options.workload import Workload
 from vramfit.trainers.common.data_file import HELD_OUT, DataFile, data_file
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit
 from vramfit.trainers.common.schedule import saving, schedule
 
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
-
-def _mixes_datasets(job: "Job") -> bool:
+def _mixes_datasets(job: Workload) -> bool:
     return job.behaviours.trl_mixes_datasets
 
 
@@ -23,7 +21,7 @@ def _is_whole(file: DataFile) -> bool:
     return file.is_chat("chosen") and file.row["chosen"][0].get("role") not in ("assistant", None)
 
 
-def foreign_form(job: "Job", file: DataFile) -> str | None:
+def foreign_form(job: Workload, file: DataFile) -> str | None:
     """The form of rows that TRL would stop at, or train on only a part of."""
     beside = any(map(file.has, ("system", "instruction", "question", "conversations", "messages", "input", "context")))
     if not job.objective.supervised:
@@ -43,14 +41,14 @@ def foreign_form(job: "Job", file: DataFile) -> str | None:
     return None if file.has("text") else "instructions"
 
 
-def has_stray_prompt(job: "Job", file: DataFile) -> bool:
+def has_stray_prompt(job: Workload, file: DataFile) -> bool:
     """One that the sample repeats. TRL takes any row with a prompt for one whose answer is apart."""
     if job.objective.supervised:
         return file.has("prompt") and not file.has("completion")
     return not job.objective.generates and isinstance(file.row.get("prompt"), str) and _is_whole(file)
 
 
-def _source(job: "Job", file: DataFile) -> dict[str, Any]:
+def _source(job: Workload, file: DataFile) -> dict[str, Any]:
     file.require_plain("TRL's command")
     if foreign_form(job, file):
         raise file.unfit("TRL's command", "one of TRL's own forms of row. --emit python converts them")
@@ -60,11 +58,11 @@ def _source(job: "Job", file: DataFile) -> dict[str, Any]:
     return {"datasets": [entry]} | ({"test_split_size": HELD_OUT} if job.run.eval_batch_size else {})
 
 
-def _needs_reward(job: "Job") -> bool:
+def _needs_reward(job: Workload) -> bool:
     return job.objective.generates and not job.run.reward_model
 
 
-def boilerplate(job: "Job") -> dict[str, Any]:
+def boilerplate(job: Workload) -> dict[str, Any]:
     file = data_file(job)
     named = _source(job, file) if file and _mixes_datasets(job) else {"dataset_name": "YOUR_DATASET"}
     # The one of TRL's own rewards that takes any row.
@@ -72,7 +70,7 @@ def boilerplate(job: "Job") -> dict[str, Any]:
     return schedule(job) | named | rewards | saving(job)
 
 
-def data_steps(job: "Job") -> list[str]:
+def data_steps(job: Workload) -> list[str]:
     steps = []
     if job.data and not _mixes_datasets(job):
         steps.append("This TRL takes no single file: put it in a folder of its own, and name that as dataset_name.")

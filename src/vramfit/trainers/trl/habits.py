@@ -1,16 +1,13 @@
 """What TRL's trainers do to a run."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from vramfit.errors import VramfitError
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES
+from vramfit.options.workload import Workload
 from vramfit.trainers.record import Cast, Trainer
 from vramfit.trainers.transformers.habits import require_offloading
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 
 def _set_defaults(draft: Draft) -> None:
@@ -85,13 +82,13 @@ def _lacks(draft: Draft) -> Iterator[str]:
         yield "refuses --dpo-reference precomputed with --liger. Keep one."
 
 
-def _casts_after_adapters(job: "Job") -> Iterator[Cast]:
+def _casts_after_adapters(job: Workload) -> Iterator[Cast]:
     """Every trained weight of a quantized model is narrowed, except DoRA's magnitudes."""
     if job.run.method == "qlora" and job.run.adapter_dtype == "bf16":
         yield Cast(lambda each: each.trained and each.role != "magnitude", "bf16")
 
 
-def _pads_to_multiple(job: "Job") -> int:
+def _pads_to_multiple(job: Workload) -> int:
     cudnn = job.run.attention == "sdpa" and job.capacity.capability[0] in (9, 10)
     return 128 if cudnn and job.behaviours.trl_pads_for_cudnn else 1
 

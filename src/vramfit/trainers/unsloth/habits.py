@@ -4,7 +4,6 @@ import csv
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vramfit.errors import VramfitError
 from vramfit.gpus.capacity import Capacity
@@ -13,12 +12,10 @@ from vramfit.models.model import Model
 from vramfit.options.declared import Options
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
+from vramfit.options.workload import Workload
 from vramfit.trainers.record import Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
 from vramfit.units import GIB
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 _HAND_WRITTEN = ("llama", "mistral", "gemma", "gemma2", "qwen2", "qwen3")
 _NEVER_DYNAMIC = ("qwen3-32b", "qwen3-30b-a3b")  # its BAD_MAPPINGS
@@ -102,7 +99,7 @@ def _set_defaults(draft: Draft) -> None:
         draft.notes.append("Unsloth compiles this run. It is counted uncompiled, which is an upper bound.")
 
 
-def _widens_residual(job: "Job") -> bool:
+def _widens_residual(job: Workload) -> bool:
     return job.run.autocast == "fp16" and bool(
         job.model.spec and job.model.spec.model_type.startswith(_OVERFLOW_IN_FP16)
     )

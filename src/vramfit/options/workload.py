@@ -1,0 +1,38 @@
+"""What a trainer's rules are shown of a run."""
+
+from dataclasses import dataclass, field
+
+from vramfit.data.lengths import Lengths
+from vramfit.gpus.capacity import Capacity
+from vramfit.models.model import Model
+from vramfit.options.declared import Run
+from vramfit.options.formats import FORMATS, Format
+from vramfit.options.objectives import OBJECTIVES, Objective
+from vramfit.releases.behaviours import Behaviours, behaviours_of
+from vramfit.releases.history import History, history_of
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, its resolved options, the card and the data. `Job` adds the trainer's rules to it."""
+
+    model: Model
+    run: Run
+    capacity: Capacity
+    data: Lengths | None = field(default=None, kw_only=True)
+
+    @property
+    def objective(self) -> Objective:
+        return OBJECTIVES[self.run.task]
+
+    @property
+    def format(self) -> Format | None:
+        return FORMATS.get(self.run.quant or "")
+
+    @property
+    def behaviours(self) -> Behaviours:
+        return behaviours_of(self.run.versions)
+
+    @property
+    def history(self) -> History:
+        return history_of(self.model.spec.model_type if self.model.spec else "", self.run.versions.transformers)
