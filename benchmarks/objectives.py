@@ -20,7 +20,7 @@ from benchmarks.distributed import PHASES, job_for
 from vramfit.estimator import timeline_of
 from vramfit.measure.counters import CpuCounter
 from vramfit.trace.cuda import trl_head
-from vramfit.trace.hollow.patching import Patches
+from vramfit.trace.fake.patching import Patches
 
 LENGTH, PROMPT = 256, 128
 _WINDOWS = {"generation": ("generation",), **PHASES}

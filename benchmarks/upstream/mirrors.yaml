@@ -132,7 +132,7 @@ unsloth:
   peak_model/kernels/fused_lora.py:
     unsloth/kernels/fast_lora.py: LoRA_MLP LoRA_QKV LoRA_W
     unsloth/kernels/utils.py: matmul_lora
-  peak_model/loop/companions.py:
+  peak_model/loop/colocated.py:
     unsloth/kernels/utils.py: fast_dequantize
     unsloth/models/llama.py: LlamaRotaryEmbedding
   peak_model/layers/blocks.py:

@@ -28,8 +28,8 @@ from vramfit.errors import VramfitError
 from vramfit.memory.moments import live_at_peak
 from vramfit.memory.timeline import WINDOWS, live_counts
 from vramfit.trace.engine import trace
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.storage import ticket_of
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.storage import ticket_of
 from vramfit.trace.notes import PLAIN_SCAN, UNIFORM_ROUTING, UNQUANTIZED_EXPERTS
 
 _GPT2_SHAPE = {"n_layer": 3, "n_embd": WIDTH, "n_head": 4}

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 import ijson
 
 from vramfit.data.columns import MARKS, shapes_of
-from vramfit.data.limits import MAX_DEPTH, MAX_ROW_BYTES, MAX_VALUES, TOO_DEEP, TOO_LONG, TOO_MANY, values_in
+from vramfit.data.layout import MAX_DEPTH, MAX_ROW_BYTES, MAX_VALUES, TOO_DEEP, TOO_LONG, TOO_MANY, values_in
 from vramfit.errors import VramfitError
 from vramfit.units import KIB
 

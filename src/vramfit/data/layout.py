@@ -1,4 +1,4 @@
-"""How a data set is stored. The contents decide, since many a .json file holds JSON Lines."""
+"""How a data set is stored, and how large a row may be. The contents decide the format, not the name."""
 
 import codecs
 import gzip
@@ -6,7 +6,30 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from vramfit.files import encoding_of
-from vramfit.units import KIB
+from vramfit.units import KIB, MIB, format_bytes
+
+MAX_ROW_BYTES = 64 * MIB
+MAX_DEPTH = 64
+MAX_VALUES = 4_000_000  # once parsed, a value takes some tens of times the bytes that write it
+MAX_PYTHON_VALUES = 200_000  # and in a syntax tree, hundreds of times
+TOO_MANY = f"it has over {MAX_VALUES:,} commas and brackets, which is the limit."
+TOO_LONG = f"it is over the limit of {format_bytes(MAX_ROW_BYTES)}."
+TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels."
+
+
+def values_in(text: str) -> int:
+    """About how many it would be parsed into, at most."""
+    return sum(map(text.count, ",[{"))
+
+
+def is_too_deep(row: object) -> bool:
+    level = [row]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [each for each in level if isinstance(each, (dict, list, tuple))]):
+            return False
+        level = [child for each in nested for child in (each.values() if isinstance(each, dict) else each)]
+    return True
+
 
 START_BYTES = 64 * KIB
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from arro3.io import read_parquet
 
-from vramfit.data.limits import MAX_DEPTH, TOO_DEEP
+from vramfit.data.layout import MAX_DEPTH, TOO_DEEP
 from vramfit.errors import VramfitError
 
 # The types of Thrift's compact protocol that a schema uses, and the fields of parquet.thrift that give its shape.

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from vramfit.data.columns import shapes_of
-from vramfit.data.layout import START_BYTES, Layout
-from vramfit.data.limits import (
+from vramfit.data.layout import (
     MAX_PYTHON_VALUES,
     MAX_ROW_BYTES,
     MAX_VALUES,
+    START_BYTES,
     TOO_DEEP,
     TOO_LONG,
     TOO_MANY,
+    Layout,
     is_too_deep,
     values_in,
 )

@@ -127,7 +127,7 @@ def _beside(predicted: _Prediction) -> Measurement:
 
         from vramfit.measure.counters import CpuCounter, CudaCounter
         from vramfit.measure.steps import train
-        from vramfit.trace.hollow.patching import silence
+        from vramfit.trace.fake.patching import silence
 
         silence(stack)
         with CudaCounter() if device == "cuda" else CpuCounter() as counter:

@@ -15,10 +15,10 @@ from vramfit.peak_model.core.dims import count_at
 from vramfit.peak_model.core.tape import Condition, Tape
 from vramfit.peak_model.kernels.choice import kernels_of
 from vramfit.peak_model.layers.network import Network, empty_network
-from vramfit.peak_model.loop.companions import companions_of, vllm_before_sharding
+from vramfit.peak_model.loop.colocated import colocated_models, vllm_before_sharding
 from vramfit.peak_model.loop.loading import load_weights, warm_up_bytes
 from vramfit.peak_model.loop.preparation import apply_casts, prepare_for_training, prepare_quantized
-from vramfit.peak_model.loop.sharding.replica import Replica
+from vramfit.peak_model.loop.sharding.replica import Ddp, Replica
 from vramfit.peak_model.loop.training import training_step
 from vramfit.run.job import Job
 from vramfit.run.packing import collated_mask_dtype
@@ -72,7 +72,7 @@ def simulate(job: Job, *, fold: bool = True) -> Regime:
     reference = model if run.dpo_reference == "adapters" else None
     if run.dpo_reference == "model":
         reference = _load_reference(empty_network(tape, spec, fold=fold))
-    model.lasting += companions_of(model)
+    model.lasting += colocated_models(model)
     nccl = run.gpus > 1 and tape.hold("NCCL's buffers", (int(figure("nccl_bytes")),), "uint8", place="driver")
     if run.resume:
         model.resume()
@@ -93,9 +93,9 @@ def _replica_of(network: Network) -> Replica:
     strategy = network.tape.run.strategy
     if strategy == "single":
         return Replica(network)
-    from vramfit.peak_model.loop.sharding import ddp, fsdp1, fsdp2, zero3, zero12, zero_whole
+    from vramfit.peak_model.loop.sharding import fsdp1, fsdp2, zero3, zero12, zero_whole
 
-    engines = {"ddp": ddp.Ddp, "fsdp": fsdp1.Fsdp1, "fsdp2": fsdp2.Fsdp2, "zero3": zero3.Zero3}
+    engines = {"ddp": Ddp, "fsdp": fsdp1.Fsdp1, "fsdp2": fsdp2.Fsdp2, "zero3": zero3.Zero3}
     engines |= {"zero0": zero_whole.Zero0, "zero1": zero12.Zero12, "zero2": zero12.Zero12}
     if zero_whole.uses_bf16_optimizer(network.tape.run):
         return zero_whole.Bf16Optimizer(network)

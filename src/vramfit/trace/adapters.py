@@ -14,7 +14,7 @@ from vramfit.options.declared import Run, flag
 from vramfit.options.targets import ALL_LINEAR, SWITCHES, excluded_paths
 from vramfit.run.job import Job
 from vramfit.trace.anatomy import is_linear, paths_by_group, short_name
-from vramfit.trace.hollow.storage import DTYPES
+from vramfit.trace.fake.storage import DTYPES
 from vramfit.trace.recipe import is_encoder_decoder
 from vramfit.trainers.record import Cast, Parameter
 

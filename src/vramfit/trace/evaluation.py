@@ -6,8 +6,8 @@ import torch
 
 from vramfit.options.declared import Run
 from vramfit.trace.batches import Batch
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.storage import rename
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.storage import rename
 from vramfit.trace.losses import Supervised
 from vramfit.trace.preference import Preference
 

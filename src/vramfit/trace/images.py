@@ -7,8 +7,8 @@ import torch
 from vramfit.models.pictures import picture_of
 from vramfit.run.images import image_tokens
 from vramfit.run.job import Job
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.storage import is_known
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.storage import is_known
 
 
 def image_inputs(job: Job, ids: torch.Tensor, config: Any) -> dict[str, torch.Tensor]:

@@ -22,8 +22,8 @@ from vramfit.run.checkpoint import (
 from vramfit.run.job import Job
 from vramfit.trace import adapters, recipe
 from vramfit.trace.anatomy import short_name
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.storage import DTYPES, block_of, is_known, rename
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.storage import DTYPES, block_of, is_known, rename
 from vramfit.trace.notes import are_stacked_experts
 
 CODE_BOOK = "8-bit code book"

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from accelerate.utils import convert_outputs_to_fp32
+from transformers.trainer_pt_utils import LabelSmoother
 
 from vramfit.errors import VramfitError
 from vramfit.options.declared import Run
 from vramfit.releases.environment import importable
 from vramfit.run.job import Job
 from vramfit.trace.batches import Batch
-from vramfit.trace.hollow.storage import DTYPES
+from vramfit.trace.fake.storage import DTYPES
 from vramfit.trainers import trainer_named
 
 
@@ -90,3 +91,23 @@ class Supervised:
                 entropy = from_trl(self.job, "utils", "entropy_from_logits")
                 entropy(shifted if behaviours.trl_entropy_follows_shift else logits)
             (shifted if behaviours.trl_entropy_follows_shift else shifted.contiguous()).argmax(-1)
+
+
+class Smoothed(Supervised):
+    """With a label smoother, Trainer.compute_loss keeps the labels from the model."""
+
+    def loss(self, batch: Batch) -> tuple[torch.Tensor, Any]:
+        is_causal = self.job.run.head == "lm" and not self.base.config.is_encoder_decoder
+        # An encoder-decoder makes its decoder's inputs from the labels.
+        outputs = self.forward(**{name: each for name, each in batch.items() if name != "labels" or not is_causal})
+        smoother: Any = LabelSmoother()
+        return smoother(outputs, batch["labels"], shift_labels=is_causal), outputs
+
+
+def add_embedding_noise(model: Any) -> None:
+    """What neftune_post_forward_hook allocates. Its module differs between releases."""
+
+    def noisy(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return output + torch.zeros_like(output).uniform_() if module.training else output
+
+    model.get_input_embeddings().register_forward_hook(noisy)

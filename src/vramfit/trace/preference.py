@@ -7,7 +7,7 @@ import torch
 
 from vramfit.run.job import Job
 from vramfit.trace.batches import IGNORED_LABEL, Batch
-from vramfit.trace.hollow.device import Device
+from vramfit.trace.fake.device import Device
 from vramfit.trace.loading import Loaded
 from vramfit.trace.losses import from_trl, mixed_precision, router_options
 

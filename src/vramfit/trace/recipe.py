@@ -15,7 +15,7 @@ from vramfit.models.files.saved_head import saved_class
 from vramfit.options.declared import FLASH, Run
 from vramfit.run.job import Job
 from vramfit.trace.document import config_document
-from vramfit.trace.hollow.storage import DTYPES
+from vramfit.trace.fake.storage import DTYPES
 from vramfit.trainers import trainer_named
 
 # For each head: what a model with it is called, and the Auto classes to try, each with its table of configs.

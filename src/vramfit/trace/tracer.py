@@ -11,10 +11,10 @@ from vramfit.options.declared import FLASH
 from vramfit.run.job import Job
 from vramfit.trace import recipe
 from vramfit.trace.cuda import attention, autocast, operators
-from vramfit.trace.hollow import eager, values
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.ledger import Ledger, fold
-from vramfit.trace.hollow.patching import Patches, silence
+from vramfit.trace.fake import eager, values
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.ledger import Ledger, fold
+from vramfit.trace.fake.patching import Patches, silence
 from vramfit.trace.images import take_images_for_real
 from vramfit.trace.loading import load
 from vramfit.trace.notes import notes_on
@@ -28,7 +28,7 @@ def record(job: Job, *, cuda: bool, short_start: bool) -> Timeline:
     with Patches() as patches:
         _quieten(patches)
         _import_ahead(job)
-        patches.variable("USE_HUB_KERNELS", "0")  # they are remote code, and would compute on hollow tensors
+        patches.variable("USE_HUB_KERNELS", "0")  # they are remote code, and would compute on fake tensors
         values.install(device)
         eager.install(device)
         if run.images:

@@ -6,13 +6,12 @@ from vramfit.run.job import Job
 from vramfit.trace import recipe
 from vramfit.trace.batches import Batch, batch_of
 from vramfit.trace.evaluation import evaluate
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.storage import block_of, rename
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.storage import block_of, rename
 from vramfit.trace.images import image_inputs
 from vramfit.trace.loading import Loaded
-from vramfit.trace.losses import Supervised
+from vramfit.trace.losses import Smoothed, Supervised, add_embedding_noise
 from vramfit.trace.preference import Preference
-from vramfit.trace.regularizers import Smoothed, add_embedding_noise
 
 
 class Training:

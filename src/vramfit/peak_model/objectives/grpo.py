@@ -18,7 +18,7 @@ from vramfit.peak_model.layers.network import Group, Network, Weights
 from vramfit.peak_model.layers.parameters import whole_weight
 from vramfit.peak_model.layers.projections import dora_weight_norm
 from vramfit.peak_model.layers.stack import decode
-from vramfit.peak_model.loop.companions import vllm_share, vllm_weights
+from vramfit.peak_model.loop.colocated import vllm_share, vllm_weights
 from vramfit.peak_model.loop.sharding.replica import Replica
 from vramfit.peak_model.objectives.dpo import selective_log_softmax, without_graph
 from vramfit.peak_model.objectives.forward import Output

@@ -10,9 +10,9 @@ import torch
 from vramfit.memory.lifetimes import keep_alive
 from vramfit.run.job import Job
 from vramfit.run.kernels import MASKED_KERNELS, sdpa_kernel
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.patching import Patches
-from vramfit.trace.hollow.storage import DTYPES, rename
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.patching import Patches
+from vramfit.trace.fake.storage import DTYPES, rename
 from vramfit.units import round_up
 
 FP32 = torch.float32

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vramfit.trace.hollow.patching import Patches
+from vramfit.trace.fake.patching import Patches
 
 # Only the ops that CUDA's lists have and the CPU's lack, or treat differently.
 _TO_16_BITS = ("addmv", "addr", "einsum", "mv", "chain_matmul", "linalg_multi_dot")

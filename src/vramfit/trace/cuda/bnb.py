@@ -11,9 +11,9 @@ from bitsandbytes.autograd import _functions
 from vramfit.errors import VramfitError
 from vramfit.memory.lifetimes import keep_alive
 from vramfit.trace.cuda.operators import bound
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.patching import Patches
-from vramfit.trace.hollow.storage import block_of
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.patching import Patches
+from vramfit.trace.fake.storage import block_of
 from vramfit.trace.loading import CODE_BOOK
 
 FP16, FP32 = torch.float16, torch.float32

@@ -10,8 +10,8 @@ from transformers import modeling_flash_attention_utils as utils
 
 from vramfit.run.refusals import WIDEST_FLASH_HEAD
 from vramfit.trace.cuda.attention import FusedAttention
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.patching import Patches
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.patching import Patches
 
 NAME = "flash_attention_2"
 

@@ -12,10 +12,10 @@ from vramfit.memory.lifetimes import keep_alive
 from vramfit.run.job import Job
 from vramfit.run.kernels import cublas_workspace_bytes, has_grouped_matmul
 from vramfit.run.routing import busiest_expert
-from vramfit.trace.hollow.device import Device, Kernel, name_of
-from vramfit.trace.hollow.eager import contiguous
-from vramfit.trace.hollow.patching import Patches
-from vramfit.trace.hollow.storage import block_of, is_known
+from vramfit.trace.fake.device import Device, Kernel, name_of
+from vramfit.trace.fake.eager import contiguous
+from vramfit.trace.fake.patching import Patches
+from vramfit.trace.fake.storage import block_of, is_known
 from vramfit.units import MIB
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ import torch
 from trl.kernels import chunked_logprob
 from trl.trainer import utils
 
-from vramfit.trace.hollow.patching import Patches
+from vramfit.trace.fake.patching import Patches
 
 
 class _Kernel:

@@ -1,4 +1,4 @@
-"""A model on a GPU of its own. Each sharding engine overrides the moments at which it steps in."""
+"""A model on a GPU of its own, or whole on each under DDP. Sharding overrides the moments where it steps in."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +10,7 @@ from vramfit.peak_model.core.tape import Edge, Node, Storage, Tensor
 from vramfit.peak_model.layers.network import Group, LayerFunction, Network, checkpointed
 from vramfit.peak_model.loop.optimizers import WINDOW as SAVING
 from vramfit.peak_model.loop.optimizers import optimizer_step, state_of, uses_bitsandbytes
+from vramfit.peak_model.loop.sharding.flats import LOADING, flats_of
 
 
 class Replica:
@@ -160,3 +161,12 @@ def on_backward(x: Tensor, hook: Callable[[Tensor], None]) -> Tensor:
     output = x.alias()
     output.node, output.is_view = node, x.is_view
     return output
+
+
+class Ddp(Replica):
+    def load(self, from_pretrained: Callable[[], None]) -> None:
+        """The Reducer's buckets last for the whole run; Trainer leaves gradient_as_bucket_view off."""
+        from_pretrained()
+        for group in self.network.groups(LOADING):
+            flats = flats_of(self.tape, "layer" if group.layers else "outer", group.modules.values())
+            self.lasting += [flat.whole("DDP's gradient buckets", "gradients") for flat in flats if flat.trained]

@@ -19,7 +19,7 @@ _ROTARY_START, _ROTARY_STEP = 32768, 8192  # positions in Unsloth's tables
 _BLOCK = 64
 
 
-def companions_of(model: Replica) -> list[object]:
+def colocated_models(model: Replica) -> list[object]:
     tape, found = model.tape, list[object]()
     tape.enter(WINDOWS[0])
     if tape.trainer.own_layers(tape.job):

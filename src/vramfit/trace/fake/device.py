@@ -1,7 +1,7 @@
 """A dispatch mode that stands in for the GPU: it allocates what each op would, and computes almost nothing.
 
 Small tensors that follow from the inputs alone (masks, positions, counts) are computed for real, because
-models branch on them. Anything that depends on a weight is hollow.
+models branch on them. Anything that depends on a weight is fake.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vramfit.trace.hollow.ledger import Block, Ledger
-from vramfit.trace.hollow.position import Position
-from vramfit.trace.hollow.shapes import Layout, layouts_of, signature
-from vramfit.trace.hollow.storage import Ticket, contiguous_strides, described, hollow, is_known, ticket_of
+from vramfit.trace.fake.ledger import Block, Ledger
+from vramfit.trace.fake.position import Position
+from vramfit.trace.fake.shapes import Layout, layouts_of, signature
+from vramfit.trace.fake.storage import Ticket, contiguous_strides, described, fake_tensor, is_known, ticket_of
 
 # Takes the op, its arguments and its keyword arguments.
 Kernel = Callable[[Any, Any, dict[str, Any]], Any]
@@ -95,7 +95,7 @@ class Device(TorchDispatchMode):  # type: ignore[misc]
         """A contiguous tensor that a kernel allocates for itself."""
         self.position.advance()
         with torch._C._DisableTorchDispatch():
-            tensor = hollow(shape, contiguous_strides(shape), dtype, prod(shape) * dtype.itemsize)
+            tensor = fake_tensor(shape, contiguous_strides(shape), dtype, prod(shape) * dtype.itemsize)
         ticket = ticket_of(self.track(tensor, "", known=False))
         if ticket and ticket.block:
             ticket.block.label, ticket.block.category = label, category
@@ -129,7 +129,7 @@ class Device(TorchDispatchMode):  # type: ignore[misc]
 
     def _allocate(self, layouts: Any, name: str, source: torch.Tensor | None) -> Any:
         if isinstance(layouts, Layout):
-            return self.track(hollow(*layouts), name, known=False, source=source)
+            return self.track(fake_tensor(*layouts), name, known=False, source=source)
         if isinstance(layouts, list):
             return [self._allocate(each, name, source) for each in layouts]
         return layouts

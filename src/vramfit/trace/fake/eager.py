@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from vramfit.memory.lifetimes import keep_alive
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.storage import ticket_of
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.storage import ticket_of
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ from math import prod
 
 import torch
 
-from vramfit.trace.hollow.ledger import Block, Ledger
+from vramfit.trace.fake.ledger import Block, Ledger
 from vramfit.units import MIB
 
 CPU = torch.device("cpu")
@@ -84,7 +84,7 @@ def contiguous_strides(shape: Sequence[int]) -> list[int]:
     return [prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def hollow(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size_bytes: int) -> torch.Tensor:
+def fake_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size_bytes: int) -> torch.Tensor:
     storage = torch._C._construct_storage_from_data_pointer(_BASE + next(_offsets) % _HALF_BYTES, CPU, size_bytes)
     return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, shape, strides)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from vramfit.trace.hollow.device import MOST_REAL_INTEGERS, Device, name_of
-from vramfit.trace.hollow.storage import is_known, ticket_of
+from vramfit.trace.fake.device import MOST_REAL_INTEGERS, Device, name_of
+from vramfit.trace.fake.storage import is_known, ticket_of
 from vramfit.trace.notes import UNIFORM_ROUTING
 
 ALL_SELECTED = "The model selects elements by values that a trace cannot know; all are assumed to be selected."

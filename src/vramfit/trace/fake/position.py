@@ -15,8 +15,8 @@ import torch
 
 from vramfit.memory.timeline import WINDOWS
 from vramfit.trace.anatomy import is_projection, layers_of, short_name
-from vramfit.trace.hollow.ledger import Ledger
-from vramfit.trace.hollow.storage import block_of
+from vramfit.trace.fake.ledger import Ledger
+from vramfit.trace.fake.storage import block_of
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
 _OP_WORDS = {

@@ -1,1 +1,0 @@
-"""A device on which real libraries run with hollow tensors, and the ledger of what they allocate."""
