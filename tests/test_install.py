@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.install import failures
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.xdist_group("install")  # one environment serves them all
 
@@ -73,3 +75,9 @@ def test_an_installed_copy_carries_all_its_data(checkout, tmp_path, source):
     (package,) = (checkout / ".venv").glob("lib/*/site-packages/vramfit")
     assert files(checkout / "src" / "vramfit") <= files(package)
     assert files(checkout / "model_details") == files(package / "model_details")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("releases", ["lowest", "axolotl"])
+def test_it_runs_on_the_lowest_releases_and_beside_axolotl(releases):
+    assert failures(releases)[0] == []

@@ -21,9 +21,11 @@ from vramfit.report.streams import note, prepare_streams
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 BUG = 70  # EX_SOFTWARE; Python's own 1 would read as "does not fit"
+# click's UsageError, which newer releases of typer have a private copy of.
+_USAGE_ERROR: type[Exception] = typer.BadParameter.__mro__[1]
 
 
-def _usage_error(error: typer.TyperException, words: list[str]) -> VramfitError:
+def _usage_error(error: Exception, words: list[str]) -> VramfitError:
     """typer's message, with the option that a trainer's word or a near miss stands for."""
     name, unknown = with_command(words)[0], getattr(error, "option_name", None)
     if type(error).__name__ != "NoSuchOption" or name not in COMMANDS:
@@ -39,7 +41,7 @@ def _dispatch(words: list[str]) -> int:
         words, launch = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
         call = parse(words or ["--help"])
-    except typer.TyperException as error:
+    except _USAGE_ERROR as error:
         raise _usage_error(error, words) from None
     if isinstance(call, int):
         return call if words else BAD_INPUT
