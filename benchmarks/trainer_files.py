@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from vramfit.cli.main import run
-from vramfit.readers.emit.files import as_flags
+from vramfit.readers.changes import as_flags
 from vramfit.units import format_bytes
 
 FOLDER = Path(__file__).parents[2] / "shared" / "data" / "trainer-configs"

@@ -10,7 +10,7 @@ from tests.trainers.conftest import MODEL, OPENINGS
 from vramfit.estimator import assess
 from vramfit.files import forget_inputs
 from vramfit.options.declared import RUN_OPTIONS, parse_options
-from vramfit.readers.emit.files import as_flags
+from vramfit.readers.changes import as_flags
 from vramfit.readers.training_file import open_training_file
 from vramfit.search.fixes.adjustments import sharding_adjustments
 from vramfit.search.fixes.finder import advise

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vramfit import values
 from vramfit.cli.command import FORMAT, HTML, OUTPUT, VERBOSE, Call
-from vramfit.errors import VramfitError
-from vramfit.options.declared import Option
+from vramfit.errors import VramfitError, either
+from vramfit.options.declared import EMIT_TARGETS, Option
 
 if TYPE_CHECKING:
     from vramfit.oom.diagnosis import Diagnosis
@@ -16,12 +16,9 @@ if TYPE_CHECKING:
     from vramfit.search.fixes.advice import Advice, Vary
 EMIT = Option(
     "emit",
-    values.choice(
-        *("trl", "axolotl", "llamafactory", "unsloth", "python", "accelerate", "deepspeed"),
-        aliases={"llama_factory": "llamafactory"},
-    ),
+    values.choice(*EMIT_TARGETS, aliases={"llama_factory": "llamafactory"}),
     "NAME",
-    "Estimate for trl, axolotl, llamafactory, unsloth, python, accelerate or deepspeed, and print its file.",
+    f"Estimate for {either(EMIT_TARGETS)}, and print its file.",
     "",
     OUTPUT,
 )

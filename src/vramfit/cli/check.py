@@ -45,7 +45,7 @@ WRITE = Option("write", file_path, "OUT", "Save the file with the first fix appl
 
 def _write(out: Path, file: "TrainingFile", advice: "Advice") -> str:
     """Says what was done."""
-    from vramfit.readers.emit.files import as_flags
+    from vramfit.readers.changes import as_flags
 
     if not advice.searched:
         file.save(out, {})

@@ -16,6 +16,7 @@ from vramfit.run.job import Job
 from vramfit.trace import adapters, recipe
 from vramfit.trace.batches import FIRST_WORD, Batch, batch_of
 from vramfit.trace.losses import Supervised
+from vramfit.trainers.python.keywords import PYTHON
 
 _MOST_WORDS = 1000  # past these come the tokens that stand for images
 _REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
@@ -74,17 +75,14 @@ def _collate(job: Job, config: Any, rows: list[dict[str, Any]]) -> Batch:
 
 
 def _arguments(run: Run, device: str, folder: str) -> dict[str, Any]:
-    evaluation = {"eval_strategy": "steps", "eval_steps": STEPS, "per_device_eval_batch_size": run.eval_batch_size}
+    options = vars(run) | {"grad_accum": _micro_steps(run)}
+    if run.checkpointing != "reentrant":
+        options["checkpointing"] = run.checkpointing and "nonreentrant"
+    evaluation = {"eval_strategy": "steps", "eval_steps": STEPS, **PYTHON.write(options, "eval_batch_size")}
     return {
         "output_dir": folder,
         "max_steps": STEPS,
-        "per_device_train_batch_size": run.batch_size,
-        "gradient_accumulation_steps": _micro_steps(run),
-        "gradient_checkpointing": bool(run.checkpointing),
-        "gradient_checkpointing_kwargs": {"use_reentrant": run.checkpointing == "reentrant"},
-        "bf16": run.autocast == "bf16",
-        "fp16": run.autocast == "fp16",
-        "optim": run.optimizer,
+        **PYTHON.write(options, "batch_size", "grad_accum", "checkpointing", "autocast", "optimizer"),
         "use_cpu": device == "cpu",
         "label_names": ["labels"],
         "remove_unused_columns": False,
@@ -121,7 +119,7 @@ def _trainer(job: Job, base: Any, device: str, folder: str) -> Any:
     kind, config = trl.SFTTrainer, trl.SFTConfig
     if run.task == "dpo":
         kind, config = trl.DPOTrainer, trl.DPOConfig
-        options["precompute_ref_log_probs"] = run.dpo_reference == "precomputed"
+        options |= PYTHON.write(vars(run), "dpo_reference")
         parts["ref_model"] = _load(job, device) if run.dpo_reference == "model" else None
     # The collator makes the batches, so there is nothing to tokenize.
     ready = type(kind.__name__, (kind,), {"_prepare_dataset": lambda _, dataset, *__, **___: dataset})

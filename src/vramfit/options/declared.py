@@ -114,6 +114,7 @@ _attention = choice(
 )
 # Each trainer is a folder, and its record lies above this module.
 TRAINER_NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parents[1].glob("trainers/*/habits.py")))
+EMIT_TARGETS = ("trl", "axolotl", "llamafactory", "unsloth", "python", "accelerate", "deepspeed")
 _trainer = choice(*TRAINER_NAMES, aliases={"llama_factory": "llamafactory"})
 SHARDS_WEIGHTS = ("fsdp", "fsdp2", "zero3")
 _strategy = choice("single", "ddp", "fsdp", "fsdp2", "zero0", "zero1", "zero2", "zero3", aliases={"fsdp1": "fsdp"})

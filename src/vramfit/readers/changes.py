@@ -1,68 +1,57 @@
-"""A change as transformers and peft take it in Python, and the parts of one that no trainer's file can say."""
+"""Options in a user's words: as flags, as the keys of a trainer's file, or as steps to take by hand."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from vramfit.documents.keys import Keys
 from vramfit.documents.yaml_text import as_yaml
-from vramfit.options.declared import Run
+from vramfit.errors import either
+from vramfit.options.declared import TRAINER_NAMES, Run, flag
+from vramfit.options.formats import FORMATS
+from vramfit.options.targets import ALL_LINEAR
+from vramfit.releases.behaviours import behaviours_of
+from vramfit.releases.versions import versions_for
 from vramfit.run.savers import SAVERS
 from vramfit.trainers import trainer_named
-from vramfit.trainers.common.table import ARGUMENT_KEYS, Key, renamed
+from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.launch.accelerate import accelerate_config
-from vramfit.trainers.peft.keys import KEYS as PEFT_KEYS
-from vramfit.units import TORCH_DTYPES
+from vramfit.trainers.launch.configs import Companions, blank_document
+from vramfit.trainers.launch.sharding import write_sharding
+from vramfit.trainers.python.keywords import LOOP_KERNELS, PYTHON, extensions
 
 SHARDING = ("gpus", "strategy", "cpu_offload")
-# The keywords of from_pretrained, BitsAndBytesConfig, LoraConfig and TrainingArguments.
-_KEYWORDS = {
-    **ARGUMENT_KEYS,
-    **PEFT_KEYS,
-    "checkpointing": Key("gradient_checkpointing"),
-    "attention": Key("attn_implementation"),
-    "sequence_len": Key("max_length"),
-    "double_quant": Key("bnb_4bit_use_double_quant"),
-    "vllm_max_model_length": Key("vllm_max_model_length"),
-    "gather_for_generation": Key("ds3_gather_for_generation"),
-}
-_UNSLOTH_KEYWORDS = {"tiled_mlp": Key("unsloth_tiled_mlp"), "vllm_share": Key("gpu_memory_utilization")}
-_INSTRUCTIONS = {
-    "generation": "set UNSLOTH_VLLM_STANDBY=1 before importing Unsloth",
-    "expandable_segments": "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-    "scan_kernels": "pip install flash-linear-attention",
-    "image_size": "resize the images, or lower the processor's limit",
-    "keep_logits": "keep only the loss of the model's output, before backward",
-    "kbit_prep": "leave out prepare_model_for_kbit_training",
-    "eval_samples": "reduce the logits with preprocess_logits_for_metrics",
-}
-# For a loop written by hand, which brings its own.
-_KERNELS = {
-    "loss": "take the loss from cut_cross_entropy.linear_cross_entropy",
-    "lora_kernels": "apply Axolotl's or Unsloth's LoRA kernels",
-    "tiled_mlp": "wrap each MLP in DeepSpeed's TiledMLP",
-}
 
 
-def python_settings(change: Mapping[str, Any], trainer: str = "") -> dict[str, Any]:
-    settings = renamed(change, _KEYWORDS)
-    if change.get("checkpointing") == "offloaded":
-        settings |= {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"offload": True}}
-    if trainer == "unsloth":
-        settings = {key: value for key, value in settings.items() if not key.startswith("gradient_checkpointing")}
-        settings |= renamed(change, _UNSLOTH_KEYWORDS)
-        settings |= {"use_gradient_checkpointing": "unsloth"} if "checkpointing" in change else {}
-    if "dtype" in change:
-        settings["dtype"] = TORCH_DTYPES[change["dtype"]]
-    if change.get("loss") == "liger":
-        settings["use_liger_kernel"] = True
-    if change.get("sync_each_batch"):
-        settings["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-    if change.get("dpo_reference") == "precomputed":
-        settings["precompute_ref_log_probs"] = True
-    if change.get("method") == "lora":
-        settings |= {"r": 16, "target_modules": "all-linear"}
-    if change.get("method") == "qlora":
-        settings |= {"load_in_4bit": True, "bnb_4bit_quant_type": change["quant"]}
-    return settings
+def as_flags(options: Mapping[str, Any]) -> str:
+    """Ready for a shell."""
+
+    def word(value: object) -> str:
+        text = ",".join(value) if isinstance(value, tuple) else str(value)
+        return shlex.quote(text.lower() if isinstance(value, bool) else text)
+
+    return " ".join(f"{flag(name)} {word(value)}" for name, value in options.items() if value is not None)
+
+
+def write_options(trainer: Dialect, options: Mapping[str, Any], keys: Keys, companions: Companions) -> dict[str, Any]:
+    """The edits that make a file say these options, as far as it can."""
+    behaviours = behaviours_of(versions_for(options.get("versions"), trainer.name))
+    if options.get("quant") and FORMATS[options["quant"]].saved_only:  # the checkpoint says that, and no key
+        options = {name: value for name, value in options.items() if name != "quant"} | {"method": "lora"}
+    edits = trainer.write(options, keys, behaviours)
+    return (
+        edits if not trainer.describes_run else edits | write_sharding(options, keys, companions, trainer, behaviours)
+    )
+
+
+def keys_for(trainer: Dialect, run: Run) -> dict[str, Any]:
+    """Every key that bears on memory, dotted, so that nothing is left to a default that may change."""
+    options = {name: value for name, value in vars(run).items() if value is not None}
+    if run.method != "full" and run.lora_targets is None:  # only the tracer knows the names
+        options["lora_targets"] = (ALL_LINEAR,)
+    if not run.modules_to_save:
+        options.pop("modules_to_save", None)
+    return write_options(trainer, options, Keys.of(blank_document(trainer.name), trainer.conversion), Companions())
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,10 +62,17 @@ def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _makers(option: str) -> str:
+    trainers = map(trainer_named, TRAINER_NAMES)
+    return either(f"{each.title}'s" for each in trainers if option in each.savers and not each.bare_loop)
+
+
 def instructions(unsaid: Mapping[str, Any], before: Run, after: Run) -> tuple[str, ...]:
-    found = [words for name, words in _INSTRUCTIONS.items() if name in unsaid]
+    found = [words for each in (*extensions(), PYTHON) for name, words in each.instructions.items() if name in unsaid]
     if trainer_named(after.trainer).bare_loop:
-        found += [words for name, words in _KERNELS.items() if unsaid.get(name) == SAVERS[name]]
+        found += [
+            words.format(_makers(name)) for name, words in LOOP_KERNELS.items() if unsaid.get(name) == SAVERS[name]
+        ]
     if (before.strategy, before.cpu_offload) != (after.strategy, after.cpu_offload) and {*SHARDING[1:]} & {*unsaid}:
         old = _flat(accelerate_config(before))
         changed = (

@@ -7,23 +7,25 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
 from vramfit.run.job import Job
 from vramfit.run.resolve import layered, with_model_defaults
+from vramfit.run.savers import SAVERS
 from vramfit.search.fixes.advice import Change, Variant, Vary
 from vramfit.trainers import DIALECT_NAMES, dialect_named
 
-_HABITS = (
-    *("loss", "liger", "kbit_prep", "adapter_dtype", "saved_modules_dtype", "keep_logits", "use_cache"),
+# The options for which each trainer has defaults of its own.
+_TRAINER_DEFAULTS = (
+    *("liger", "kbit_prep", "adapter_dtype", "saved_modules_dtype", "keep_logits", "use_cache"),
     *("upcast_embeddings", "upcast_linears", "upcast_norms", "padding_free", "keep_last_output"),
-    *("lora_kernels", "tiled_mlp", "activation_offload"),
+    *(SAVERS.keys() - {"checkpointing"}),
 )
 
 
 def _in_own_keys(before: Job, after: Job, change: Change) -> Variant:
-    from vramfit.readers.changes import SHARDING, instructions, python_settings
-    from vramfit.readers.emit.files import keys_for
+    from vramfit.readers.changes import SHARDING, instructions, keys_for
+    from vramfit.trainers.python.keywords import keywords_of
 
     if before.run.trainer not in DIALECT_NAMES:
         return Variant(
-            after, python_settings(change, before.run.trainer), instructions(change, before.run, after.run), change
+            after, keywords_of(before.run.trainer).fix(change), instructions(change, before.run, after.run), change
         )
     trainer = dialect_named(before.run.trainer)
     old, new = keys_for(trainer, before.run), keys_for(trainer, after.run)
@@ -36,13 +38,17 @@ def _in_own_keys(before: Job, after: Job, change: Change) -> Variant:
 
 
 def under_another_trainer(job: Job, options: Mapping[str, Any], change: Change) -> Variant | None:
-    """The same training, with that trainer's own habits in the place of this one's."""
-    kept = {name: value for name, value in layered(options, change).items() if name in change or name not in _HABITS}
+    """The same training, with that trainer's own defaults in the place of this one's."""
+    kept = {
+        name: value
+        for name, value in layered(options, change).items()
+        if name in change or name not in _TRAINER_DEFAULTS
+    }
     try:
         moved = prepare(job.model, {name: value for name, value in kept.items() if value is not None}, job.doubts)
     except VramfitError:
         return None
-    from vramfit.readers.emit.files import as_flags
+    from vramfit.readers.changes import as_flags
 
     trainer = moved.trainer
     words = f"{as_flags(change)}; --emit {trainer.script or trainer.name} writes its file"

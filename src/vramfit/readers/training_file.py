@@ -11,30 +11,32 @@ from typing import Any
 from vramfit.documents.document import Document, read_document
 from vramfit.documents.edit import Edits, edited_text
 from vramfit.documents.keys import Keys
-from vramfit.errors import VramfitError, quoted
+from vramfit.doubt import Doubt
+from vramfit.errors import VramfitError, either, quoted
 from vramfit.estimator import prepare
 from vramfit.files import protect, write_text
 from vramfit.models.lookup import load_model
 from vramfit.models.media import has_tower
 from vramfit.models.model import Model
 from vramfit.options.declared import CARD, RUN_OPTIONS, Run
-from vramfit.options.formats import FORMATS
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import SWITCHES, resolve_targets
-from vramfit.readers.changes import SHARDING, instructions, python_settings
+from vramfit.readers.changes import SHARDING, instructions, write_options
 from vramfit.readers.described import under_another_trainer
-from vramfit.readers.recognise import recognise
-from vramfit.readers.resizing import resizing_doubts
-from vramfit.releases.behaviours import behaviours_of
 from vramfit.releases.versions import versions_for
+from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
 from vramfit.run.resolve import layered
 from vramfit.search.fixes.advice import Change, Variant
-from vramfit.trainers import dialect_named, trainer_named
+from vramfit.trainers import DIALECT_NAMES, dialect_named, trainer_named
 from vramfit.trainers.common.config_format import Dialect
-from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.launch.configs import Companions
-from vramfit.trainers.launch.sharding import read_sharding, write_sharding
+from vramfit.trainers.common.key_lists import known_keys
+from vramfit.trainers.common.reading import Reading, Resizing
+from vramfit.trainers.launch.configs import Companions, is_accelerate, is_deepspeed
+from vramfit.trainers.launch.sharding import read_sharding
+from vramfit.trainers.python.keywords import PYTHON
+from vramfit.trial import usable_bytes
+from vramfit.units import ITEM_BYTES, format_bytes
 
 _OF_THE_LAUNCH = frozenset((*SHARDING, "expandable_segments", "async_load", "gpu", "scan_kernels", "image_size"))
 _OF_THE_ENGINE = ("zero_", "fsdp_", "cpu_offload", "sync_", "efficient_loading", "saving", "reduce_dtype")
@@ -53,15 +55,16 @@ def holds(run: Run, name: str, value: object) -> bool:
     return bool(run.checkpointing) if name == "checkpointing" and value is True else getattr(run, name) == value
 
 
-def write_options(trainer: Dialect, options: Mapping[str, Any], keys: Keys, companions: Companions) -> dict[str, Any]:
-    """The edits that make a file say these options, as far as it can."""
-    behaviours = behaviours_of(versions_for(options.get("versions"), trainer.name))
-    if options.get("quant") and FORMATS[options["quant"]].saved_only:  # the checkpoint says that, and no key
-        options = {name: value for name, value in options.items() if name != "quant"} | {"method": "lora"}
-    edits = trainer.write(options, keys, behaviours)
-    return (
-        edits if not trainer.describes_run else edits | write_sharding(options, keys, companions, trainer, behaviours)
-    )
+def resizing_doubts(job: Job, resizing: Resizing | None) -> tuple[Doubt, ...]:
+    """Whether the card has room for resize_token_embeddings, which runs once, before training."""
+    if not (resizing and (spec := job.model.spec) and job.capacity.free_bytes):
+        return ()
+    # The new table, and the two fp32 copies of the old one from which its new rows' covariance is taken.
+    copies = spec.vocab_size * spec.model_dim * (ITEM_BYTES[job.run.dtype] + 2 * ITEM_BYTES["fp32"])
+    if not 0 <= usable_bytes(job) - stored_bytes(job, job.run.dtype) < copies:
+        return ()
+    reason = f"{resizing.cause} resizing the embeddings takes {format_bytes(copies)} more. {resizing.remedy}"
+    return (Doubt(resizing.about, reason),)
 
 
 class TrainingFile:
@@ -188,7 +191,7 @@ class TrainingFile:
         return found
 
     def _short(self, place: str | None) -> str | None:
-        """A line of the file itself needs no name, and a companion no folder."""
+        """A line of the file itself needs no name, and a launcher's config no folder."""
         return place and os.path.basename(place.removeprefix(f"{self.document.path}, "))
 
     def vary(self, change: Change) -> Variant | None:
@@ -205,7 +208,7 @@ class TrainingFile:
             return None
         launch = instructions(unsaid, self.job.run, job.run)
         if not self.trainer.describes_run:  # its file describes only the adapters
-            launch = (*(f"{key}={value!r}" for key, value in python_settings(unsaid).items()), *launch)
+            launch = (*(f"{key}={value!r}" for key, value in PYTHON.fix(unsaid).items()), *launch)
         elif not _OF_THE_LAUNCH.issuperset(unsaid):
             return None
         before = self._keys(self.edits)
@@ -224,6 +227,44 @@ class TrainingFile:
             edits = {key: value for key, value in edits.items() if key not in self._given_edits}
         original = self._keys({})
         write_text(path, edited_text(self.document, {k: v for k, v in edits.items() if original.get(k) != v}))
+
+
+def _refuse_launcher_config(document: Document) -> None:
+    for name, title, found in (("accelerate", "accelerate", is_accelerate), ("deepspeed", "DeepSpeed", is_deepspeed)):
+        if found(document):
+            raise VramfitError(
+                f"{document.path} is {title}'s file, which names no model or run. "
+                f"Check the training file that goes with it, and add --{name} {document.path}."
+            )
+
+
+def _recognise(document: Document) -> Dialect:
+    """By the key that names the model, and then by the keys that only one of the trainers has."""
+    keys, dialects = set(document.values), [dialect_named(name) for name in DIALECT_NAMES]
+    if "peft_type" in keys:
+        return dialect_named("peft")
+    naming = [each for each in dialects if each.model_key in keys]
+    if len(naming) == 1:
+        return naming[0]
+    if not naming:
+        _refuse_launcher_config(document)
+    candidates = naming or [each for each in dialects if each.describes_run]
+    own = {each.name: set().union(*map(known_keys, each.key_lists)) for each in candidates}
+    keys -= known_keys("training_arguments")
+    votes = {
+        name: len(keys & known - set().union(*(own[other] for other in own if other != name)))
+        for name, known in own.items()
+    }
+    best, second = sorted(votes, key=votes.__getitem__, reverse=True)[:2]
+    if votes[best] > votes[second] and (naming or votes[best] > 1):
+        return dialect_named(best)
+    if "trl" in own and naming and not votes[best]:  # the others cannot train without a data key of their own
+        return dialect_named("trl")
+    cause = f"its keys could be those of {either(each.title for each in naming)}" if naming else "no key names a model"
+    raise VramfitError(
+        f"{document.path} is not recognised as a file of TRL, Axolotl, LLaMA-Factory or peft: {cause}. "
+        "Name the trainer with --from."
+    )
 
 
 def model_of(document: Document, trainer: Dialect, overrides: Sequence[str]) -> Model:
@@ -266,7 +307,7 @@ def open_training_file(
     if os.path.isdir(path) and os.path.exists(path / "adapter_config.json"):
         path /= "adapter_config.json"
     document = read_document(path)
-    reader = dialect_named(trainer) if trainer else recognise(document)
+    reader = dialect_named(trainer) if trainer else _recognise(document)
     if reader.describes_run and flags.get("trainer", reader.name) not in (reader.name, *reader.hosts):
         raise VramfitError(
             f"--trainer {flags['trainer']} contradicts {path}, which is read as {reader.title}'s. Use --from for that."

@@ -11,6 +11,7 @@ from vramfit.result import Estimate
 from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
 from vramfit.trainers import DIALECT_NAMES, dialect_named, trainer_named
+from vramfit.trainers.python.keywords import PYTHON
 from vramfit.units import TORCH_DTYPES
 
 _KERNELS = {"sdpa_efficient": "sdpa (memory-efficient kernel)", "sdpa_math": "sdpa (math kernel)"}
@@ -27,31 +28,36 @@ Setting = tuple[str, object]
 
 def _python(run: Run) -> list[Setting]:
     """from_pretrained, BitsAndBytesConfig, LoraConfig and TrainingArguments."""
-    four_bit, manual = run.quant in ("nf4", "fp4"), trainer_named(run.trainer).bare_loop
-    losses = {"chunked": ("loss_type", "chunked_nll"), "liger": ("use_liger_kernel", True)}
-    autocast: Setting = ("autocast", TORCH_DTYPES.get(run.autocast)) if manual else (run.autocast, True)
+    options = {name: value for name, value in vars(run).items() if value is not False or name == "double_quant"}
+    options |= {
+        "checkpointing": bool(run.checkpointing),
+        "liger": True,
+        "attention": _KERNELS.get(run.attention, run.attention),
+    }
+
+    def said(*names: str) -> list[Setting]:
+        return list(PYTHON.write(options, *names).items())
+
+    losses: dict[str, list[Setting]] = {"chunked": [("loss_type", "chunked_nll")], "liger": said("liger")}
+    is_manual = trainer_named(run.trainer).bare_loop
+    autocast: Setting = ("autocast", TORCH_DTYPES.get(run.autocast)) if is_manual else (run.autocast, True)
     return [
-        ("dtype", TORCH_DTYPES[run.dtype]),
+        *said("dtype"),
         ("", "no autocast") if run.autocast == "none" else autocast,
-        ("load_in_4bit" if four_bit else "load_in_8bit", bool(run.quant) or None),
-        ("bnb_4bit_use_double_quant", run.double_quant),
-        ("bnb_4bit_compute_dtype", TORCH_DTYPES.get(run.compute_dtype or "")),
-        ("use_dora", run.dora or None),
-        ("gradient_checkpointing", bool(run.checkpointing)),
+        *said("method", "double_quant", "compute_dtype", "dora", "checkpointing"),
         ("use_reentrant", run.checkpointing == "reentrant" or None),
         ("", "checkpoints in host RAM" if run.checkpointing == "offloaded" else None),
         ("", "fused LoRA kernels" if run.lora_kernels else None),
         ("", "the MLP in slices" if run.tiled_mlp else None),
-        ("optim", run.optimizer),
-        ("attn_implementation", _KERNELS.get(run.attention, run.attention)),
-        losses.get(run.loss, ("", None if run.loss == "full" else f"the {run.loss} loss")),
-        ("per_device_eval_batch_size", run.eval_batch_size),
+        *said("optimizer", "attention"),
+        *losses.get(run.loss, [("", None if run.loss == "full" else f"the {run.loss} loss")]),
+        *said("eval_batch_size"),
     ]
 
 
 def _in_its_file(run: Run) -> list[Setting]:
     """The keys that --emit would write, less the sizes, which the heading has."""
-    from vramfit.readers.emit.files import keys_for
+    from vramfit.readers.changes import keys_for
 
     dialect = dialect_named(run.trainer)
     sizes = ("task", "lora_r", "lora_targets", "lora_dropout", "sequence_len", "batch_size", "grad_accum")

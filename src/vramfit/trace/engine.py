@@ -11,6 +11,7 @@ from threading import Lock
 from vramfit.errors import VramfitError, either
 from vramfit.memory.timeline import Timeline
 from vramfit.options.declared import flag
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.run.job import Job
 from vramfit.run.savers import SAVERS
 from vramfit.trace import cache
@@ -67,7 +68,7 @@ def _refuse_untraceable(job: Job) -> None:
         f"--strategy {run.strategy}": run.strategy != "single",
         "--liger": run.liger,
         **{f"{flag(name)} {str(value).lower()}": getattr(run, name) == value for name, value in SAVERS.items()},
-        "--loss unsloth": run.loss == "unsloth",
+        f"--loss {ADAPTIVE_LOSS}": run.loss == ADAPTIVE_LOSS,
         f"--optimizer {run.optimizer}": run.optimizer.startswith("adamw_torch") and "bit" in run.optimizer,
         f"--task {run.task}": not (
             job.objective.supervised or (job.objective.has_reference and job.objective.rows == 2)

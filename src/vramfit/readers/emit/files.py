@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 from vramfit.documents.document import parse_document
 from vramfit.documents.edit import edited_values
-from vramfit.documents.keys import Keys
 from vramfit.documents.yaml_text import as_comment, as_yaml_lines
 from vramfit.errors import VramfitError
 from vramfit.models.media import has_tower
@@ -19,11 +17,12 @@ from vramfit.models.weights.module import Module
 from vramfit.options.declared import CARD, RUN_OPTIONS, TRAINER_NAMES, Run, flag
 from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH
 from vramfit.options.quantization import saved_quantization
-from vramfit.options.targets import ALL_LINEAR, SWITCHES, adapted_modules, for_peft
+from vramfit.options.targets import SWITCHES, adapted_modules, for_peft
+from vramfit.readers.changes import as_flags, keys_for
 from vramfit.readers.emit.checkpoint import checkpoint_name, other_tokenizer, refuse_larger_tokenizer
 from vramfit.readers.emit.refusals import refuse_other_rows, refuse_other_weights
 from vramfit.readers.emit.script import python_script
-from vramfit.readers.training_file import TrainingFile, write_options
+from vramfit.readers.training_file import TrainingFile
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
 from vramfit.run.sampling import VLLM_OPTIONS, generation_of
@@ -31,7 +30,7 @@ from vramfit.run.sharding import ZERO_SIZES
 from vramfit.trainers import DIALECT_NAMES, dialect_named
 from vramfit.trainers.common.config_format import Dialect
 from vramfit.trainers.launch.accelerate import accelerate_config
-from vramfit.trainers.launch.configs import Companions, blank_document
+from vramfit.trainers.launch.configs import Companions
 from vramfit.trainers.launch.deepspeed import deepspeed_config
 
 # These describe the machine and the data, so `check` is told of them by flags.
@@ -63,26 +62,6 @@ def under(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if generation_of(given) in ON_THE_CARD:
         given = {"vllm_max_model_length": RUN_LENGTH, **given}  # or vLLM wants cache for the model's whole context
     return {"trainer": trainers[0], **given}
-
-
-def as_flags(options: Mapping[str, Any]) -> str:
-    """Ready for a shell."""
-
-    def word(value: object) -> str:
-        text = ",".join(value) if isinstance(value, tuple) else str(value)
-        return shlex.quote(text.lower() if isinstance(value, bool) else text)
-
-    return " ".join(f"{flag(name)} {word(value)}" for name, value in options.items() if value is not None)
-
-
-def keys_for(trainer: Dialect, run: Run) -> dict[str, Any]:
-    """Every key that bears on memory, dotted, so that nothing is left to a default that may change."""
-    options = {name: value for name, value in vars(run).items() if value is not None}
-    if run.method != "full" and run.lora_targets is None:  # only the tracer knows the names
-        options["lora_targets"] = (ALL_LINEAR,)
-    if not run.modules_to_save:
-        options.pop("modules_to_save", None)
-    return write_options(trainer, options, Keys.of(blank_document(trainer.name), trainer.conversion), Companions())
 
 
 def _targets(trainer: Dialect, job: Job) -> dict[str, Any]:

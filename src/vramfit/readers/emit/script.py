@@ -1,30 +1,24 @@
-"""A run as a Python script for Trainer, TRL or Unsloth."""
+"""A run as a Python script for Trainer or TRL, with the loader of the run's library."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from vramfit.documents.keys import Keys
-from vramfit.options.declared import RUN_OPTIONS
-from vramfit.options.targets import SWITCHES
-from vramfit.readers.changes import python_settings
-from vramfit.readers.emit.code import Code, call
+from vramfit.models.media import has_tower
+from vramfit.options.declared import RUN_OPTIONS, SHARDS_WEIGHTS, Run
+from vramfit.options.targets import SWITCHES, for_peft
+from vramfit.readers.emit.checkpoint import other_tokenizer
 from vramfit.readers.emit.script_data import filler, real_data
-from vramfit.readers.emit.script_model import (
-    auto_class,
-    quantization_class,
-    tokenizer_lines,
-    transformers_model,
-    unsloth_model,
-)
 from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
 from vramfit.trainers.common.arguments import SWITCHED
 from vramfit.trainers.common.data_file import data_file
 from vramfit.trainers.common.sampling import write_sampling
 from vramfit.trainers.common.schedule import saving, schedule
-from vramfit.trainers.common.table import ARGUMENT_KEYS, renamed
 from vramfit.trainers.launch.configs import blank_document
+from vramfit.trainers.python.keywords import ARGUMENTS, FOUR_BIT, LORA, PYTHON, Code, Keywords, call_source, keywords_of
 from vramfit.trainers.trl.tasks import SFT_LOSS_TYPES
+from vramfit.units import TORCH_DTYPES
 
 _COLLATION = ("packing", "padding_free", "pad_to_multiple_of")  # TRL has a key of each name
 # The script leaves these to the libraries.
@@ -32,7 +26,6 @@ _UNSAID = (
     *("adapter_dtype", "saved_modules_dtype", "upcast_norms", "kbit_prep", "keep_logits", "use_cache", "loss"),
     *("eval_samples", "dpo_reference", "optimizer_foreach", "load_best_model", *_COLLATION),
 )
-_UNSAID_TO_UNSLOTH = ("attention", "lora_kernels", "double_quant", "compute_dtype", "quant", "expandable_segments")
 _REWARD = [
     "def reward(completions, **columns):",
     '    """Put your own here."""',
@@ -46,12 +39,22 @@ _GATHER = [
 _STEPS = 3  # the optimizer's state first meets the activations in the second
 
 
-def _is_unsloth(job: Job) -> bool:
-    return job.trainer.script == "unsloth"
+def _keywords(job: Job) -> Keywords:
+    return keywords_of(job.run.trainer)
+
+
+def _has_loader(job: Job) -> bool:
+    """Whether a class of its own library loads the model and the tokenizer, and adds the adapters."""
+    return bool(_keywords(job).loader)
+
+
+def _said(job: Job, *names: str) -> dict[str, Any]:
+    """The keywords for these options. A switch that is off is left to its default."""
+    return PYTHON.write({name: getattr(job.run, name) or None for name in names}, *names)
 
 
 def _uses_trl(job: Job) -> bool:
-    return job.run.trainer == "trl" or _is_unsloth(job)
+    return job.run.trainer == "trl" or _has_loader(job)
 
 
 def _tokenizes(job: Job) -> bool:
@@ -60,7 +63,110 @@ def _tokenizes(job: Job) -> bool:
 
 def _has_tokenizer(job: Job) -> bool:
     """ORPO's is the one trainer of TRL's that loads none by itself."""
-    return bool(job.data) or job.run.task == "orpo" or _is_unsloth(job)
+    return bool(job.data) or job.run.task == "orpo" or _has_loader(job)
+
+
+def _quantization_class(job: Job) -> str | None:
+    """A checkpoint that is saved quantized has its own config, but one in mxfp4 must be told to dequantize."""
+    if job.format:
+        return None if job.format.saved_only else "BitsAndBytesConfig"
+    return "Mxfp4Config" if job.model.spec and job.model.spec.checkpoint_dtype == "mxfp4" else None
+
+
+def _auto_class(job: Job) -> str:
+    if job.objective.scores:
+        return "AutoModelForSequenceClassification"
+    return "AutoModelForImageTextToText" if has_tower(job.model) else "AutoModelForCausalLM"
+
+
+def _quantization(run: Run) -> str:
+    if run.quant is None:
+        return call_source("quantization", "Mxfp4Config", dequantize=True)
+    if run.quant not in FOUR_BIT:
+        return call_source("quantization", "BitsAndBytesConfig", **PYTHON.write(vars(run), "method"))
+    options = vars(run) | {"compute_dtype": run.compute_dtype or run.dtype}
+    return call_source(
+        "quantization",
+        "BitsAndBytesConfig",
+        **PYTHON.write(options, "method", "quant", "double_quant", "compute_dtype"),
+        bnb_4bit_quant_storage=TORCH_DTYPES[run.dtype] if run.strategy in SHARDS_WEIGHTS else None,
+    )
+
+
+def _transformers_model(job: Job) -> list[str]:
+    run, trl = job.run, job.run.trainer == "trl"
+    loading = PYTHON.loading(vars(run))
+    if not job.behaviours.loading_follows_checkpoint_dtype:
+        loading = {"torch_dtype": loading.pop("dtype"), **loading}
+    loading |= {
+        "trust_remote_code": run.trust_remote_code or None,
+        "revision": job.model.revision,
+        "num_labels": 1 if job.objective.scores else None,
+        "quantization_config": Code("quantization") if _quantization_class(job) else None,
+    }
+    lines = [_quantization(run)] if _quantization_class(job) else []
+    lines.append(call_source("model", f"{_auto_class(job)}.from_pretrained", "MODEL", **loading))
+    if run.kbit_prep == "all" and not trl:
+        lines.append("model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)")
+    if run.method == "full":
+        return lines
+    lines.append(
+        call_source(
+            "adapters",
+            "LoraConfig",
+            task_type="SEQ_CLS" if job.objective.scores else "CAUSAL_LM",
+            **_adapter_arguments(job),
+        )
+    )
+    if not trl:
+        lines += ["model.enable_input_require_grads()"] * (run.checkpointing == "reentrant")
+        lines.append("model = get_peft_model(model, adapters)")
+    return lines
+
+
+def _tokenizer_lines(job: Job) -> list[str]:
+    """The tokenizer that the data was measured with."""
+    run, other = job.run, other_tokenizer(job)
+    name = ascii(other) if other else "MODEL"
+    loading = {
+        "trust_remote_code": run.trust_remote_code or None,
+        "revision": None if other else job.model.revision,
+        "padding_side": "left" if job.objective.generates else None,
+    }
+    return [
+        call_source("tokenizer", "AutoTokenizer.from_pretrained", name, **loading),
+        "if tokenizer.pad_token is None:",
+        "    tokenizer.pad_token = tokenizer.eos_token",
+    ]
+
+
+def _adapter_arguments(job: Job) -> dict[str, object]:
+    run, (modules, parameters) = job.run, for_peft(job.model.spec, job.run)
+    return {
+        **_said(job, "lora_r"),
+        "lora_alpha": 2 * (run.lora_r or 0),
+        **PYTHON.write({**vars(run), "lora_targets": modules}, "lora_dropout", "lora_targets"),
+        "target_parameters": parameters or None,
+        **_said(job, "modules_to_save", "dora"),
+    }
+
+
+def _own_model(job: Job) -> list[str]:
+    run, keywords = job.run, _keywords(job)
+    loading = call_source(
+        "model, tokenizer",
+        f"{keywords.loader}.from_pretrained",
+        "MODEL",
+        tokenizer_name=other_tokenizer(job),
+        **keywords.loading(vars(run)),
+        num_labels=1 if job.objective.scores else None,
+        revision=job.model.revision,
+        trust_remote_code=run.trust_remote_code or None,
+    )
+    if run.method == "full":
+        return [loading]
+    adapters = _adapter_arguments(job) | keywords.write(vars(run), "checkpointing", call=LORA)
+    return [loading, call_source("model", f"{keywords.loader}.get_peft_model", "model", **adapters)]
 
 
 def _arguments(job: Job) -> Mapping[str, Any]:
@@ -69,35 +175,27 @@ def _arguments(job: Job) -> Mapping[str, Any]:
         **saving(job),
         **({} if job.data else {"max_steps": _STEPS}),
         **schedule(job),
-        **renamed(vars(run), ARGUMENT_KEYS),
+        **_said(job, "batch_size", "grad_accum", "eval_batch_size", "optimizer"),
         "eval_strategy": run.eval_batch_size and "epoch",
-        "bf16": run.autocast == "bf16",
-        "fp16": run.autocast == "fp16",
-        "use_liger_kernel": run.liger or None,
-        **python_settings({"sync_each_batch": run.sync_each_batch}),
+        **_said(job, "autocast", "liger", "sync_each_batch"),
         "use_cpu": Code("not torch.cuda.is_available()"),
         **{key: on for name, (key, on, _) in SWITCHED.items() if getattr(run, name) and name != "resume"},
         "report_to": "none",
     }
-    if not _is_unsloth(job):  # its loader is told
-        key = "activation_checkpointing" if behaviours.checkpointing_has_new_name else "gradient_checkpointing"
-        arguments[key] = bool(run.checkpointing)
-        if run.checkpointing == "offloaded":
-            arguments[f"{key}_kwargs"] = {"offload": True}
-        elif run.checkpointing:
-            arguments[f"{key}_kwargs"] = {"use_reentrant": run.checkpointing == "reentrant"}
+    if not _has_loader(job):
+        kind = "activation" if behaviours.checkpointing_has_new_name else "gradient"
+        checkpointing = PYTHON.write(vars(run), "checkpointing", call=ARGUMENTS)
+        arguments |= {key.replace("gradient", kind): value for key, value in checkpointing.items()}
     if job.objective.generates:
         said = {name: value for name, value in vars(run).items() if value is not None}
-        if _is_unsloth(job) and run.generation != "server":
+        if _has_loader(job) and run.generation != "server":
             said = {name: value for name, value in said.items() if name not in ("generation", "vllm_share")}
         arguments |= write_sampling(said, Keys.of(blank_document("trl"), "none"), behaviours)
     elif _uses_trl(job):
         older = run.task == "sft" and not behaviours.trl_reads_max_length
         arguments["max_seq_length" if older else "max_length"] = run.sequence_len
     if _uses_trl(job):
-        arguments["activation_offloading"] = run.activation_offload or None
-        arguments["precompute_ref_log_probs"] = run.dpo_reference == "precomputed" or None
-        arguments |= {name: getattr(run, name) or None for name in _COLLATION}
+        arguments |= _said(job, "activation_offload", "dpo_reference", *_COLLATION)
         if _chooses_loss(job):
             arguments["loss_type"] = SFT_LOSS_TYPES[run.loss]
     return arguments
@@ -121,7 +219,7 @@ def _unsaid(job: Job) -> list[str]:
         **dict.fromkeys(_COLLATION, trl),
         "padding_free": trl and (run.packing or not job.behaviours.trl_cannot_truncate_joined_rows),
     }
-    free = [name for name in (*_UNSAID, *_UNSAID_TO_UNSLOTH * _is_unsloth(job)) if not said.get(name)]
+    free = [name for name in (*_UNSAID, *_keywords(job).decides) if not said.get(name)]
     given = {name: value for name in RUN_OPTIONS if name not in free and (value := getattr(run, name)) is not None}
     usual = resolve(job.model, given, job.capacity).run
     unsaid = [name for name in free if getattr(usual, name) != getattr(run, name)]
@@ -135,15 +233,15 @@ def _unsaid(job: Job) -> list[str]:
 
 
 def _imports(job: Job, config: str, trainer: str) -> list[str]:
-    run, trl = job.run, _uses_trl(job)
+    run, trl, own = job.run, _uses_trl(job), _keywords(job)
     peft = ["LoraConfig", *([] if trl else ["get_peft_model"])]
     peft += ["prepare_model_for_kbit_training"] * (run.kbit_prep == "all" and not trl)
     loading = {
         "peft": peft * (run.method != "full"),
         "transformers": [
-            auto_class(job),
+            _auto_class(job),
             *["AutoTokenizer"] * _has_tokenizer(job),
-            *filter(None, [quantization_class(job)]),
+            *filter(None, [_quantization_class(job)]),
             *["DataCollatorForSeq2Seq"] * _tokenizes(job),
             *[trainer, config] * (not trl),
         ],
@@ -151,11 +249,11 @@ def _imports(job: Job, config: str, trainer: str) -> list[str]:
     is_experimental = run.task == "orpo" and job.behaviours.orpo_is_experimental
     imports = {
         "datasets": ["load_dataset"] if job.data else ["Dataset"] * trl,
-        **({} if _is_unsloth(job) else loading),
+        **({} if _has_loader(job) else loading),
         "trl.experimental.orpo" if is_experimental else "trl": [config, trainer] * trl,
     }
     return [
-        *["from unsloth import FastLanguageModel  # before the libraries that it patches"] * _is_unsloth(job),
+        *[f"from {own.name} import {own.loader}  # before the libraries that it patches"] * _has_loader(job),
         *["import json"] * _tokenizes(job),
         "import torch",
         *(f"from {module} import {', '.join(names)}" for module, names in imports.items() if names),
@@ -163,8 +261,8 @@ def _imports(job: Job, config: str, trainer: str) -> list[str]:
 
 
 def _trainer(job: Job, name: str) -> str:
-    run, unsloth = job.run, _is_unsloth(job)
-    return call(
+    run, has_loader = job.run, _has_loader(job)
+    return call_source(
         "trainer",
         name,
         model=Code("model"),
@@ -174,29 +272,24 @@ def _trainer(job: Job, name: str) -> str:
         reward_funcs=(run.reward_model or Code("reward")) if job.objective.generates else None,
         train_dataset=Code("dataset"),
         eval_dataset=run.eval_batch_size and Code("held_out" if job.data else "dataset"),
-        peft_config=Code("adapters") if _uses_trl(job) and not unsloth and run.method != "full" else None,
+        peft_config=Code("adapters") if _uses_trl(job) and not has_loader and run.method != "full" else None,
     )
 
 
 def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
     """With the options that it cannot say."""
-    run, title, unsloth = job.run, job.objective.title, _is_unsloth(job)
+    run, title, has_loader = job.run, job.objective.title, _has_loader(job)
     config, trainer = (f"{title}Config", f"{title}Trainer") if _uses_trl(job) else ("TrainingArguments", "Trainer")
-    imports, model = _imports(job, config, trainer), unsloth_model(job) if unsloth else transformers_model(job)
-    if _has_tokenizer(job) and not unsloth:
-        model += tokenizer_lines(job)
+    imports, model = _imports(job, config, trainer), _own_model(job) if has_loader else _transformers_model(job)
+    if _has_tokenizer(job) and not has_loader:
+        model += _tokenizer_lines(job)
     file = data_file(job)
     launch = (
         "accelerate launch --config_file FILE, which `--emit accelerate` writes"
         if run.strategy != "single"
         else "CUDA_VISIBLE_DEVICES=0 python"  # Trainer takes every card that it sees
     )
-    settings = {
-        ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"): run.expandable_segments and not unsloth,
-        ("HF_DEACTIVATE_ASYNC_LOAD", "1"): not run.async_load and not unsloth,
-        ("UNSLOTH_VLLM_STANDBY", "1"): unsloth and run.generation == "vllm-sleep",
-    }
-    variables = [f'os.environ["{name}"] = "{value}"' for (name, value), is_set in settings.items() if is_set]
+    variables = [f'os.environ["{name}"] = "{value}"' for name, value in _keywords(job).variables(vars(run)).items()]
     parts = [
         [
             f"# Trains{'' if file else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
@@ -209,7 +302,7 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
         ],
         [f"MODEL = {checkpoint!a}"],
         # Under ZeRO-3 and FSDP the arguments set up how the model is loaded, so they come first.
-        [call("arguments", config, **_arguments(job))],
+        [call_source("arguments", config, **_arguments(job))],
         model,
         real_data(job, file, for_trl=_uses_trl(job)) if file else filler(job, for_trl=_uses_trl(job)),
         *[_REWARD] * (job.objective.generates and not run.reward_model),

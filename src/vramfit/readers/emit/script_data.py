@@ -2,9 +2,9 @@
 
 import glob
 
-from vramfit.readers.emit.code import Code, call
 from vramfit.run.job import Job
 from vramfit.trainers.common.data_file import HELD_OUT, DataFile
+from vramfit.trainers.python.keywords import Code, call_source
 from vramfit.trainers.trl.data import foreign_form, has_stray_prompt
 
 _PAIR = '{{"prompt": "a", "chosen": " b" * {length}, "rejected": " c" * {length}}}'
@@ -97,7 +97,7 @@ def real_data(job: Job, file: DataFile, *, for_trl: bool) -> list[str]:
     # pandas would read an empty cell, or the word None, as no value at all.
     options = {**file.options, "keep_default_na": False if file.loader == "csv" else None}
     lines = [
-        call(
+        call_source(
             "dataset",
             "load_dataset",
             repr(file.loader),

@@ -10,13 +10,13 @@ from vramfit.doubt import Doubt
 from vramfit.errors import VramfitError, either
 from vramfit.estimator import assess, fits, worst_trial
 from vramfit.gpus.capacity import Capacity
-from vramfit.readers.resizing import resizing_doubts
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.launch import read_python, read_shell
 from vramfit.readers.scripts.library import MOST_RUNS
 from vramfit.readers.scripts.script_file import Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
+from vramfit.readers.training_file import resizing_doubts
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.trainers.common.reading import Resizing
 from vramfit.trainers.launch.commands import PROGRAMS

@@ -233,6 +233,12 @@ PYTHON = Keywords(
         "eval_samples": "reduce the logits with preprocess_logits_for_metrics",
     },
 )
+# The fixes for a loop written by hand, which brings its own kernels. {} stands for the trainers that have one.
+LOOP_KERNELS = {
+    "loss": "take the loss from cut_cross_entropy.linear_cross_entropy",
+    "lora_kernels": "apply {} LoRA kernels",
+    "tiled_mlp": "wrap each MLP in DeepSpeed's TiledMLP",
+}
 
 
 @cache
@@ -275,3 +281,18 @@ def settling_options() -> dict[str, str]:
 def is_of_arguments(key: str) -> bool:
     """Whether the trainer's arguments take it, and not the loader or a config."""
     return key not in key_list("trl").known and key != "bnb_4bit_compute_dtype"
+
+
+class Code(str):
+    """An expression, where a plain string would be written as a literal."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def call_source(target: str, function: str, *positional: str, **keywords: Any) -> str:
+    """An assignment from a call, less the keywords that are None. Values go through repr, so text stays text."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    given |= {name: Code(f"torch.{given[name]}") for name in DTYPE_KEYWORDS if name in given}
+    lines = [*positional, *(f"{name}={value!r}" for name, value in given.items())]
+    return f"{target} = {function}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
