@@ -13,12 +13,13 @@ from vramfit.memory.moments import live_at_peak
 from vramfit.memory.replay import UNLIMITED_BYTES
 from vramfit.memory.timeline import WINDOWS, Point, Timeline
 from vramfit.models.model import Model, checkpoint_of
+from vramfit.options.layering import with_model_defaults
 from vramfit.peak_model import engine as peak_model
 from vramfit.result import Estimate, Verdict, Workings
 from vramfit.run.caveats import caveats
 from vramfit.run.doubts import beyond_bound, doubts_of, racing_loader
 from vramfit.run.job import Job
-from vramfit.run.resolve import resolve, with_model_defaults
+from vramfit.run.resolve import resolve
 from vramfit.timing import timing_of
 from vramfit.trial import Trial, usable_bytes
 

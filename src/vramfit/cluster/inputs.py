@@ -10,7 +10,7 @@ from vramfit.models.layers import layers_of
 from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import RUN_OPTIONS, Option
-from vramfit.run.resolve import with_model_defaults
+from vramfit.options.layering import with_model_defaults
 
 
 def decoder_spec(model: Model, command: str, *, any_layers: bool) -> ModelSpec:

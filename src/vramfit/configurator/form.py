@@ -15,7 +15,7 @@ from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import RUN_OPTIONS, parse_options
-from vramfit.run.resolve import applies, with_model_defaults
+from vramfit.options.layering import applies, with_model_defaults
 from vramfit.units import GIB
 
 Texts = dict[str, str]  # by field

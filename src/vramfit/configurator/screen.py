@@ -18,10 +18,10 @@ from vramfit.configurator.form import FormError, Setup, Source, Texts, blamed, r
 from vramfit.configurator.widgets import Choice, Row
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, prepare
+from vramfit.options.layering import applies
 from vramfit.readers.described import varying
 from vramfit.report.terminal import text
 from vramfit.result import Estimate
-from vramfit.run.resolve import applies
 from vramfit.search.fixes.advice import Fix
 from vramfit.search.fixes.finder import advise
 

@@ -14,12 +14,13 @@ from vramfit.memory.peaks import Pricer
 from vramfit.memory.timeline import WINDOWS
 from vramfit.models.model import Model
 from vramfit.options.declared import CARD, RUN_OPTIONS, SHARDING
+from vramfit.options.layering import with_model_defaults
 from vramfit.releases.environment import importable
 from vramfit.releases.versions import parse_versions
 from vramfit.result import Verdict
 from vramfit.run.caveats import caveats
 from vramfit.run.job import Job
-from vramfit.run.resolve import resolve, with_model_defaults
+from vramfit.run.resolve import resolve
 from vramfit.trace.engine import library_errors, trace
 from vramfit.units import ITEM_BYTES, format_bytes
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
+from vramfit.options.layering import layered, with_model_defaults
 from vramfit.run.job import Job
-from vramfit.run.resolve import layered, with_model_defaults
 from vramfit.run.savers import SAVERS
 from vramfit.search.fixes.advice import Change, Variant, Vary
 from vramfit.trainers import DIALECT_NAMES, dialect_named

@@ -19,6 +19,7 @@ from vramfit.models.lookup import load_model
 from vramfit.models.media import has_tower
 from vramfit.models.model import Model
 from vramfit.options.declared import CARD, RUN_OPTIONS, Run
+from vramfit.options.layering import layered
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import SWITCHES, resolve_targets
 from vramfit.readers.changes import SHARDING, instructions, write_options
@@ -26,7 +27,6 @@ from vramfit.readers.described import under_another_trainer
 from vramfit.releases.versions import versions_for
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
-from vramfit.run.resolve import layered
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.trainers import DIALECT_NAMES, dialect_named, trainer_named
 from vramfit.trainers.common.config_format import Dialect

@@ -6,12 +6,11 @@ from typing import Any
 from vramfit.errors import VramfitError, either
 from vramfit.gpus.capacity import Capacity
 from vramfit.models.model import Model
-from vramfit.options.declared import RUN_OPTIONS, TRAINER_NAMES, Options, Run, fixed_defaults, parse_options
+from vramfit.options.declared import RUN_OPTIONS, TRAINER_NAMES, Options, Run, fixed_defaults
 from vramfit.options.draft import Draft
-from vramfit.options.formats import FORMATS
+from vramfit.options.layering import applies
 from vramfit.options.objectives import OBJECTIVES
-from vramfit.options.quantization import over_checkpoint, resolve_quantization
-from vramfit.options.targets import SWITCHES
+from vramfit.options.quantization import resolve_quantization
 from vramfit.releases.versions import versions_for
 from vramfit.run.adapters import resolve_adapters
 from vramfit.run.architecture import resolve_attention, resolve_head
@@ -26,43 +25,6 @@ from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Trainer
 
 _DEFAULTS: dict[str, Any] = dict.fromkeys(RUN_OPTIONS) | fixed_defaults(RUN_OPTIONS)
-
-
-def applies(name: str, method: str) -> bool:
-    methods = RUN_OPTIONS[name].methods
-    return not methods or method in methods
-
-
-def layered(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Parsed options over weaker ones, less the weaker ones that they make meaningless."""
-    method = given.get("method", defaults.get("method", _DEFAULTS["method"]))
-    if "method" not in given:  # asking for a rank asks for a method that has one
-        needs = [RUN_OPTIONS[name].methods for name in given if not applies(name, method)]
-        if needs and "method" in defaults:
-            method = min(needs, key=len)[-1]
-            given = {**given, "method": method}
-    dropped = {name for name in defaults if not applies(name, method)}
-    if "lora_targets" in given:
-        dropped.update(SWITCHES)
-    if any(name in given for name in SWITCHES):
-        dropped.add("lora_targets")
-    if "quant" in given and not FORMATS[given["quant"]].has_blocks:
-        dropped.update(("double_quant", "compute_dtype"))
-    if given.get("head", "classification") != "classification":
-        dropped.add("num_labels")
-    if "completion_len" in given and "sequence_len" not in given:
-        dropped.add("sequence_len")
-    if "gpu" in given:
-        dropped.add("test_set_gpu_mem_capacity")
-    return {name: value for name, value in defaults.items() if name not in dropped} | dict(given)
-
-
-def with_model_defaults(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        defaults = parse_options(model.defaults)
-    except VramfitError as error:
-        raise VramfitError(f"In the run options that {model.name}'s file carries: {error}") from None
-    return layered(defaults, over_checkpoint(model, defaults, given))
 
 
 def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:

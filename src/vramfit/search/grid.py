@@ -9,10 +9,10 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
 from vramfit.models.model import Model
 from vramfit.options.declared import RUN_OPTIONS
+from vramfit.options.layering import with_model_defaults
 from vramfit.options.targets import DEFAULT_SWITCHES, SWITCHES
 from vramfit.result import Grid
 from vramfit.run.job import Job
-from vramfit.run.resolve import with_model_defaults
 
 MAX_POINTS = 100_000
 _LONGEST = 32768

@@ -10,11 +10,11 @@ from vramfit.estimator import fits, prepare
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.options.declared import RUN_OPTIONS
+from vramfit.options.layering import applies, with_model_defaults
 from vramfit.options.targets import DEFAULT_SWITCHES
 from vramfit.result import Estimate, Grid, LargestBatch, LongestLength, Plan
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
-from vramfit.run.resolve import applies, with_model_defaults
 from vramfit.search.grid import doublings, length_limit
 from vramfit.search.recipe import SHORTEST_USEFUL_LENGTH, Recipe, known_capacity, weights_could_fit
 from vramfit.trainers import trainer_named

@@ -17,9 +17,9 @@ from vramfit.estimator import prepare
 from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.options.declared import parse_options
+from vramfit.options.layering import layered
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
-from vramfit.run.resolve import layered
 
 _WINDOW = 1000  # rows that are worked on together, so that those which share a timeline can
 Loader = Callable[[str, tuple[str, ...]], Model | str]
