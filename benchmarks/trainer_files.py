@@ -74,8 +74,8 @@ def main() -> int:
         words = ["--gpu", options.gpu, *launch_words(path)]
         with tempfile.TemporaryDirectory() as folder:
             fixed = Path(folder, path.name)
-            for companion in path.parent.glob("*.json"):
-                Path(folder, companion.name).symlink_to(companion.resolve())
+            for launcher in path.parent.glob("*.json"):
+                Path(folder, launcher.name).symlink_to(launcher.resolve())
             answer, said = answer_of("check", path, *words, "--write", fixed)
             cells = [answer["verdict"], format_bytes(answer["peak_bytes"])] if answer else ["message", ""]
             if answer and answer["fixes"]:

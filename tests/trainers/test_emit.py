@@ -151,10 +151,10 @@ def test_yaml_quotes_the_models_name(vramfit, checkpoint):
     assert vramfit("check out.yaml --gpu L4").code == 0
 
 
-def _checked_beside(vramfit, line, companion):
-    """The peak of a one-GPU TRL file with the companion, and the peak that was estimated."""
+def _checked_beside(vramfit, line, launcher):
+    """The peak of a one-GPU TRL file with the launcher config, and the peak that was estimated."""
     emit(vramfit, f"explain {MODEL} --gpu L4 --method full --emit trl", "train.yaml")
-    checked = vramfit(f"check train.yaml --gpu L4 --format csv {companion}")
+    checked = vramfit(f"check train.yaml --gpu L4 --format csv {launcher}")
     return peak(checked), peak(vramfit(f"{line} --format csv"))
 
 

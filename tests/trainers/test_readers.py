@@ -277,7 +277,7 @@ def test_no_value_of_any_known_key_ends_in_a_traceback(read):
         for key in sorted(key for key in keys if f'"{key}' in source):
             for value in (-1, 0, True, "x", [1], {"a": [1]}):
                 try:
-                    type(file)(file.document, file.trainer, file.model, file.flags, file.companions, {key: value})
+                    type(file)(file.document, file.trainer, file.model, file.flags, file.launchers, {key: value})
                 except VramfitError:
                     refused += 1
     assert refused > 300
@@ -289,7 +289,7 @@ def test_from_and_model_override_the_file(vramfit, saved):
     assert (answer["model"], answer["run"]["sequence_len"]) == ("google/gemma_2b", 2048)
 
 
-def test_a_companion_is_found_from_another_folder(vramfit, saved):
+def test_a_launcher_config_is_found_from_another_folder(vramfit, saved):
     for folder in ("repo/recipes", "repo/configs"):
         Path(folder).mkdir(parents=True)
     Path("repo/configs/ds.json").write_text('{\n"zero_optimization": {"stage": 3}}')

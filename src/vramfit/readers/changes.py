@@ -14,9 +14,9 @@ from vramfit.releases.behaviours import behaviours_of
 from vramfit.releases.versions import versions_for
 from vramfit.run.savers import SAVERS
 from vramfit.trainers import trainer_named
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.launch.accelerate import accelerate_config
-from vramfit.trainers.launch.configs import Companions, blank_document
+from vramfit.trainers.launch.configs import LauncherConfigs, blank_document
 from vramfit.trainers.launch.sharding import write_sharding
 from vramfit.trainers.python.keywords import LOOP_KERNELS, PYTHON, extensions
 
@@ -33,25 +33,25 @@ def as_flags(options: Mapping[str, Any]) -> str:
     return " ".join(f"{flag(name)} {word(value)}" for name, value in options.items() if value is not None)
 
 
-def write_options(trainer: Dialect, options: Mapping[str, Any], keys: Keys, companions: Companions) -> dict[str, Any]:
+def write_options(
+    trainer: ConfigFormat, options: Mapping[str, Any], keys: Keys, launchers: LauncherConfigs
+) -> dict[str, Any]:
     """The edits that make a file say these options, as far as it can."""
     behaviours = behaviours_of(versions_for(options.get("versions"), trainer.name))
     if options.get("quant") and FORMATS[options["quant"]].saved_only:  # the checkpoint says that, and no key
         options = {name: value for name, value in options.items() if name != "quant"} | {"method": "lora"}
     edits = trainer.write(options, keys, behaviours)
-    return (
-        edits if not trainer.describes_run else edits | write_sharding(options, keys, companions, trainer, behaviours)
-    )
+    return edits if not trainer.describes_run else edits | write_sharding(options, keys, launchers, trainer, behaviours)
 
 
-def keys_for(trainer: Dialect, run: Run) -> dict[str, Any]:
+def keys_for(trainer: ConfigFormat, run: Run) -> dict[str, Any]:
     """Every key that bears on memory, dotted, so that nothing is left to a default that may change."""
     options = {name: value for name, value in vars(run).items() if value is not None}
     if run.method != "full" and run.lora_targets is None:  # only the tracer knows the names
         options["lora_targets"] = (ALL_LINEAR,)
     if not run.modules_to_save:
         options.pop("modules_to_save", None)
-    return write_options(trainer, options, Keys.of(blank_document(trainer.name), trainer.conversion), Companions())
+    return write_options(trainer, options, Keys.of(blank_document(trainer.name), trainer.conversion), LauncherConfigs())
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:

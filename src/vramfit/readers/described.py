@@ -9,7 +9,7 @@ from vramfit.options.layering import layered, with_model_defaults
 from vramfit.run.job import Job
 from vramfit.run.savers import SAVERS
 from vramfit.search.fixes.advice import Change, Variant, Vary
-from vramfit.trainers import DIALECT_NAMES, dialect_named
+from vramfit.trainers import CONFIG_FORMATS, config_format_named
 
 # The options for which each trainer has defaults of its own.
 _TRAINER_DEFAULTS = (
@@ -23,11 +23,11 @@ def _in_own_keys(before: Job, after: Job, change: Change) -> Variant:
     from vramfit.readers.changes import SHARDING, instructions, keys_for
     from vramfit.trainers.python.keywords import keywords_of
 
-    if before.run.trainer not in DIALECT_NAMES:
+    if before.run.trainer not in CONFIG_FORMATS:
         return Variant(
             after, keywords_of(before.run.trainer).fix(change), instructions(change, before.run, after.run), change
         )
-    trainer = dialect_named(before.run.trainer)
+    trainer = config_format_named(before.run.trainer)
     old, new = keys_for(trainer, before.run), keys_for(trainer, after.run)
     settings = {key: value for key, value in new.items() if old.get(key) != value}
     # A switch that only the old run has must be turned off.
@@ -52,7 +52,7 @@ def under_another_trainer(job: Job, options: Mapping[str, Any], change: Change) 
 
     trainer = moved.trainer
     words = f"{as_flags(change)}; --emit {trainer.script or trainer.name} writes its file"
-    return Variant(moved, {}, (words,), change, outside_file=bool(job.run.trainer in DIALECT_NAMES))
+    return Variant(moved, {}, (words,), change, outside_file=bool(job.run.trainer in CONFIG_FORMATS))
 
 
 def varying(job: Job, given: Mapping[str, Any], *, worded: bool) -> Vary:

@@ -28,11 +28,11 @@ from vramfit.releases.versions import versions_for
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
 from vramfit.search.fixes.advice import Change, Variant
-from vramfit.trainers import DIALECT_NAMES, dialect_named, trainer_named
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers import CONFIG_FORMATS, config_format_named, trainer_named
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import known_keys
 from vramfit.trainers.common.reading import Reading, Resizing
-from vramfit.trainers.launch.configs import Companions, is_accelerate, is_deepspeed
+from vramfit.trainers.launch.configs import LauncherConfigs, is_accelerate, is_deepspeed
 from vramfit.trainers.launch.sharding import read_sharding
 from vramfit.trainers.python.keywords import PYTHON
 from vramfit.trial import usable_bytes
@@ -73,15 +73,15 @@ class TrainingFile:
     def __init__(
         self,
         document: Document,
-        trainer: Dialect,
+        trainer: ConfigFormat,
         model: Model,
         flags: Mapping[str, Any],
-        companions: Companions,
+        launchers: LauncherConfigs,
         given_edits: Edits,
         *,
         reads_data: bool = True,
     ) -> None:
-        self.document, self.trainer, self.model, self.companions = document, trainer, model, companions
+        self.document, self.trainer, self.model, self.launchers = document, trainer, model, launchers
         self._given_edits = given_edits
         self.flags = dict(flags)
         self._data: dict[str, Any] = {}
@@ -122,11 +122,11 @@ class TrainingFile:
 
     def _read(self, options: Mapping[str, Any]) -> tuple[Reading, Edits]:
         edits = {**self._given_edits}
-        edits |= write_options(self.trainer, options, self._keys(edits), self.companions)
+        edits |= write_options(self.trainer, options, self._keys(edits), self.launchers)
         keys = self._keys(edits)
         reading = Reading(self.model, versions_for(options.get("versions"), self.trainer.name), options)
         self.trainer.read(keys, reading)
-        read_sharding(reading, keys, self.companions, self.trainer)
+        read_sharding(reading, keys, self.launchers, self.trainer)
         self.trainer.finish(keys, reading)
         if self._data or "dataset" in options:
             self.trainer.read_rows(keys, reading)
@@ -238,17 +238,17 @@ def _refuse_launcher_config(document: Document) -> None:
             )
 
 
-def _recognise(document: Document) -> Dialect:
+def _recognise(document: Document) -> ConfigFormat:
     """By the key that names the model, and then by the keys that only one of the trainers has."""
-    keys, dialects = set(document.values), [dialect_named(name) for name in DIALECT_NAMES]
+    keys, formats = set(document.values), [config_format_named(name) for name in CONFIG_FORMATS]
     if "peft_type" in keys:
-        return dialect_named("peft")
-    naming = [each for each in dialects if each.model_key in keys]
+        return config_format_named("peft")
+    naming = [each for each in formats if each.model_key in keys]
     if len(naming) == 1:
         return naming[0]
     if not naming:
         _refuse_launcher_config(document)
-    candidates = naming or [each for each in dialects if each.describes_run]
+    candidates = naming or [each for each in formats if each.describes_run]
     own = {each.name: set().union(*map(known_keys, each.key_lists)) for each in candidates}
     keys -= known_keys("training_arguments")
     votes = {
@@ -257,9 +257,9 @@ def _recognise(document: Document) -> Dialect:
     }
     best, second = sorted(votes, key=votes.__getitem__, reverse=True)[:2]
     if votes[best] > votes[second] and (naming or votes[best] > 1):
-        return dialect_named(best)
+        return config_format_named(best)
     if "trl" in own and naming and not votes[best]:  # the others cannot train without a data key of their own
-        return dialect_named("trl")
+        return config_format_named("trl")
     cause = f"its keys could be those of {either(each.title for each in naming)}" if naming else "no key names a model"
     raise VramfitError(
         f"{document.path} is not recognised as a file of TRL, Axolotl, LLaMA-Factory or peft: {cause}. "
@@ -267,7 +267,7 @@ def _recognise(document: Document) -> Dialect:
     )
 
 
-def model_of(document: Document, trainer: Dialect, overrides: Sequence[str]) -> Model:
+def model_of(document: Document, trainer: ConfigFormat, overrides: Sequence[str]) -> Model:
     keys = Keys.of(document, trainer.conversion)
     key = trainer.config_key if keys.is_on(trainer.config_key) else trainer.model_key
     name = keys.text(key).strip()
@@ -284,7 +284,7 @@ def model_of(document: Document, trainer: Dialect, overrides: Sequence[str]) -> 
         raise VramfitError(f"{keys.place(key)}: {key}: {error} --model overrides the file's model.") from None
 
 
-def _protect_what_flags_override(keys: Keys, trainer: Dialect) -> None:
+def _protect_what_flags_override(keys: Keys, trainer: ConfigFormat) -> None:
     """The model and the DeepSpeed file that a training file names are its inputs, even where they are not read."""
     for name in filter(
         lambda each: isinstance(each, str), map(keys.get, (trainer.model_key, trainer.config_key, "deepspeed"))
@@ -307,7 +307,7 @@ def open_training_file(
     if os.path.isdir(path) and os.path.exists(path / "adapter_config.json"):
         path /= "adapter_config.json"
     document = read_document(path)
-    reader = dialect_named(trainer) if trainer else _recognise(document)
+    reader = config_format_named(trainer) if trainer else _recognise(document)
     if reader.describes_run and flags.get("trainer", reader.name) not in (reader.name, *reader.hosts):
         raise VramfitError(
             f"--trainer {flags['trainer']} contradicts {path}, which is read as {reader.title}'s. Use --from for that."
@@ -326,4 +326,4 @@ def open_training_file(
     # A preset's or a saved model's run options are not the trainer's defaults.
     loaded = replace(loaded, defaults=saved_quantization(loaded))
     edits = {"deepspeed": str(deepspeed)} if deepspeed else {}
-    return TrainingFile(document, reader, loaded, flags, Companions(accelerate), edits)
+    return TrainingFile(document, reader, loaded, flags, LauncherConfigs(accelerate), edits)

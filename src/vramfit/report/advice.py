@@ -8,7 +8,7 @@ from vramfit.report import wording
 from vramfit.result import Estimate
 from vramfit.search.fixes.advice import Advice, Fix
 from vramfit.search.fixes.limits import MOST_BATCH
-from vramfit.trainers import DIALECT_NAMES
+from vramfit.trainers import CONFIG_FORMATS
 from vramfit.units import MIB, format_bytes
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _nested(key: str, value: object) -> str:
 
 def fix_lines(fix: Fix, trainer: str, in_file: bool) -> list[str]:
     """What to type: YAML where the trainer has a file, and else Python's keywords."""
-    as_file = in_file or trainer in DIALECT_NAMES
+    as_file = in_file or trainer in CONFIG_FORMATS
     lines = [_nested(key, value) if as_file else f"{key}={value!r}" for key, value in fix.settings.items()]
     lines = list(fix.lines) or lines
     return [*lines, *(f"and {each}" if lines else each for each in fix.launch)]

@@ -12,7 +12,7 @@ from vramfit.report.plan import doubts
 from vramfit.report.settings import in_short, narrowed
 from vramfit.report.terminal import VERDICT_STYLES, bar, columns, heading, show, text, width
 from vramfit.result import Estimate, LongestLength, Plan
-from vramfit.trainers import DIALECT_NAMES, trainer_named
+from vramfit.trainers import CONFIG_FORMATS, trainer_named
 
 Cells = dict[str, str]  # by header
 
@@ -88,7 +88,7 @@ def why_empty(plan: Plan, miss: Estimate) -> tuple[str, str]:
 
 def launch_hint(estimate: Estimate) -> str:
     trainer = estimate.run.trainer
-    if trainer in DIALECT_NAMES:
+    if trainer in CONFIG_FORMATS:
         return f"Launch it: add --emit {trainer} > train.yaml"
     script = trainer_named(trainer).script
     return f"Launch it: add --emit {script} > train.py, or for TRL --emit trl > train.yaml" if script else ""

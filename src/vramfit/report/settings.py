@@ -10,7 +10,7 @@ from vramfit.report import wording
 from vramfit.result import Estimate
 from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
-from vramfit.trainers import DIALECT_NAMES, dialect_named, trainer_named
+from vramfit.trainers import CONFIG_FORMATS, config_format_named, trainer_named
 from vramfit.trainers.python.keywords import PYTHON
 from vramfit.units import TORCH_DTYPES
 
@@ -59,10 +59,10 @@ def _in_its_file(run: Run) -> list[Setting]:
     """The keys that --emit would write, less the sizes, which the heading has."""
     from vramfit.readers.changes import keys_for
 
-    dialect = dialect_named(run.trainer)
+    config_format = config_format_named(run.trainer)
     sizes = ("task", "lora_r", "lora_targets", "lora_dropout", "sequence_len", "batch_size", "grad_accum")
-    left_out = {dialect.keys[name].name for name in sizes if name in dialect.keys} | {"max_length"}
-    written = keys_for(dialect, replace(run, strategy="single", cpu_offload="none"))
+    left_out = {config_format.keys[name].name for name in sizes if name in config_format.keys} | {"max_length"}
+    written = keys_for(config_format, replace(run, strategy="single", cpu_offload="none"))
     return [
         *(
             (key.rpartition(".")[2], value)
@@ -76,7 +76,7 @@ def _in_its_file(run: Run) -> list[Setting]:
 
 
 def trainer_settings(run: Run) -> str:
-    in_yaml = run.trainer in DIALECT_NAMES
+    in_yaml = run.trainer in CONFIG_FORMATS
     settings = _in_its_file(run) if in_yaml else _python(run)
     settings += [
         ("lora_dropout", run.lora_dropout or None),

@@ -1,7 +1,7 @@
 """One folder for each trainer.
 
-`habits.py` has what it does to a run. One with files of its own adds `dialect.py`, with its table of keys and the way
-to its reader and writer, and an .ini file that sorts all its other keys. One that pins libraries adds `releases.txt`.
+`habits.py` has its defaults, casts and refusals. One with a config format adds `keys.py`, whose table reads and writes
+its files, `data.py`, and an .ini file that sorts all its other keys. One that pins libraries adds `releases.txt`.
 """
 
 from functools import cache
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vramfit.trainers.common.config_format import Dialect
+    from vramfit.trainers.common.config_format import ConfigFormat
     from vramfit.trainers.record import Trainer
 
-DIALECT_NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parent.glob("*/keys.py")))
+CONFIG_FORMATS = tuple(sorted(path.parent.name for path in Path(__file__).parent.glob("*/keys.py")))
 
 
 @cache
@@ -22,15 +22,15 @@ def trainer_named(name: str) -> "Trainer":
     return trainer
 
 
-def dialect_named(name: str) -> "Dialect":
-    dialect: Dialect = import_module(f"vramfit.trainers.{name}.keys").DIALECT
-    return dialect
+def config_format_named(name: str) -> "ConfigFormat":
+    config_format: ConfigFormat = import_module(f"vramfit.trainers.{name}.keys").CONFIG_FORMAT
+    return config_format
 
 
 @cache
 def options_by_key() -> dict[str, str]:
     """Every trainer's word for an option, to name the right one to whoever types it."""
-    tables = (import_module(f"vramfit.trainers.{name}.keys").KEYS for name in DIALECT_NAMES)
+    tables = (import_module(f"vramfit.trainers.{name}.keys").KEYS for name in CONFIG_FORMATS)
     return {
         key.name.rpartition(".")[2]: option
         for table in tables

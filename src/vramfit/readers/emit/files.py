@@ -27,10 +27,10 @@ from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
 from vramfit.run.sampling import VLLM_OPTIONS, generation_of
 from vramfit.run.sharding import ZERO_SIZES
-from vramfit.trainers import DIALECT_NAMES, dialect_named
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers import CONFIG_FORMATS, config_format_named
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.launch.accelerate import accelerate_config
-from vramfit.trainers.launch.configs import Companions
+from vramfit.trainers.launch.configs import LauncherConfigs
 from vramfit.trainers.launch.deepspeed import deepspeed_config
 
 # These describe the machine and the data, so `check` is told of them by flags.
@@ -64,7 +64,7 @@ def under(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"trainer": trainers[0], **given}
 
 
-def _targets(trainer: Dialect, job: Job) -> dict[str, Any]:
+def _targets(trainer: ConfigFormat, job: Job) -> dict[str, Any]:
     """Where the names alone would not do, for a trainer that hands its keys to peft as they are."""
     modules, parameters = for_peft(job.model.spec, job.run)
     if not trainer.parameters_key or job.run.method == "full" or not job.run.lora_targets:
@@ -91,7 +91,7 @@ def _about_shards(run: Run) -> str:
     return f"The last checkpoint holds the weights as shards, which {tool} joins. --saving full saves a model."
 
 
-def _names(trainer: Dialect, job: Job, checkpoint: str) -> dict[str, Any]:
+def _names(trainer: ConfigFormat, job: Job, checkpoint: str) -> dict[str, Any]:
     names = {trainer.model_key: checkpoint}
     if job.model.revision:
         names[trainer.revision_keys[0]] = job.model.revision
@@ -105,7 +105,9 @@ def _names(trainer: Dialect, job: Job, checkpoint: str) -> dict[str, Any]:
     return names
 
 
-def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: str, model_flags: Sequence[str]) -> str:
+def _trainer_file(
+    trainer: ConfigFormat, job: Job, given: Mapping[str, Any], name: str, model_flags: Sequence[str]
+) -> str:
     if job.run.saving and "saving" not in given:  # the peak is the same, and only this leaves a model that loads
         job = replace(job, run=replace(job.run, saving="full"))
     run = job.run
@@ -119,7 +121,7 @@ def _trainer_file(trainer: Dialect, job: Job, given: Mapping[str, Any], name: st
     flags |= {"prompt_len": run.prompt_len} if run.prompt_len else {}
     document = parse_document(Path(f"the file for {trainer.title}"), body)
     model = replace(job.model, defaults=saved_quantization(job.model))
-    file = TrainingFile(document, trainer, model, flags, Companions(), {}, reads_data=False)
+    file = TrainingFile(document, trainer, model, flags, LauncherConfigs(), {}, reads_data=False)
     read = file.job.run
     # The allocator's setting does not change the tensors, and the switches follow from the targets.
     passed = {"expandable_segments", *SWITCHES, "effective_batch", "dataset", "epochs", "price"}
@@ -167,10 +169,10 @@ def emitted(target: str, job: Job, given: Mapping[str, Any], argument: str, over
     refuse_larger_tokenizer(job)
     refuse_other_weights(job)
     refuse_other_rows(job)
-    if target in DIALECT_NAMES:
+    if target in CONFIG_FORMATS:
         is_described = overrides or (os.path.exists(argument) and not job.model.origin)  # `name` may not be known
         described = [{"model": argument}, *({"set": each} for each in overrides)] if is_described else []
-        return _trainer_file(dialect_named(target), job, given, name, list(map(as_flags, described)))
+        return _trainer_file(config_format_named(target), job, given, name, list(map(as_flags, described)))
     script, unsaid = python_script(job, name)
     if unsaid:
         raise cannot_say("The script", run, unsaid, given)

@@ -23,13 +23,13 @@ from vramfit.readers.scripts.values import Value, guessed, plain_or
 from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.search.grid import length_limit
-from vramfit.trainers import dialect_named
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers import config_format_named
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, key_list
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import hold_at_limit
 from vramfit.trainers.common.sampling import COMPLETION, PROMPT
-from vramfit.trainers.launch.configs import Companions
+from vramfit.trainers.launch.configs import LauncherConfigs
 from vramfit.trainers.python.keywords import MODEL_LENGTH, settling_options
 from vramfit.trainers.python.script import NEWER_SPELLINGS, script_of
 from vramfit.trainers.trl.data import WORDING
@@ -60,19 +60,19 @@ class ScriptFile(TrainingFile):
         request = replace(request, harmless=(*request.harmless, *said.pop("harmless", ())))
         self.found, self.request, self.reread, self._said = found, request, reread, said
         self.script = script_of(found.trainer, request.half_dtype)
-        dialect = self.script.format if found.is_script else dialect_named(found.trainer)
-        if request.flags.get("trainer", found.trainer) not in (found.trainer, *dialect.hosts):
-            raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {dialect.title}.")
+        config_format = self.script.format if found.is_script else config_format_named(found.trainer)
+        if request.flags.get("trainer", found.trainer) not in (found.trainer, *config_format.hosts):
+            raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {config_format.title}.")
         self._bound_completion()
         document = found.document(found.start.source.path)
-        dialect.refuse_task(Keys.of(document, dialect.conversion))
-        model, flags = self._model(dialect), said | dict(request.flags)
+        config_format.refuse_task(Keys.of(document, config_format.conversion))
+        model, flags = self._model(config_format), said | dict(request.flags)
         if "dataset" in flags and "sequence_len" not in flags and self._lacks_length():
             flags["sequence_len"] = length_limit(model)  # nothing is cut, so the longest sample decides
         places = dict.fromkeys(found.launcher or (), found.start.place)
         launcher = placed(document.path, found.launcher, places) if found.launcher else None
         edits = {"deepspeed": str(request.deepspeed)} if request.deepspeed else {}
-        super().__init__(document, dialect, model, flags, Companions(request.accelerate or launcher), edits)
+        super().__init__(document, config_format, model, flags, LauncherConfigs(request.accelerate or launcher), edits)
 
     def _lacks_length(self) -> bool:
         is_bounded = self.found.get("max_length") or self.found.get(MODEL_LENGTH)
@@ -89,14 +89,14 @@ class ScriptFile(TrainingFile):
         for key in unknown:
             del entries[key]
 
-    def _model(self, dialect: Dialect) -> Model:
+    def _model(self, config_format: ConfigFormat) -> Model:
         found, request = self.found, self.request
         if request.model:
             model = load_model(request.model, request.overrides)
-        elif isinstance(found.get(dialect.model_key), str):
-            model = model_of(found.document(found.start.source.path), dialect, request.overrides)
+        elif isinstance(found.get(config_format.model_key), str):
+            model = model_of(found.document(found.start.source.path), config_format, request.overrides)
         else:
-            entry = found.entries.get(dialect.model_key)
+            entry = found.entries.get(config_format.model_key)
             place = ((entry and (entry.value.site or entry.spot)) or found.start).place
             raise VramfitError(f"{place}: the model's name could not be worked out. Give it with --model.")
         words = found.get("words") or (model.spec and model.spec.vocab_size + (found.get("added_words") or 0))

@@ -12,7 +12,7 @@ from vramfit.run.job import Job
 from vramfit.run.savers import SAVERS, has_plain_layers
 from vramfit.run.vllm import least_share
 from vramfit.search.fixes.advice import Change
-from vramfit.trainers import DIALECT_NAMES, trainer_named
+from vramfit.trainers import CONFIG_FORMATS, trainer_named
 
 SHORTEST_LENGTH = 16
 _LENGTH_STRIDE = 128  # the last token would take seven more replays to find
@@ -227,7 +227,7 @@ def _precision_adjustments(job: Job) -> Iterator[Adjustment]:
     elif run.dtype == "fp32" and not _upcasts_needlessly(job):
         half = half if run.autocast == "none" else run.autocast
         yield _on_or_off("dtype", f"weights in {half}", {"dtype": half}, _anything, True)
-    elif run.kbit_prep == "all" and run.trainer not in DIALECT_NAMES:
+    elif run.kbit_prep == "all" and run.trainer not in CONFIG_FORMATS:
         yield NO_UPCAST
     # bitsandbytes' optimizers take neither FSDP2's tensors nor offloaded ones.
     if run.optimizer in ("adamw_torch", "adamw_torch_fused") and run.cpu_offload == "none":

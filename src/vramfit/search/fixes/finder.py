@@ -26,7 +26,7 @@ from vramfit.search.fixes.adjustments import (
 )
 from vramfit.search.fixes.advice import Advice, Change, Fix, Variant, Vary
 from vramfit.search.fixes.limits import fewest_gpus, growth, last_that_fits, smallest_card
-from vramfit.trainers import DIALECT_NAMES
+from vramfit.trainers import CONFIG_FORMATS
 from vramfit.trial import Trial, usable_bytes
 from vramfit.units import format_bytes
 
@@ -203,7 +203,7 @@ def _all_fixes(trials: Trials) -> list[Chosen]:
     if harmless and trials.job.run.engine == "trace":  # nobody should wait for more traces
         return harmless
     # Whoever has a trainer's file moves to another only for want of a fix within it.
-    settled = harmless and trials.job.run.trainer in DIALECT_NAMES
+    settled = harmless and trials.job.run.trainer in CONFIG_FORMATS
     moves = [
         each for adjustment in trainer_adjustments(trials.job) if not settled and trials.fits(each := {adjustment: 0})
     ]

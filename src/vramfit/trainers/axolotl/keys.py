@@ -15,7 +15,7 @@ from vramfit.trainers.axolotl.habits import embedding_upcast, prefers_reentrant
 from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels, write_kernels, write_plugins
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_parameters, read_saved_modules, read_targets
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, key_list, known_keys
 from vramfit.trainers.common.reading import Reading, note_unknown, unsupported_task
 from vramfit.trainers.common.rows import read_images
@@ -483,7 +483,7 @@ def _write_fsdp(options: Mapping[str, Any], keys: Keys, behaviours: Behaviours) 
 FSDP = FsdpSpelling(lambda keys: keys.is_on("fsdp") or keys.is_on("fsdp_config"), _fsdp_section, _write_fsdp)
 
 
-DIALECT = Dialect(
+CONFIG_FORMAT = ConfigFormat(
     name="axolotl",
     title="Axolotl",
     conversion="pydantic",

@@ -14,7 +14,7 @@ from vramfit.trainers.launch.fsdp import TRAINERS_FSDP, FsdpSpelling
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class ConfigFormat:
     name: str
     title: str
     conversion: Conversion

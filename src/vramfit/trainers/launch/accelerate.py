@@ -6,7 +6,7 @@ from vramfit.documents.keys import Keys
 from vramfit.options.declared import Run
 from vramfit.trainers.common.key_lists import LOW, key_list
 from vramfit.trainers.common.reading import Reading, note_unknown
-from vramfit.trainers.launch.configs import Companions
+from vramfit.trainers.launch.configs import LauncherConfigs
 from vramfit.trainers.launch.deepspeed import read_deepspeed, read_stage
 from vramfit.trainers.launch.fsdp import BY_LAYER, Section, read_fsdp, strategy_word
 
@@ -19,7 +19,7 @@ def engine_of(launcher: Keys) -> str:
     return kind
 
 
-def read_launcher(reading: Reading, launcher: Keys, companions: Companions, *, sets_precision: bool) -> None:
+def read_launcher(reading: Reading, launcher: Keys, launchers: LauncherConfigs, *, sets_precision: bool) -> None:
     """Trainer takes the launcher's precision only where its own arguments name none."""
     engine = engine_of(launcher)
     if engine != "NO" and (launcher.integer("num_processes") or -1) != -1:
@@ -33,7 +33,7 @@ def read_launcher(reading: Reading, launcher: Keys, companions: Companions, *, s
         read_fsdp(reading, Section(launcher.section("fsdp_config"), 1, False, "offload_params", efficient=True))
     elif engine == "DEEPSPEED":
         section = launcher.section("deepspeed_config")
-        if config := companions.deepspeed(section, "deepspeed_config_file"):
+        if config := launchers.deepspeed(section, "deepspeed_config_file"):
             read_deepspeed(reading, config)
         else:
             read_stage(reading, section, "zero_stage", 2, "offload_optimizer_device", "offload_param_device")

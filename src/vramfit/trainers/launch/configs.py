@@ -39,7 +39,7 @@ def is_deepspeed(document: Document) -> bool:
     return any(key in document.values for key in signs)
 
 
-class Companions:
+class LauncherConfigs:
     """A run's launcher configs. Each file is read once, however many fixes are tried."""
 
     def __init__(self, accelerate: Path | Document | None = None) -> None:

@@ -1,15 +1,15 @@
-"""How many GPUs a run uses and what is sharded, from a training file and its companions."""
+"""How many GPUs a run uses and what is sharded, from a training file and its launcher configs."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.releases.behaviours import Behaviours
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.launch.accelerate import engine_of, read_launcher
-from vramfit.trainers.launch.configs import Companions
+from vramfit.trainers.launch.configs import LauncherConfigs
 from vramfit.trainers.launch.deepspeed import read_deepspeed, write_deepspeed
 from vramfit.trainers.launch.fsdp import (
     note_wrapped_classes,
@@ -20,8 +20,8 @@ _SYNC = "gradient_accumulation_kwargs.sync_each_batch"
 _STEPS = "accelerator_config.gradient_accumulation_kwargs.num_steps"
 
 
-def _read_own_fsdp(reading: Reading, keys: Keys, companions: Companions, dialect: Dialect) -> None:
-    section = dialect.fsdp.section(keys, companions.named(keys, "fsdp_config"), reading)
+def _read_own_fsdp(reading: Reading, keys: Keys, launchers: LauncherConfigs, config_format: ConfigFormat) -> None:
+    section = config_format.fsdp.section(keys, launchers.named(keys, "fsdp_config"), reading)
     # What a launcher has exported still holds where the trainer's own file is silent.
     launched = reading.options
     if keys.is_on("fsdp_min_num_params"):
@@ -33,24 +33,24 @@ def _read_own_fsdp(reading: Reading, keys: Keys, companions: Companions, dialect
         reading.take("strategy", keys, keys.first("fsdp_version", "fsdp", "fsdp_config"), reading.options["strategy"])
 
 
-def read_sharding(reading: Reading, keys: Keys, companions: Companions, dialect: Dialect) -> None:
-    if keys.is_on("deepspeed") and dialect.fsdp.is_on(keys):
+def read_sharding(reading: Reading, keys: Keys, launchers: LauncherConfigs, config_format: ConfigFormat) -> None:
+    if keys.is_on("deepspeed") and config_format.fsdp.is_on(keys):
         raise keys.refuse("deepspeed", "FSDP is set too, and a run takes one engine. Keep one.")
     if keys.has(_STEPS) and reading.options.get("grad_accum", 1) == 1:  # Trainer.create_accelerator_and_postprocess
         reading.take("grad_accum", keys, _STEPS, keys.integer(_STEPS))
-    if launcher := companions.launcher(keys):
-        read_launcher(reading, launcher, companions, sets_precision=dialect.takes_launchers_precision)
-    if count := next((key for key in dialect.gpu_count_keys if keys.get(key) not in (None, "auto", "gpu")), None):
+    if launcher := launchers.launcher(keys):
+        read_launcher(reading, launcher, launchers, sets_precision=config_format.takes_launchers_precision)
+    if count := next((key for key in config_format.gpu_count_keys if keys.get(key) not in (None, "auto", "gpu")), None):
         reading.take("gpus", keys, count, keys.integer(count))
-    if config := companions.deepspeed(keys):
+    if config := launchers.deepspeed(keys):
         reading.options.pop("cpu_offload", None)
         read_deepspeed(reading, config)
-    elif dialect.fsdp.is_on(keys):
-        _read_own_fsdp(reading, keys, companions, dialect)
+    elif config_format.fsdp.is_on(keys):
+        _read_own_fsdp(reading, keys, launchers, config_format)
     else:
         reading.note_idle(keys, ("fsdp_config",), "without fsdp")
     if reading.known("strategy", "").startswith("fsdp"):
-        config = companions.named(keys, "accelerator_config")
+        config = launchers.named(keys, "accelerator_config")
         reading.take("sync_each_batch", config, _SYNC, config.boolean(_SYNC))
     if reading.known("gpus") is None and (reading.known("strategy") or (launcher and engine_of(launcher) != "NO")):
         reading.lacks_gpu_count = True
@@ -58,22 +58,26 @@ def read_sharding(reading: Reading, keys: Keys, companions: Companions, dialect:
 
 
 def write_sharding(
-    options: Mapping[str, Any], keys: Keys, companions: Companions, dialect: Dialect, behaviours: Behaviours
+    options: Mapping[str, Any],
+    keys: Keys,
+    launchers: LauncherConfigs,
+    config_format: ConfigFormat,
+    behaviours: Behaviours,
 ) -> dict[str, Any]:
     """Write the GPUs and the strategy. A strategy that accelerate's config sets is left to that file."""
-    edits = {key: options["gpus"] for key in dialect.gpu_count_keys if "gpus" in options and keys.has(key)}
+    edits = {key: options["gpus"] for key in config_format.gpu_count_keys if "gpus" in options and keys.has(key)}
     if options.get("sync_each_batch") and not isinstance(keys.get("accelerator_config"), str):
         edits[f"accelerator_config.{_SYNC}"] = True
-    launcher, fsdp = companions.launcher(keys), dialect.fsdp.is_on(keys)
+    launcher, fsdp = launchers.launcher(keys), config_format.fsdp.is_on(keys)
     if launcher and engine_of(launcher) in ("FSDP", "DEEPSPEED") and not (fsdp or keys.is_on("deepspeed")):
         return edits
     engine = options.get("strategy", "fsdp" if fsdp else "zero" if keys.is_on("deepspeed") else "")[:4]
     if engine == "zero":
-        edits |= write_deepspeed(options, companions.deepspeed(keys))
+        edits |= write_deepspeed(options, launchers.deepspeed(keys))
     elif keys.is_on("deepspeed"):
         edits["deepspeed"] = None
     if engine == "fsdp":
-        edits |= dialect.fsdp.write(options, keys, behaviours)
+        edits |= config_format.fsdp.write(options, keys, behaviours)
     elif fsdp:
         edits |= {key: None for key in ("fsdp", "fsdp_config") if keys.has(key)}
     return edits

@@ -12,7 +12,7 @@ from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.targets import ALL_LINEAR
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_saved_modules, read_targets, vocabulary_tables
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading, unsupported_task
 from vramfit.trainers.common.rows import read_images
@@ -371,7 +371,7 @@ KEYS: Table = {
 }
 
 
-DIALECT = Dialect(
+CONFIG_FORMAT = ConfigFormat(
     name="llamafactory",
     title="LLaMA-Factory",
     conversion="none",

@@ -4,7 +4,7 @@ from vramfit.documents.keys import Keys
 from vramfit.options.declared import flag
 from vramfit.trainers.common.adapters import note_initialization, read_saved_modules, read_targets
 from vramfit.trainers.common.arguments import note_revision
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading, note_unknown
 from vramfit.trainers.common.table import Key, Writing
@@ -67,7 +67,7 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.warnings.append(f"An adapter's file does not describe the run, so {', '.join(missing)} took defaults.")
 
 
-DIALECT = Dialect(
+CONFIG_FORMAT = ConfigFormat(
     name="peft",
     title="peft",
     conversion="none",

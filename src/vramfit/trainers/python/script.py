@@ -12,12 +12,12 @@ from vramfit.models.media import has_tower
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers import trainer_named
 from vramfit.trainers.common.adapters import note_initialization
-from vramfit.trainers.common.config_format import Dialect
-from vramfit.trainers.common.images import read_images
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, known_keys
 from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.rows import read_images
 from vramfit.trainers.python.keywords import FOUR_BIT, PREPARED, Options, keywords_of, unmodelled
-from vramfit.trainers.trl.keys import DIALECT as TRL
+from vramfit.trainers.trl.keys import CONFIG_FORMAT as TRL
 from vramfit.trainers.trl.tasks import SUBCOMMAND
 
 _HEADS = {"SequenceClassification": "classification", "MaskedLM": "mlm"}
@@ -146,7 +146,7 @@ class Script:
         return edits
 
     @property
-    def format(self) -> Dialect:
+    def format(self) -> ConfigFormat:
         return replace(
             TRL,
             name=self.trainer,

@@ -10,7 +10,7 @@ from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_parameters, read_saved_modules, read_targets
 from vramfit.trainers.common.arguments import note_refused
-from vramfit.trainers.common.config_format import Dialect
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import HIGH, LOW, Unmodelled, key_list, known_keys
 from vramfit.trainers.common.reading import Reading, note_unknown
 from vramfit.trainers.common.sampling import write_sampling
@@ -326,7 +326,7 @@ KEYS: Table = {
 }
 
 
-DIALECT = Dialect(
+CONFIG_FORMAT = ConfigFormat(
     name="trl",
     title="TRL",
     conversion="argparse",
