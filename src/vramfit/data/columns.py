@@ -16,7 +16,9 @@ SHAPES = {
     "alpaca": ("instruction", "output"),
     "prompts": ("prompt",),  # alone, for GRPO
 }
-MARKS = frozenset(column for columns in SHAPES.values() for column in columns)
+# Dolly's and GSM8K's names for Alpaca's columns.
+_SYNONYMS = {"question": "instruction", "response": "output", "answer": "output"}
+MARKS = frozenset(column for columns in (*SHAPES.values(), _SYNONYMS) for column in columns)
 
 
 def filled(row: object) -> dict[str, Any]:
@@ -26,6 +28,12 @@ def filled(row: object) -> dict[str, Any]:
     found = {key: value for key, value in row.items() if value is not None and value == value}
     if shapes_of(found):
         return found
+    renamed = dict(found)
+    for synonym, column in _SYNONYMS.items():
+        if synonym in renamed and column not in renamed:
+            renamed[column] = renamed.pop(synonym)
+    if shapes_of(renamed):
+        return renamed
     known = "; ".join(" and ".join(keys) for keys in SHAPES.values())
     names = [str(key) if key in found else f"{key} (null)" for key in row]
     said = f"its keys are {quoted(', '.join(names))}" if names else "it is empty"
