@@ -1,7 +1,8 @@
 """The rules of CONTRIBUTING.md that a program can check."""
 
 import ast
-from graphlib import CycleError, TopologicalSorter
+import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import grimp
@@ -43,12 +44,9 @@ def imports():
 
 
 FOLDERS = sorted(path.parent.name for path in SOURCE.glob("*/__init__.py"))
-KNOWN_CIRCLE = pytest.mark.xfail(raises=CycleError, strict=True)
 
 
-@pytest.mark.parametrize(
-    "folder", [pytest.param(name, marks=KNOWN_CIRCLE if name == "readers" else ()) for name in FOLDERS]
-)
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_no_modules_import_each_other(folder, imports):
     """lint-imports rules out a circle between folders. A CycleError names the modules of one within a folder."""
     inside = {module: imported for module, imported in imports.items() if module.split(".")[1:2] == [folder]}
@@ -58,3 +56,28 @@ def test_no_modules_import_each_other(folder, imports):
 def test_no_folder_is_crowded():
     folders = [path.parent for path in SOURCE.rglob("__init__.py")]
     assert [folder.name for folder in folders if len(list(folder.glob("*.py"))) > 22] == []
+
+
+def files_naming(pattern, within="", outside=None):
+    """Comments count."""
+    paths = (path.relative_to(SOURCE) for path in (SOURCE / within).rglob("*.py"))
+    return sorted(
+        path.as_posix()
+        for path in paths
+        if not (outside and path.is_relative_to(outside))
+        and re.search(pattern, (SOURCE / path).read_text(encoding="utf-8"), re.IGNORECASE)
+    )
+
+
+def test_an_option_of_few_trainers_is_named_in_few_files():
+    found = files_naming("tiled_mlp", outside="trainers")
+    assert 0 < len(found) <= 5, found
+
+
+def test_the_script_reader_names_no_trainer_with_a_command_or_a_loader_of_its_own():
+    assert files_naming("axolotl|llama.?factory|unsloth", within="readers/scripts") == []
+
+
+def test_unsloth_is_named_in_few_files_outside_its_folder():
+    found = files_naming("unsloth", outside="trainers/unsloth")
+    assert 0 < len(found) <= 10, found

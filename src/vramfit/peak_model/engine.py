@@ -23,7 +23,7 @@ from vramfit.peak_model.loop.training import training_step
 from vramfit.run.job import Job
 from vramfit.run.packing import collated_mask_dtype
 
-_LEAST_OFFLOADED_LENGTH = 512  # below it, Unsloth checkpoints as usual
+_LEAST_OFFLOADED_LENGTH = 512  # below it, a trainer's own offloaded checkpoint is an ordinary one
 _STASH = 5  # tensors that TRL's OffloadActivations keeps on the card while they are being copied
 Regime = tuple[dict[Condition, int], Timeline]
 
@@ -49,7 +49,7 @@ def _offloads(point: Point) -> bool:
 
 
 def _set_up_offloading(tape: Tape) -> None:
-    """Unsloth's checkpoint is reentrant, and keeps two buffers and the top layer's input on the card."""
+    """A trainer's own checkpoint is reentrant, and keeps two buffers and the top layer's input on the card."""
     run = tape.run
     if run.checkpointing == "offloaded":
         tape.run = replace(run, checkpointing="reentrant")

@@ -15,7 +15,7 @@ from vramfit.peak_model.loop.loading import load_weights
 from vramfit.peak_model.loop.sharding.replica import Replica
 from vramfit.run.vllm import vllm_bytes, vllm_graph_bytes, vllm_weight_bytes
 
-_ROTARY_START, _ROTARY_STEP = 32768, 8192  # positions in Unsloth's tables
+_ROTARY_START, _ROTARY_STEP = 32768, 8192  # positions in the tables of a hand-written LlamaRotaryEmbedding
 _BLOCK = 64
 
 

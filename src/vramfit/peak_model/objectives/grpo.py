@@ -9,6 +9,7 @@ from vramfit.memory.recorder import Layers
 from vramfit.memory.timeline import BATCH, LENGTH, Dim, Kind, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import SHARDS_WEIGHTS
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.dims import plus
 from vramfit.peak_model.core.kernels import Kernels
@@ -53,7 +54,7 @@ def _log_probabilities(replica: Replica, ids: Tensor) -> Tensor:
         if tape.run.loss == "fused":
             return fused_loss(network, hidden, scored)
         hidden = ops.narrow(hidden, (ids.shape[0], plus(scored, 1), hidden.shape[2]))
-        if tape.run.loss == "unsloth":
+        if tape.run.loss == ADAPTIVE_LOSS:
             return chunked_log_probabilities(network, hidden)
         logits = logits_of(network, ops.contiguous(hidden) if ops.has_several_sequences(ids) else hidden)
     del hidden
@@ -146,7 +147,7 @@ def _generate(policy: Replica, rows: Dim) -> None:
     network, tape, prompt = policy.network, policy.tape, policy.tape.run.prompt_len
     assert prompt
     cache: list[Storage] = []
-    # Unsloth's inference path is counted as transformers' own.
+    # A trainer's own inference path is counted as transformers' own.
     plain = replace(tape.run, padded=True, checkpointing=False)
     with policy.generating(WINDOW), tape.changed(run=plain, kernels=Kernels()):
         decode(network, tape.new("prompt ids", (rows, prompt), "int64"), cache)
