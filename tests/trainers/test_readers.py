@@ -9,6 +9,7 @@ from tests.trainers.conftest import MODEL
 from vramfit import trainers
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess
+from vramfit.options.declared import RUN_OPTIONS
 from vramfit.trainers.common.adapters import DEFAULT_TARGETS
 from vramfit.trainers.common.key_lists import known_keys
 
@@ -281,6 +282,15 @@ def test_no_value_of_any_known_key_ends_in_a_traceback(read):
                 except VramfitError:
                     refused += 1
     assert refused > 300
+
+
+@pytest.mark.parametrize("name", trainers.CONFIG_FORMATS)
+def test_every_row_of_a_table_names_an_option_and_a_key_of_its_trainer(name):
+    config_format = trainers.config_format_named(name)
+    known = set().union(*map(known_keys, (*config_format.key_lists, "training_arguments")))
+    rows = {label: key for label, key in config_format.keys.items() if key.name}
+    assert {key.name.partition(".")[0] for key in rows.values()} <= known
+    assert {key.of or label for label, key in rows.items()} <= set(RUN_OPTIONS)
 
 
 def test_from_and_model_override_the_file(vramfit, saved):

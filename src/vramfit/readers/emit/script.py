@@ -11,7 +11,7 @@ from vramfit.readers.emit.checkpoint import other_tokenizer
 from vramfit.readers.emit.script_data import filler, real_data
 from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
-from vramfit.trainers.common.arguments import SWITCHED
+from vramfit.trainers.common.arguments import LOOP_SWITCHES
 from vramfit.trainers.common.data_file import data_file
 from vramfit.trainers.common.sampling import write_sampling
 from vramfit.trainers.common.schedule import saving, schedule
@@ -179,7 +179,7 @@ def _arguments(job: Job) -> Mapping[str, Any]:
         "eval_strategy": run.eval_batch_size and "epoch",
         **_said(job, "autocast", "liger", "sync_each_batch"),
         "use_cpu": Code("not torch.cuda.is_available()"),
-        **{key: on for name, (key, on, _) in SWITCHED.items() if getattr(run, name) and name != "resume"},
+        **{key.name: key.on for name, key in LOOP_SWITCHES.items() if getattr(run, name) and name != "resume"},
         "report_to": "none",
     }
     if not _has_loader(job):

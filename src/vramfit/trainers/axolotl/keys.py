@@ -405,7 +405,7 @@ def _write_task(writing: Writing) -> None:
 
 
 def _in_4_bits(keys: Keys, options: Options) -> bool:
-    return keys.get("adapter") == "qlora"
+    return keys.text("adapter") == "qlora"
 
 
 _RESUME = ("resume_from_checkpoint", "auto_resume_from_checkpoints")

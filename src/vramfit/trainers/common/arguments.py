@@ -172,22 +172,20 @@ def write_quantization(writing: Writing) -> None:
 
 
 NAMED_ATTENTION = same("eager", "sdpa", *FLASH)
-LOOP_KEYS = {
-    "evaluation": Key(write=_write_evaluation),
+LOOP_SWITCHES = {
     "neftune": Switch("neftune_noise_alpha", on=5.0, off=None, test=Keys.number),
     "label_smoothing": Switch(  # the other tasks' losses never call Trainer's label smoother
         "label_smoothing_factor", on=0.1, off=0.0, test=Keys.number, when=lambda _, options: options["task"] == "sft"
     ),
     "resume": Switch("resume_from_checkpoint", off=None, test=Keys.is_on),
     "load_best_model": Switch("load_best_model_at_end", test=Keys.is_on),
+}
+LOOP_KEYS = {
+    "evaluation": Key(write=_write_evaluation),
+    **LOOP_SWITCHES,
     "saving": Key(write=_align_saving),
     "autocast": Key(write=lambda writing: write_mixed_precision(writing, writing.options.get("autocast"))),
     "use_cache": Switch("use_cache", values={}),
-}
-SWITCHED = {
-    name: (key.name, key.on, key.off)
-    for name, key in LOOP_KEYS.items()
-    if isinstance(key, Switch) and key.values is None
 }
 
 

@@ -9,7 +9,7 @@ from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH, USUAL_LENGTH
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.table import Key, renamed
+from vramfit.trainers.common.table import Key, Writing
 
 COMPLETION, PROMPT, SHARE = "max_completion_length", "max_prompt_length", "vllm_gpu_memory_utilization"
 VLLM_KEYS = {
@@ -123,4 +123,5 @@ def write_sampling(options: Mapping[str, Any], keys: Keys, behaviours: Behaviour
     if behaviours.grpo_limits_vllm_context:  # GRPOConfig has no key for it then
         table = {name: key for name, key in table.items() if name != "vllm_max_model_length"}
     given = {name: value for name, value in options.items() if value != RUN_LENGTH}
-    return edits | renamed(given, table | {"top_p": _SAMPLING_KEYS["top_p"], "gather_for_generation": Key(GATHER)})
+    table = table | {"top_p": _SAMPLING_KEYS["top_p"], "gather_for_generation": Key(GATHER)}
+    return edits | Writing(given, keys, behaviours).write(table)

@@ -144,10 +144,5 @@ ARGUMENT_KEYS = {
 }
 
 
-def renamed(options: Options, table: Table) -> dict[str, Any]:
-    """The options that the table has, under its keys."""
-    return {key.name: _plain(options[option]) for option, key in table.items() if option in options}
-
-
 def lora_keys(table: Table) -> tuple[str, ...]:
     return tuple(table[each].name for each in ("lora_r", "lora_dropout", "dora", "lora_targets", "modules_to_save"))
