@@ -30,6 +30,7 @@ def job_of(case):
 def errors(case, measured):
     """A slice of the MLP is made short enough for the CPU."""
     job = job_of(case)
-    with mock.patch.object(Job, "trainer", replace(job.trainer, mlp_tile=lambda _: job.run.sequence_len // SLICES)):
+    trainer = replace(job.trainer, mlp_tile_tokens=lambda _: job.run.sequence_len // SLICES)
+    with mock.patch.object(Job, "trainer", trainer):
         ours = predicted(job)
     return {phase: ours[phase] / size - 1 for phase, size in measured.items()}

@@ -14,7 +14,7 @@ from vramfit.options.targets import modules_for
 from vramfit.releases.dates import RELEASES
 from vramfit.releases.pins import TITLES, trainer_releases
 from vramfit.run.job import Job
-from vramfit.run.savers import SAVERS
+from vramfit.run.optimizations import OPTIMIZATIONS
 from vramfit.trainers import trainer_named
 
 _LAYERS = (6, 7)  # enough for layers of two alternating kinds to be folded
@@ -89,7 +89,8 @@ def _further(chance, model, outline):
     pick = chance.choice
     for name in ("sequence_len", "batch_size", "checkpointing", "grad_accum", "optimizer"):
         yield {name: pick(values_of(name))}
-    yield from ({name: SAVERS[name]} for name in trainer_named(outline["trainer"]).savers if chance.random() < 0.3)
+    offered = trainer_named(outline["trainer"]).optimizations
+    yield from ({name: OPTIMIZATIONS[name]} for name in offered if chance.random() < 0.3)
     if model.spec.vision_tower and pick([True, False]):
         yield {"images": pick([1, 2]), "image_size": 224}
     if outline["method"] != "full" and pick([True, False]):

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from vramfit.gpus.capacity import Capacity
 from vramfit.models.model import Model
-from vramfit.options.declared import Options
+from vramfit.options.declared import Options, flag
 from vramfit.options.formats import FORMATS, Format
 from vramfit.options.objectives import OBJECTIVES, Objective
 from vramfit.releases.behaviours import Behaviours, behaviours_of
@@ -40,6 +40,10 @@ class Draft:
     @property
     def format(self) -> Format | None:
         return FORMATS.get(self.run.quant or "")
+
+    def note_ignored(self, name: str) -> None:
+        if name in self.given:
+            self.notes.append(f"{flag(name)} is not followed for this run, so the estimate errs high.")
 
     @_with_keywords_of(Options[None])
     def default(self, **values: object) -> None:

@@ -108,14 +108,14 @@ def _load_reference(network: Network) -> Replica:
     plain = tape.run.strategy in ("single", "ddp")
     reference = Replica(network) if plain else _replica_of(network)
 
-    frozen_dtype = tape.job.trainer.frozen_reference_dtype(tape.job)
+    frozen_dtype, casts = tape.trainer.reference(tape.job)
 
     def from_pretrained() -> None:
         load_weights(network, trainable=plain and not frozen_dtype)
         if tape.run.method == "qlora":
             prepare_quantized(network)
-        if tape.trainer.casts_reference:
-            apply_casts(network, tape.job.trainer.casts_before_adapters(tape.job))
+        if casts:
+            apply_casts(network, casts)
 
     with tape.changed(
         prefix="reference ", run=replace(tape.run, kbit_prep="none", dtype=frozen_dtype or tape.run.dtype)

@@ -12,7 +12,7 @@ from vramfit.options.formats import FORMATS
 from vramfit.options.targets import ALL_LINEAR
 from vramfit.releases.behaviours import behaviours_of
 from vramfit.releases.versions import versions_for
-from vramfit.run.savers import SAVERS
+from vramfit.run.optimizations import OPTIMIZATIONS
 from vramfit.trainers import trainer_named
 from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.launch.accelerate import accelerate_config
@@ -64,14 +64,16 @@ def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _makers(option: str) -> str:
     trainers = map(trainer_named, TRAINER_NAMES)
-    return either(f"{each.title}'s" for each in trainers if option in each.savers and not each.bare_loop)
+    return either(f"{each.title}'s" for each in trainers if option in each.optimizations and not each.bare_loop)
 
 
 def instructions(unsaid: Mapping[str, Any], before: Run, after: Run) -> tuple[str, ...]:
     found = [words for each in (*extensions(), PYTHON) for name, words in each.instructions.items() if name in unsaid]
     if trainer_named(after.trainer).bare_loop:
         found += [
-            words.format(_makers(name)) for name, words in LOOP_KERNELS.items() if unsaid.get(name) == SAVERS[name]
+            words.format(_makers(name))
+            for name, words in LOOP_KERNELS.items()
+            if unsaid.get(name) == OPTIMIZATIONS[name]
         ]
     if (before.strategy, before.cpu_offload) != (after.strategy, after.cpu_offload) and {*SHARDING[1:]} & {*unsaid}:
         old = _flat(accelerate_config(before))

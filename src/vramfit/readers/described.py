@@ -7,7 +7,7 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
 from vramfit.options.layering import layered, with_model_defaults
 from vramfit.run.job import Job
-from vramfit.run.savers import SAVERS
+from vramfit.run.optimizations import OPTIMIZATIONS
 from vramfit.search.fixes.advice import Change, Variant, Vary
 from vramfit.trainers import CONFIG_FORMATS, config_format_named
 
@@ -15,7 +15,7 @@ from vramfit.trainers import CONFIG_FORMATS, config_format_named
 _TRAINER_DEFAULTS = (
     *("liger", "kbit_prep", "adapter_dtype", "saved_modules_dtype", "keep_logits", "use_cache"),
     *("upcast_embeddings", "upcast_linears", "upcast_norms", "padding_free", "keep_last_output"),
-    *(SAVERS.keys() - {"checkpointing"}),
+    *(OPTIMIZATIONS.keys() - {"checkpointing"}),
 )
 
 

@@ -86,7 +86,7 @@ class TrainingFile:
         self.flags = dict(flags)
         self._data: dict[str, Any] = {}
         if model.spec and any(name in flags for name in SWITCHES):  # files name their targets
-            bare_weights = not trainer.describes_run or trainer_named(trainer.name).adapts_bare_weights
+            bare_weights = not trainer.describes_run or trainer_named(trainer.name).takes_target_parameters
             self.flags |= resolve_targets(model.spec, {"trainer": trainer.name, **flags}, bare_weights=bare_weights)
         self.reading, self.edits = self._read(self.flags)
         # A rank asks for a method that has one.

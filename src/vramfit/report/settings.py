@@ -113,7 +113,7 @@ def narrowed(job: Job) -> bool:
     if not (run.lora_targets and job.model.spec):
         return False
     with suppress(VramfitError):  # the names are of no group, or a whole group could not be adapted
-        switches, bare_weights = vars(run) | {"lora_targets": None}, job.trainer.adapts_bare_weights
+        switches, bare_weights = vars(run) | {"lora_targets": None}, job.trainer.takes_target_parameters
         whole_groups = resolve_targets(job.model.spec, switches, bare_weights=bare_weights)["lora_targets"]
     return set(run.lora_targets) != set(whole_groups or ())
 

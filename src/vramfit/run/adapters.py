@@ -15,7 +15,7 @@ def resolve_adapters(draft: Draft, given: Mapping[str, Any]) -> None:
     if run.method == "full":
         return
     asked = {**given, "versions": run.versions, "trainer": run.trainer, "images": run.images}
-    bare_weights = trainer_named(run.trainer).adapts_bare_weights
+    bare_weights = trainer_named(run.trainer).takes_target_parameters
     vars(run).update(resolve_targets(model.spec, asked, bare_weights=bare_weights))
     draft.default(lora_r=16, lora_dropout=0.0, dora=False, modules_to_save=())
     quantized = run.method == "qlora"

@@ -20,7 +20,7 @@ def resolve_head(draft: Draft) -> None:
     else:  # only the tracer knows
         architecture = "encoder" if run.head in ("mlm", "classification") else "decoder"
     heads = ("mlm", "classification") if architecture == "encoder" else ("lm",)
-    if draft.objective.scores and not trainer_named(run.trainer).scores_whole_logits:
+    if draft.objective.scores and trainer_named(run.trainer).reward_head == "score":
         heads = ("score",)
     if model.saved_as and run.head is None and not draft.objective.scores:
         raise VramfitError(

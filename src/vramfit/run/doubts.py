@@ -32,7 +32,7 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
         *_of_data(job),
         *vllm_doubts(job),
     )
-    found = (*job.doubts, *job.model.doubts, *job.trainer.doubts(job), *own)
+    found = (*job.doubts, *job.model.doubts, *own)
     return tuple({doubt.reason: doubt for doubt in found}.values())
 
 

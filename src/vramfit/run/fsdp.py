@@ -13,8 +13,8 @@ class Setup:
     """What the code that wraps the model decides, and no option does."""
 
     # Which shards are fp32 under mixed precision.
-    widens: Literal["all", "trained", "none"]
-    widens_before_sharding: bool
+    upcasts: Literal["all", "trained", "none"]
+    upcasts_before_sharding: bool
     # The embedding is one unit, and the final norm and head another. Otherwise they are all in the root unit.
     splits_root: bool
     wraps_reference_by_layer: bool
@@ -34,17 +34,17 @@ def setup_of(run: Run) -> Setup:
     second, behaviours = run.strategy == "fsdp2", behaviours_of(run.versions)
     habits = trainer_named(run.trainer).fsdp
     by_accelerate = second and not habits.shards_by_itself
-    widens: Literal["all", "trained", "none"] = "trained"
-    if second and not habits.widens_shards:
-        widens = "none"
+    upcasts: Literal["all", "trained", "none"] = "trained"
+    if second and not habits.upcasts_shards:
+        upcasts = "none"
     elif by_accelerate and behaviours.fsdp2_upcasts_frozen_weights:
-        widens = "all"
+        upcasts = "all"
     prepares_reference = (
         by_accelerate and behaviours.trl_has_accelerate_shard_reference and not behaviours.fsdp2_upcasts_frozen_weights
     )
     return Setup(
-        widens=widens,
-        widens_before_sharding=by_accelerate and behaviours.fsdp2_upcasts_before_sharding,
+        upcasts=upcasts,
+        upcasts_before_sharding=by_accelerate and behaviours.fsdp2_upcasts_before_sharding,
         splits_root=by_accelerate and behaviours.fsdp2_splits_root,
         wraps_reference_by_layer=not second or habits.wraps_reference_by_layer or prepares_reference,
         prepares_reference=prepares_reference,

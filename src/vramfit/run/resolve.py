@@ -17,9 +17,9 @@ from vramfit.run.architecture import resolve_attention, resolve_head
 from vramfit.run.images import resolve_images
 from vramfit.run.job import Job
 from vramfit.run.loop import resolve_cache, resolve_collation, resolve_loop, resolve_task
+from vramfit.run.optimizations import resolve_optimizations
 from vramfit.run.refusals import require_a_start
 from vramfit.run.sampling import resolve_lengths, resolve_sampling
-from vramfit.run.savers import resolve_kernels
 from vramfit.run.sharding import resolve_fsdp, resolve_sharding, resolve_zero
 from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Trainer
@@ -48,7 +48,7 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
     resolve_zero(draft)
     resolve_adapters(draft, given)
     resolve_loop(draft)
-    resolve_kernels(draft, trainer)
+    resolve_optimizations(draft)
     resolve_collation(draft)
     resolve_attention(draft)
     resolve_cache(draft)

@@ -124,7 +124,7 @@ def lora_config(model: Any, job: Job) -> Any:
 def cast_adapters(model: Any, job: Job) -> None:
     """TRL's trainers narrow every trainable weight of a quantized model, except DoRA's magnitudes."""
     run = job.run
-    by_trl = job.trainer.narrows_after_widening and run.method == "qlora" and run.adapter_dtype == "bf16"
+    by_trl = job.trainer.undoes_kbit_upcast and run.method == "qlora" and run.adapter_dtype == "bf16"
     for name, weight in model.named_parameters():
         if weight.requires_grad and ("lora_magnitude_vector" not in name if by_trl else "lora_" in name):
             weight.data = weight.data.to(DTYPES[run.adapter_dtype or run.dtype])

@@ -13,7 +13,7 @@ from vramfit.memory.timeline import Timeline
 from vramfit.options.declared import flag
 from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.run.job import Job
-from vramfit.run.savers import SAVERS
+from vramfit.run.optimizations import OPTIMIZATIONS
 from vramfit.trace import cache
 from vramfit.trace.sweep import generalize, probes_for
 
@@ -67,7 +67,7 @@ def _refuse_untraceable(job: Job) -> None:
         "--loss liger": run.loss == "liger",
         f"--strategy {run.strategy}": run.strategy != "single",
         "--liger": run.liger,
-        **{f"{flag(name)} {str(value).lower()}": getattr(run, name) == value for name, value in SAVERS.items()},
+        **{f"{flag(name)} {str(value).lower()}": getattr(run, name) == value for name, value in OPTIMIZATIONS.items()},
         f"--loss {ADAPTIVE_LOSS}": run.loss == ADAPTIVE_LOSS,
         f"--optimizer {run.optimizer}": run.optimizer.startswith("adamw_torch") and "bit" in run.optimizer,
         f"--task {run.task}": not (

@@ -151,7 +151,7 @@ def quantization_config(job: Job) -> Any:
 
 
 def widens_everything(run: Run) -> bool:
-    return run.kbit_prep == "all" or (run.kbit_prep == "norms" and trainer_named(run.trainer).narrows_after_widening)
+    return run.kbit_prep == "all" or (run.kbit_prep == "norms" and trainer_named(run.trainer).undoes_kbit_upcast)
 
 
 def widen(model: Any, run: Run) -> None:

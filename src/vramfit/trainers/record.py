@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from vramfit.data.lengths import Preparation
-from vramfit.doubt import Doubt
 from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import Options
@@ -30,10 +29,17 @@ class Cast(NamedTuple):
     dtype: str
 
 
+class Reference(NamedTuple):
+    """How a reference model's loading differs from that of the trained model."""
+
+    frozen_dtype: str | None = None  # it is loaded frozen, in this type
+    casts: tuple[Cast, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class FsdpHabits:
     shards_by_itself: bool = False  # it calls fully_shard, where others leave FSDP2 to accelerate
-    widens_shards: bool = True  # under FSDP2, to fp32
+    upcasts_shards: bool = True  # under FSDP2, to fp32
     places_model: bool = False  # on the card, before it is sharded
     wraps_reference_by_layer: bool = False  # under FSDP2 too
     stages_quantized: Callable[[Versions], bool] = lambda versions: False  # it can quantize in host RAM
@@ -42,42 +48,48 @@ class FsdpHabits:
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
+    """The defaults describe transformers' Trainer."""
+
     name: str  # of its folder
     title: str
-    objectives: tuple[str, ...]
     script: str = ""  # the --emit that writes its Python script, where it has no file of its own
-    own_options: tuple[str, ...] = ()  # those that no other trainer takes
-    savers: tuple[str, ...] = ()  # those of `run/savers.py` that it has
-    adapts_bare_weights: bool = True  # it can give peft target_parameters, as stacked experts need
-    # The model as it loads it, which may be another checkpoint than the one named. It takes the options so far.
-    checkpoint_for: Callable[[Model, Options[None]], Model] = lambda model, run: model
-    own_layers: Callable[[Workload], bool] = lambda job: False  # it replaces transformers' with hand-written ones
-    widens_residual: Callable[[Workload], bool] = lambda job: False  # the hidden states between layers are fp32
-    fuses_dropout: bool = True  # its LoRA kernels take adapters with dropout
-    checkpoints_force_gradients: bool = False  # a trained layer's input needs one, even in a vision tower
-    shares_vllm_weights: bool = False
-    mlp_tile: Callable[[ModelSpec], int] = lambda spec: 2**15  # tokens in a slice of --tiled-mlp
-    # Neither Trainer nor accelerate: no collator, no clipping, one group of parameters, and outputs as they come.
-    bare_loop: bool = False
-    # Runs before the general defaults, once the method, task, strategy and releases are known.
+
+    # What it offers.
+    objectives: tuple[str, ...]
+    own_options: tuple[str, ...] = ()  # options that are refused under a trainer that does not list them
+    optimizations: tuple[str, ...] = ()  # the keys of OPTIMIZATIONS that it has
+    takes_target_parameters: bool = True  # LoraConfig's, through which peft adapts stacked experts
+    memory_efficient_loss: Callable[[Behaviours], str] = lambda behaviours: "liger"  # the --loss that a fix offers
+
+    # How it resolves options.
+    # Runs before the general defaults, once the method, task, strategy, precision and releases are known.
     set_defaults: Callable[[Draft], None] = lambda draft: None
     # Runs last. It corrects what the trainer would quietly change, and raises VramfitError for what it would refuse.
     finish: Callable[[Draft], None] = lambda draft: None
+
+    # How it loads and prepares the model.
+    checkpoint_for: Callable[[Model, Options[None]], Model] = lambda model, run: model  # it may swap the one named
+    loads_with_device_map: bool = False  # even without quantization, so transformers warms the allocator up
+    reward_head: Literal["score", "lm"] = "score"  # lm: a value head is added, and the logits are still made
     casts_before_adapters: Callable[[Workload], Iterable[Cast]] = lambda job: ()
     casts_after_adapters: Callable[[Workload], Iterable[Cast]] = lambda job: ()  # in full training too
+    undoes_kbit_upcast: bool = False  # for --kbit-prep norms, peft upcasts everything and all but the norms go back
+    reference: Callable[[Workload], Reference] = lambda job: Reference()
+    shares_vllm_weights: bool = False
+    fsdp: FsdpHabits = FsdpHabits()
+
+    # How it makes batches.
     preparation: Callable[[Workload], Preparation] = lambda job: Preparation()  # of a data set's rows
     pads_to_multiple: Callable[[Workload], int] = lambda job: 1
-    loads_with_device_map: bool = False  # even without quantization, so transformers warms the allocator up
-    # The type of a DPO reference that the trainer freezes; None where it is loaded like the trained model.
-    frozen_reference_dtype: Callable[[Workload], str | None] = lambda job: None
-    casts_reference: bool = False  # its casts before adapters reach a reference model too
-    narrows_after_widening: bool = False  # --kbit-prep norms is peft's whole upcast, most of it then taken back
-    turns_cache_off: Callable[[Behaviours], bool] = lambda behaviours: behaviours.trainer_disables_cache
-    skips_liger_logits: Callable[[Behaviours], bool] = lambda behaviours: behaviours.trainer_skips_liger_logits
-    uses_trl_loss: bool = False  # SFTTrainer's, which also measures accuracy and entropy
-    scores_whole_logits: bool = False  # its own DPO takes a softmax of all of them, in fp32
     masks_packed_rows: bool = False  # its collator makes a square mask for them
-    fsdp: FsdpHabits = FsdpHabits()
-    # The loss that spares the logits, which a fix offers.
-    lean_loss: Callable[[Behaviours], str] = lambda behaviours: "liger"
-    doubts: Callable[[Workload], Iterable[Doubt]] = lambda job: ()
+
+    # How it runs a step.
+    # Neither Trainer nor accelerate: no collator, no clipping, one group of parameters, and outputs as they come.
+    bare_loop: bool = False
+    replaces_layers: Callable[[Workload], bool] = lambda job: False  # hand-written ones run in place of transformers'
+    upcasts_residual: Callable[[Workload], bool] = lambda job: False  # the hidden states between layers are fp32
+    checkpoints_force_gradients: bool = False  # a trained layer's input needs one, even in a vision tower
+    mlp_tile_tokens: Callable[[ModelSpec], int] = lambda spec: 2**15  # in one slice of a tiled MLP
+    turns_cache_off: Callable[[Behaviours], bool] = lambda behaviours: behaviours.trainer_disables_cache
+    uses_trl_loss: bool = False  # SFTTrainer's, which also measures accuracy and entropy
+    softmaxes_all_logits: bool = False  # its preference losses take one fp32 softmax of them, unlike TRL's

@@ -9,10 +9,10 @@ from vramfit.run.job import Job
 
 def kernels_of(job: Job) -> Kernels:
     spec = job.model.spec
-    kernels = Kernels(fuses_scans=bool(job.run.scan_kernels), wide_residual=job.trainer.widens_residual(job))
+    kernels = Kernels(fuses_scans=bool(job.run.scan_kernels), wide_residual=job.trainer.upcasts_residual(job))
     if job.run.lora_kernels:
         kernels = replace(kernels, lora=True)
-    if job.trainer.own_layers(job):  # its norm and its rotation keep what Liger's do
+    if job.trainer.replaces_layers(job):  # its norm and its rotation keep what Liger's do
         return replace(kernels, rms_norm=True, rotary=True, needs_no_mask=job.run.attention == "xformers")
     if not (spec and job.run.liger and support.patches_layers(spec, job.run.versions)):
         return kernels

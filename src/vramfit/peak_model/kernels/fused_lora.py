@@ -39,7 +39,7 @@ def _dropped(x: Tensor) -> list[Tensor]:
 def adapted(weights: Weights, x: Tensor, label: str) -> Tensor | None:
     tape = x.tape
     # patch_peft_model leaves a projection with a bias to peft.
-    if weights.module.role not in _ATTENTION or (weights.bias and tape.trainer.own_layers(tape.job)):
+    if weights.module.role not in _ATTENTION or (weights.bias and tape.trainer.replaces_layers(tape.job)):
         return None
     inputs = [ops.autocast(x), *_dropped(x)]
 

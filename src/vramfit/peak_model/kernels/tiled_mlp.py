@@ -13,7 +13,7 @@ from vramfit.peak_model.core.tape import Tensor
 def tiled(spec: ModelSpec, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """It cuts along the length. Two slices show all that any number does: the second adds to the weights' gradients."""
     tape, (batch, length, width), autocast = x.tape, x.shape, x.tape.autocast
-    tile, region = tape.trainer.mlp_tile(spec), tape.region
+    tile, region = tape.trainer.mlp_tile_tokens(spec), tape.region
     one, slices = (batch, at_most(product(length), tile), width), 1 + tape.when(over_tokens((length,), tile).at)
     sizes = (autocast or x.dtype, batch, length, width, 3 * spec.mlp_dim)
 

@@ -22,7 +22,7 @@ _BLOCK = 64
 def colocated_models(model: Replica) -> list[object]:
     tape, found = model.tape, list[object]()
     tape.enter(WINDOWS[0])
-    if tape.trainer.own_layers(tape.job):
+    if tape.trainer.replaces_layers(tape.job):
         found += _own_buffers(model.network)
     if tape.run.generation == "vllm":
         found.append(vllm_share(tape))

@@ -32,7 +32,8 @@ def evaluate(policy: Replica, reference: Replica | None) -> None:
 
 def _loss(tape: Tape) -> str:
     """Liger's forward makes whole logits outside training, unless the trainer tells it that none are wanted."""
-    run, told = tape.run, tape.trainer.skips_liger_logits(tape.behaviours)
+    run, behaviours = tape.run, tape.behaviours
+    told = behaviours.trainer_skips_liger_logits or (tape.trainer.uses_trl_loss and behaviours.trl_skips_liger_logits)
     return "full" if run.loss == "liger" and (run.eval_samples or not told) else run.loss
 
 

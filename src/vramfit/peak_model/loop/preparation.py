@@ -46,7 +46,7 @@ def apply_casts(network: Network, casts: Iterable[Cast]) -> None:
 def prepare_quantized(network: Network) -> None:
     """prepare_model_for_kbit_training, and what a trainer takes back of it."""
     tape, run = network.tape, network.tape.run
-    widens_all = run.kbit_prep == "all" or (run.kbit_prep == "norms" and tape.trainer.narrows_after_widening)
+    widens_all = run.kbit_prep == "all" or (run.kbit_prep == "norms" and tape.trainer.undoes_kbit_upcast)
     for weights in network.each(_WINDOW):
         if widens_all or (run.kbit_prep == "norms" and weights.module.kind == "norm"):
             _convert(weights.weight, "fp32")
@@ -131,7 +131,7 @@ def add_adapters(network: Network) -> None:
             # TRL, the one trainer that narrows adapters to bf16 by itself, passes over DoRA's magnitudes.
             if not (
                 each is weights.magnitude
-                and tape.trainer.narrows_after_widening
+                and tape.trainer.undoes_kbit_upcast
                 and run.quant
                 and run.adapter_dtype == "bf16"
             ):

@@ -57,7 +57,7 @@ def score(replica: Replica, ids: Tensor) -> Scores:
         logits, hidden_states = logits_and_hidden_states(network, ids)
     with keep_alive(hidden_states):
         logits = replica.widened(logits)
-        if tape.trainer.scores_whole_logits:  # its concatenated_forward returns views of the logits, and copies none
+        if tape.trainer.softmaxes_all_logits:  # its concatenated_forward returns views of the logits, and copies none
             logits = ops.cast(logits, "fp32")
             return Scores(whole_log_softmax(shifted(logits)), [logits])
         return _score_as_trl(logits)
@@ -87,7 +87,7 @@ def logits_and_hidden_states(network: Network, ids: Tensor) -> tuple[Tensor, lis
         hidden_states.append(x)
         return run_layer(layer, function, x)
 
-    if network.tape.behaviours.dpo_asks_for_hidden_states and not network.tape.trainer.scores_whole_logits:
+    if network.tape.behaviours.dpo_asks_for_hidden_states and not network.tape.trainer.softmaxes_all_logits:
         network.run_layer = keeping_input
     hidden = decode(network, ids, None)
     network.run_layer = run_layer

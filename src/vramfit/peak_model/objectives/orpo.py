@@ -13,7 +13,7 @@ from vramfit.peak_model.objectives.task_heads import cross_entropy
 
 
 def compute_loss(policy: Replica, reference: Replica | None, ids: Tensor) -> Output:
-    if policy.tape.trainer.scores_whole_logits:  # it takes both terms from one softmax
+    if policy.tape.trainer.softmaxes_all_logits:  # it takes both terms from one softmax
         return dpo.compute_loss(policy, None, ids)
     with policy.forward():
         logits = logits_of(policy.network, decode(policy.network, ids, None))

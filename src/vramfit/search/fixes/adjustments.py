@@ -9,7 +9,7 @@ from vramfit.memory.timeline import WINDOWS
 from vramfit.options.declared import FLASH
 from vramfit.run.checkpoint import loading_outruns_quantization
 from vramfit.run.job import Job
-from vramfit.run.savers import SAVERS, has_plain_layers
+from vramfit.run.optimizations import OPTIMIZATIONS, has_plain_layers
 from vramfit.run.vllm import least_share
 from vramfit.search.fixes.advice import Change
 from vramfit.trainers import CONFIG_FORMATS, trainer_named
@@ -110,11 +110,11 @@ def neutral_adjustments(job: Job) -> Iterator[Adjustment]:
         return _passing(tensor, peak) and spec.vocab_size in tensor.shape
 
     if run.loss == "full" and job.objective.supervised:
-        loss = job.trainer.lean_loss(job.behaviours)
+        loss = job.trainer.memory_efficient_loss(job.behaviours)
         yield _on_or_off(
             "loss", "Liger's chunked loss" if loss == "liger" else f"the {loss} loss", {"loss": loss}, logits
         )
-    if run.loss == "full" and job.objective.supervised and "loss" in job.trainer.savers:
+    if run.loss == "full" and job.objective.supervised and "loss" in job.trainer.optimizations:
         yield _on_or_off("loss", "Cut Cross Entropy", {"loss": "cce"}, logits)
     yield from _memory_optimizations(job)
     if run.keep_logits:
@@ -143,12 +143,12 @@ def neutral_adjustments(job: Job) -> Iterator[Adjustment]:
 
 
 def _memory_optimizations(job: Job) -> Iterator[Adjustment]:
-    run, offered, plain = job.run, job.trainer.savers, has_plain_layers(job.model.spec)
+    run, offered, plain = job.run, job.trainer.optimizations, has_plain_layers(job.model.spec)
     if run.lora_kernels is False and plain and "lora_kernels" in offered and job.objective.supervised:
         yield _on_or_off("lora_kernels", "fused LoRA kernels", {"lora_kernels": True}, _passing)
     if run.checkpointing and run.checkpointing != "offloaded" and not run.activation_offload:
         for name in [each for each in offered if each in _OFFLOADS]:
-            yield _on_or_off("offload", _OFFLOADS[name], {name: SAVERS[name]}, _passing)
+            yield _on_or_off("offload", _OFFLOADS[name], {name: OPTIMIZATIONS[name]}, _passing)
             if job.objective.supervised:  # every trainer's first will do for that
                 break
     if (
@@ -156,7 +156,7 @@ def _memory_optimizations(job: Job) -> Iterator[Adjustment]:
         and "tiled_mlp" in offered
         and not run.tiled_mlp
         and job.model.spec
-        and run.sequence_len > job.trainer.mlp_tile(job.model.spec)
+        and run.sequence_len > job.trainer.mlp_tile_tokens(job.model.spec)
     ):
         yield _on_or_off("tiled_mlp", "the MLP in slices", {"tiled_mlp": True}, _passing)
     if (share := least_share(job)) and share < 1 and share != run.vllm_share:

@@ -9,7 +9,7 @@ from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
 from vramfit.options.workload import Workload
 from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.trainers.axolotl.data import preparation
-from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Trainer
+from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Reference, Trainer
 from vramfit.trainers.trl.habits import require_kto_batch
 
 _ARM_HOSTED = ("GH200", "DGX Spark")
@@ -144,14 +144,14 @@ def _casts(job: Workload) -> Iterator[Cast]:
     def is_named(each: Parameter) -> bool:
         return "norm" in each.module or is_table(each)
 
-    def is_widened(each: Parameter) -> bool:
+    def is_upcast(each: Parameter) -> bool:
         return run.upcast_embeddings != "never" or not is_table(each)
 
     fsdp, kept = run.strategy.startswith("fsdp"), run.upcast_embeddings == "kept"
     if kept or not fsdp:
-        yield Cast(lambda each: (is_named(each) and is_widened(each)) or each.module == "gate", "fp32")
+        yield Cast(lambda each: (is_named(each) and is_upcast(each)) or each.module == "gate", "fp32")
     if run.upcast_linears or (run.method == "qlora" and not fsdp):  # prepare_model_for_kbit_training
-        yield Cast(is_widened, "fp32")
+        yield Cast(is_upcast, "fp32")
     if not kept:
         yield Cast(is_named, run.dtype)
 
@@ -167,13 +167,13 @@ TRAINER = Trainer(
     title="Axolotl",
     preparation=preparation,
     objectives=tuple(OBJECTIVES),
-    savers=("loss", "checkpointing", "lora_kernels", "tiled_mlp", "activation_offload"),
+    optimizations=("loss", "checkpointing", "lora_kernels", "tiled_mlp", "activation_offload"),
     own_options=("upcast_embeddings", "upcast_linears", "quantize_experts"),
-    casts_reference=True,  # it loads both models with one loader
+    reference=lambda job: Reference(casts=tuple(_casts(job))),  # it loads both models with one loader
     turns_cache_off=lambda behaviours: True,
     fsdp=FsdpHabits(
         shards_by_itself=True,
-        widens_shards=False,
+        upcasts_shards=False,
         stages_quantized=lambda versions: behaviours_of(versions).axolotl_stages_nf4,
     ),
     set_defaults=_set_defaults,

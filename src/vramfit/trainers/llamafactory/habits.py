@@ -8,7 +8,7 @@ from vramfit.options.draft import Draft
 from vramfit.options.workload import Workload
 from vramfit.releases import liger
 from vramfit.releases.behaviours import Behaviours
-from vramfit.trainers.record import FsdpHabits, Trainer
+from vramfit.trainers.record import FsdpHabits, Reference, Trainer
 
 
 def _checkpoint_dtype(model: Model) -> str | None:
@@ -31,15 +31,15 @@ def _loaded_dtype(model: Model, behaviours: Behaviours, compute_dtype: str) -> s
 
 
 def _set_precision(draft: Draft) -> None:
-    """init_adapter widens what is trained. A 16-bit type that is given for it stands for pure_bf16."""
+    """init_adapter upcasts what is trained. A 16-bit type that is given for it stands for pure_bf16."""
     run, model = draft.run, draft.model
     compute_dtype = _compute_dtype(model, run.autocast, draft.capacity.capability)
     loaded = _loaded_dtype(model, draft.behaviours, compute_dtype)
-    widens = run.strategy != "zero3" or run.method == "qlora"
+    upcasts = run.strategy != "zero3" or run.method == "qlora"
     if run.strategy == "zero3" and run.autocast != "none":  # zero.Init builds the model in DeepSpeed's type
         loaded = compute_dtype
     if "dtype" not in draft.given:
-        run.dtype = "fp32" if run.method == "full" and widens else loaded
+        run.dtype = "fp32" if run.method == "full" and upcasts else loaded
         if run.method != "full" and loaded == "fp32" and not _checkpoint_dtype(model):
             draft.notes.append(
                 f"LLaMA-Factory loads weights in the type they were saved in. {model.name} names none, so fp32 is "
@@ -52,10 +52,10 @@ def _set_precision(draft: Draft) -> None:
         run.dtype = loaded
     if run.compute_dtype and "compute_dtype" not in draft.given:
         run.compute_dtype = compute_dtype
-    if run.method != "full" and widens:
+    if run.method != "full" and upcasts:
         draft.default(adapter_dtype="fp32")
     if run.modules_to_save:
-        stays = run.saved_modules_dtype in ("bf16", "fp16") or not (widens or run.saved_modules_dtype)
+        stays = run.saved_modules_dtype in ("bf16", "fp16") or not (upcasts or run.saved_modules_dtype)
         run.saved_modules_dtype = run.dtype if stays else "fp32"
 
 
@@ -81,8 +81,8 @@ def _finish(draft: Draft) -> None:
     run, family = draft.run, draft.model.family
     if run.dora and run.method == "qlora" and draft.behaviours.llamafactory_refuses_quantized_dora:
         raise VramfitError(f"LLaMA-Factory {run.versions.trainer} refuses --dora on quantized weights. Drop one.")
-    widened = run.upcast_norms or (run.saved_modules_dtype == "fp32" and run.modules_to_save)
-    if widened and run.autocast == "none" and run.dtype != "fp32" and not run.strategy.startswith("zero"):
+    has_fp32_weights = run.upcast_norms or (run.saved_modules_dtype == "fp32" and run.modules_to_save)
+    if has_fp32_weights and run.autocast == "none" and run.dtype != "fp32" and not run.strategy.startswith("zero"):
         raise VramfitError("LLaMA-Factory mixes fp32 and 16-bit weights here, which fails without --autocast. Set it.")
     if run.liger and not liger.is_applied_by_llamafactory(family, run.versions):
         run.liger = False
@@ -94,7 +94,7 @@ def _finish(draft: Draft) -> None:
 
 
 def _reference_dtype(job: Workload) -> str:
-    """create_ref_model loads it as for inference, so it is never widened."""
+    """create_ref_model loads it as for inference, so it is never upcast."""
     if job.run.method != "full" or job.run.dtype != "fp32":
         return job.run.dtype
     compute_dtype = _compute_dtype(job.model, job.run.autocast, job.capacity.capability)
@@ -111,10 +111,11 @@ TRAINER = Trainer(
     name="llamafactory",
     title="LLaMA-Factory",
     objectives=("sft", "dpo", "kto", "orpo", "reward"),
-    savers=("checkpointing",),
+    optimizations=("checkpointing",),
     checkpoints_force_gradients=True,  # get_custom_gradient_checkpointing_func
     turns_cache_off=lambda behaviours: True,
-    scores_whole_logits=True,
+    softmaxes_all_logits=True,
+    reward_head="lm",
     masks_packed_rows=True,
     preparation=_preparation,
     # from_pretrained loads efficiently only if ACCELERATE_USE_FSDP is set, which TrainingArguments once did.
@@ -127,6 +128,6 @@ TRAINER = Trainer(
     finish=_finish,
     pads_to_multiple=lambda job: 8,
     loads_with_device_map=True,
-    frozen_reference_dtype=_reference_dtype,
-    adapts_bare_weights=False,
+    reference=lambda job: Reference(frozen_dtype=_reference_dtype(job)),
+    takes_target_parameters=False,
 )

@@ -6,8 +6,8 @@ TRAINER = Trainer(
     name="manual",
     title="Your own loop",
     objectives=("sft", "dpo"),
-    savers=("loss", "checkpointing", "lora_kernels", "tiled_mlp", "activation_offload"),
-    mlp_tile=lambda spec: spec.model_dim,  # Liger's apply_tiled_mlp
+    optimizations=("loss", "checkpointing", "lora_kernels", "tiled_mlp", "activation_offload"),
+    mlp_tile_tokens=lambda spec: spec.model_dim,  # Liger's apply_tiled_mlp
     bare_loop=True,
     set_defaults=lambda draft: draft.default(keep_logits=True),
     turns_cache_off=lambda behaviours: False,

@@ -27,6 +27,6 @@ TRAINER = Trainer(
     title="Trainer",
     objectives=("sft",),
     script="python",
-    savers=("checkpointing",),
+    optimizations=("checkpointing",),
     finish=_refuse_what_it_lacks,
 )

@@ -99,7 +99,14 @@ def _set_defaults(draft: Draft) -> None:
         draft.notes.append("Unsloth compiles this run. It is counted uncompiled, which is an upper bound.")
 
 
-def _widens_residual(job: Workload) -> bool:
+def _finish(draft: Draft) -> None:
+    if draft.run.lora_kernels and draft.run.lora_dropout:  # patch_peft_model fuses only adapters without dropout
+        draft.run.lora_kernels = False
+        draft.note_ignored("lora_kernels")
+    require_kto_batch(draft)
+
+
+def _upcasts_residual(job: Workload) -> bool:
     return job.run.autocast == "fp16" and bool(
         job.model.spec and job.model.spec.model_type.startswith(_OVERFLOW_IN_FP16)
     )
@@ -111,17 +118,16 @@ TRAINER = Trainer(
     objectives=tuple(OBJECTIVES),
     script="unsloth",
     own_options=("quantize_experts",),
-    savers=("loss", "checkpointing", "lora_kernels", "tiled_mlp"),
+    optimizations=("loss", "checkpointing", "lora_kernels", "tiled_mlp"),
     checkpoints_force_gradients=True,  # requires_grad_for_gradient_checkpointing
     checkpoint_for=_checkpoint_for,
-    own_layers=lambda job: _is_hand_written(job.model, job.run.method, job.run.quant),
-    widens_residual=_widens_residual,
-    fuses_dropout=False,
+    replaces_layers=lambda job: _is_hand_written(job.model, job.run.method, job.run.quant),
+    upcasts_residual=_upcasts_residual,
     shares_vllm_weights=True,
-    mlp_tile=lambda spec: spec.model_dim,
+    mlp_tile_tokens=lambda spec: spec.model_dim,
     turns_cache_off=lambda behaviours: True,
-    lean_loss=lambda behaviours: "unsloth",
+    memory_efficient_loss=lambda behaviours: "unsloth",
     set_defaults=_set_defaults,
-    finish=require_kto_batch,
+    finish=_finish,
     loads_with_device_map=True,
 )

@@ -1,4 +1,4 @@
-"""The kernels and offloads that save memory: which trainers and families really have each."""
+"""Memory optimizations, such as fused kernels and offloading, and which trainers and families have each."""
 
 from vramfit.errors import VramfitError, either
 from vramfit.models.layers import layers_of
@@ -8,10 +8,9 @@ from vramfit.options.draft import Draft
 from vramfit.releases import liger
 from vramfit.releases.environment import has_package
 from vramfit.trainers import trainer_named
-from vramfit.trainers.record import Trainer
 
-# Each option's value that asks for one.
-SAVERS = {
+# The options that only some trainers have, each with the value that turns it on.
+OPTIMIZATIONS = {
     "loss": "cce",
     "checkpointing": "offloaded",
     "lora_kernels": True,
@@ -28,21 +27,21 @@ def has_plain_layers(spec: ModelSpec | None) -> bool:
     return separate and all(layer.mlp == "dense" for layer in layers_of(spec))
 
 
-def resolve_kernels(draft: Draft, trainer: Trainer) -> None:
-    run, spec = draft.run, draft.model.spec
-    for name, value in SAVERS.items():
-        if getattr(run, name) == value and name not in trainer.savers:
-            able = either(each for each in TRAINER_NAMES if name in trainer_named(each).savers)
+def resolve_optimizations(draft: Draft) -> None:
+    run, spec, trainer = draft.run, draft.model.spec, trainer_named(draft.run.trainer)
+    for name, value in OPTIMIZATIONS.items():
+        if getattr(run, name) == value and name not in trainer.optimizations:
+            able = either(each for each in TRAINER_NAMES if name in trainer_named(each).optimizations)
             raise VramfitError(f"{trainer.title} has no {flag(name)} {str(value).lower()}. Use --trainer {able}.")
     # Liger leaves a model that it does not know as it is, and so does the estimate; `caveats` says so.
     if spec and run.loss == "liger" and not liger.fuses_loss(spec, run.versions):
         run.loss = "full"
     if run.lora_kernels and (_spoils_fusing(draft) or not has_plain_layers(spec)):
         run.lora_kernels = False
-        _note_ignored(draft, "lora_kernels")
+        draft.note_ignored("lora_kernels")
     if run.tiled_mlp and not has_plain_layers(spec):
         run.tiled_mlp = False
-        _note_ignored(draft, "tiled_mlp")
+        draft.note_ignored("tiled_mlp")
     if run.method != "full":
         draft.default(lora_kernels=False)
     if run.activation_offload and not run.checkpointing:
@@ -53,12 +52,6 @@ def resolve_kernels(draft: Draft, trainer: Trainer) -> None:
         run.scan_kernels = None
 
 
-def _note_ignored(draft: Draft, name: str) -> None:
-    if name in draft.given:
-        draft.notes.append(f"{flag(name)} is not followed for this run, so the estimate errs high.")
-
-
 def _spoils_fusing(draft: Draft) -> bool:
     run = draft.run
-    dropped = run.lora_dropout and not trainer_named(run.trainer).fuses_dropout
-    return bool(run.dora or dropped) or run.quant not in (None, "nf4", "fp4") or run.strategy in SHARDS_WEIGHTS
+    return bool(run.dora) or run.quant not in (None, "nf4", "fp4") or run.strategy in SHARDS_WEIGHTS
