@@ -11,7 +11,7 @@ import pytest
 from vramfit.options.objectives import OBJECTIVES
 
 SOURCE = Path(__file__).parents[1] / "src" / "vramfit"
-NAMES = {*OBJECTIVES, *(path.parent.name for path in SOURCE.glob("trainers/*/habits.py"))}
+NAMES = {*OBJECTIVES, *(path.parent.name for path in SOURCE.glob("trainers/*/rules.py"))}
 
 
 def compared_names(code):

@@ -113,7 +113,7 @@ _attention = choice(
     aliases={"flash": FLASH[0], "flex": "flex_attention", **{f"fa{name[-1]}": name for name in FLASH}},
 )
 # Each trainer is a folder, and its record lies above this module.
-TRAINER_NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parents[1].glob("trainers/*/habits.py")))
+TRAINER_NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parents[1].glob("trainers/*/rules.py")))
 EMIT_TARGETS = ("trl", "axolotl", "llamafactory", "unsloth", "python", "accelerate", "deepspeed")
 _trainer = choice(*TRAINER_NAMES, aliases={"llama_factory": "llamafactory"})
 SHARDS_WEIGHTS = ("fsdp", "fsdp2", "zero3")

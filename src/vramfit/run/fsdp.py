@@ -32,10 +32,10 @@ def setup_of(run: Run) -> Setup:
     A loop of your own is taken to build the model on the card and to call fully_shard on each layer and the root.
     """
     second, behaviours = run.strategy == "fsdp2", behaviours_of(run.versions)
-    habits = trainer_named(run.trainer).fsdp
-    by_accelerate = second and not habits.shards_by_itself
+    rules = trainer_named(run.trainer).fsdp
+    by_accelerate = second and not rules.shards_by_itself
     upcasts: Literal["all", "trained", "none"] = "trained"
-    if second and not habits.upcasts_shards:
+    if second and not rules.upcasts_shards:
         upcasts = "none"
     elif by_accelerate and behaviours.fsdp2_upcasts_frozen_weights:
         upcasts = "all"
@@ -46,8 +46,8 @@ def setup_of(run: Run) -> Setup:
         upcasts=upcasts,
         upcasts_before_sharding=by_accelerate and behaviours.fsdp2_upcasts_before_sharding,
         splits_root=by_accelerate and behaviours.fsdp2_splits_root,
-        wraps_reference_by_layer=not second or habits.wraps_reference_by_layer or prepares_reference,
+        wraps_reference_by_layer=not second or rules.wraps_reference_by_layer or prepares_reference,
         prepares_reference=prepares_reference,
-        loads_on_card=not run.efficient_loading and (run.method == "qlora" or habits.places_model),
+        loads_on_card=not run.efficient_loading and (run.method == "qlora" or rules.places_model),
         loads_in_every_process=not run.efficient_loading or behaviours.placeholders_take_memory,
     )

@@ -1,6 +1,6 @@
 """One folder for each trainer.
 
-`habits.py` has its defaults, casts and refusals. One with a config format adds `keys.py`, whose table reads and writes
+`rules.py` has its defaults, casts and refusals. One with a config format adds `keys.py`, whose table reads and writes
 its files, `data.py`, and an .ini file that sorts all its other keys. One that pins libraries adds `releases.txt`.
 """
 
@@ -18,7 +18,7 @@ CONFIG_FORMATS = tuple(sorted(path.parent.name for path in Path(__file__).parent
 
 @cache
 def trainer_named(name: str) -> "Trainer":
-    trainer: Trainer = import_module(f"vramfit.trainers.{name}.habits").TRAINER
+    trainer: Trainer = import_module(f"vramfit.trainers.{name}.rules").TRAINER
     return trainer
 
 

@@ -37,7 +37,7 @@ class Reference(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FsdpHabits:
+class FsdpRules:
     shards_by_itself: bool = False  # it calls fully_shard, where others leave FSDP2 to accelerate
     upcasts_shards: bool = True  # under FSDP2, to fp32
     places_model: bool = False  # on the card, before it is sharded
@@ -76,7 +76,7 @@ class Trainer:
     undoes_kbit_upcast: bool = False  # for --kbit-prep norms, peft upcasts everything and all but the norms go back
     reference: Callable[[Workload], Reference] = lambda job: Reference()
     shares_vllm_weights: bool = False
-    fsdp: FsdpHabits = FsdpHabits()
+    fsdp: FsdpRules = FsdpRules()
 
     # How it makes batches.
     preparation: Callable[[Workload], Preparation] = lambda job: Preparation()  # of a data set's rows

@@ -11,8 +11,8 @@ from vramfit.options.targets import ALL_LINEAR, modules_for
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.axolotl.checks import note_refusals, note_unmodelled
 from vramfit.trainers.axolotl.data import boilerplate, data_steps, local_data, read_rows
-from vramfit.trainers.axolotl.habits import embedding_upcast, prefers_reentrant
 from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels, write_kernels, write_plugins
+from vramfit.trainers.axolotl.rules import embedding_upcast, prefers_reentrant
 from vramfit.trainers.common import arguments
 from vramfit.trainers.common.adapters import read_parameters, read_saved_modules, read_targets
 from vramfit.trainers.common.config_format import ConfigFormat

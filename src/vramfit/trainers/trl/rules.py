@@ -7,7 +7,7 @@ from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.workload import Workload
 from vramfit.trainers.record import Cast, Trainer
-from vramfit.trainers.transformers.habits import require_offloading
+from vramfit.trainers.transformers.rules import require_offloading
 
 
 def _set_defaults(draft: Draft) -> None:

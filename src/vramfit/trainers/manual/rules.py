@@ -1,6 +1,6 @@
 """What a loop written by hand is taken to do."""
 
-from vramfit.trainers.record import FsdpHabits, Trainer
+from vramfit.trainers.record import FsdpRules, Trainer
 
 TRAINER = Trainer(
     name="manual",
@@ -11,5 +11,5 @@ TRAINER = Trainer(
     bare_loop=True,
     set_defaults=lambda draft: draft.default(keep_logits=True),
     turns_cache_off=lambda behaviours: False,
-    fsdp=FsdpHabits(shards_by_itself=True, places_model=True, wraps_reference_by_layer=True),
+    fsdp=FsdpRules(shards_by_itself=True, places_model=True, wraps_reference_by_layer=True),
 )

@@ -9,8 +9,8 @@ from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
 from vramfit.options.workload import Workload
 from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.trainers.axolotl.data import preparation
-from vramfit.trainers.record import Cast, FsdpHabits, Parameter, Reference, Trainer
-from vramfit.trainers.trl.habits import require_kto_batch
+from vramfit.trainers.record import Cast, FsdpRules, Parameter, Reference, Trainer
+from vramfit.trainers.trl.rules import require_kto_batch
 
 _ARM_HOSTED = ("GH200", "DGX Spark")
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
@@ -171,7 +171,7 @@ TRAINER = Trainer(
     own_options=("upcast_embeddings", "upcast_linears", "quantize_experts"),
     reference=lambda job: Reference(casts=tuple(_casts(job))),  # it loads both models with one loader
     turns_cache_off=lambda behaviours: True,
-    fsdp=FsdpHabits(
+    fsdp=FsdpRules(
         shards_by_itself=True,
         upcasts_shards=False,
         stages_quantized=lambda versions: behaviours_of(versions).axolotl_stages_nf4,

@@ -8,7 +8,7 @@ from vramfit.options.draft import Draft
 from vramfit.options.workload import Workload
 from vramfit.releases import liger
 from vramfit.releases.behaviours import Behaviours
-from vramfit.trainers.record import FsdpHabits, Reference, Trainer
+from vramfit.trainers.record import FsdpRules, Reference, Trainer
 
 
 def _checkpoint_dtype(model: Model) -> str | None:
@@ -119,7 +119,7 @@ TRAINER = Trainer(
     masks_packed_rows=True,
     preparation=_preparation,
     # from_pretrained loads efficiently only if ACCELERATE_USE_FSDP is set, which TrainingArguments once did.
-    fsdp=FsdpHabits(
+    fsdp=FsdpRules(
         places_model=True,
         wraps_reference_by_layer=True,
         loads_efficiently=lambda behaviours: behaviours.arguments_announce_fsdp,

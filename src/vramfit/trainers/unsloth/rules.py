@@ -14,7 +14,7 @@ from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
 from vramfit.options.workload import Workload
 from vramfit.trainers.record import Trainer
-from vramfit.trainers.trl.habits import require_kto_batch
+from vramfit.trainers.trl.rules import require_kto_batch
 from vramfit.units import GIB
 
 _HAND_WRITTEN = ("llama", "mistral", "gemma", "gemma2", "qwen2", "qwen3")
