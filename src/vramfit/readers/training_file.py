@@ -21,14 +21,15 @@ from vramfit.models.model import Model
 from vramfit.options.declared import CARD, RUN_OPTIONS, Run
 from vramfit.options.layering import layered
 from vramfit.options.quantization import saved_quantization
-from vramfit.options.targets import SWITCHES, resolve_targets
+from vramfit.options.targets import SWITCHES
 from vramfit.readers.changes import SHARDING, instructions, write_options
 from vramfit.readers.described import under_another_trainer
 from vramfit.releases.versions import versions_for
+from vramfit.run.adapters import resolve_targets
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
 from vramfit.search.fixes.advice import Change, Variant
-from vramfit.trainers import CONFIG_FORMATS, config_format_named, trainer_named
+from vramfit.trainers import CONFIG_FORMATS, config_format_named
 from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import known_keys
 from vramfit.trainers.common.reading import Reading, Resizing
@@ -86,8 +87,7 @@ class TrainingFile:
         self.flags = dict(flags)
         self._data: dict[str, Any] = {}
         if model.spec and any(name in flags for name in SWITCHES):  # files name their targets
-            bare_weights = not trainer.describes_run or trainer_named(trainer.name).takes_target_parameters
-            self.flags |= resolve_targets(model.spec, {"trainer": trainer.name, **flags}, bare_weights=bare_weights)
+            self.flags |= resolve_targets(model.spec, {"trainer": trainer.name, **flags})
         self.reading, self.edits = self._read(self.flags)
         # A rank asks for a method that has one.
         if (method := layered(self.reading.options, self.flags)["method"]) != self.reading.known("method"):

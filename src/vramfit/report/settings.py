@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from vramfit.errors import VramfitError
 from vramfit.options.declared import Run
-from vramfit.options.targets import resolve_targets
 from vramfit.report import wording
 from vramfit.result import Estimate
+from vramfit.run.adapters import resolve_targets
 from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
 from vramfit.trainers import CONFIG_FORMATS, config_format_named, trainer_named
@@ -113,8 +113,8 @@ def narrowed(job: Job) -> bool:
     if not (run.lora_targets and job.model.spec):
         return False
     with suppress(VramfitError):  # the names are of no group, or a whole group could not be adapted
-        switches, bare_weights = vars(run) | {"lora_targets": None}, job.trainer.takes_target_parameters
-        whole_groups = resolve_targets(job.model.spec, switches, bare_weights=bare_weights)["lora_targets"]
+        switches = vars(run) | {"lora_targets": None}
+        whole_groups = resolve_targets(job.model.spec, switches)["lora_targets"]
     return set(run.lora_targets) != set(whole_groups or ())
 
 

@@ -35,6 +35,21 @@ class Module:
     def takes_adapter(self) -> bool:
         return self.kind in ("linear", "embedding") or self.group == "experts" or bool(self.former_names)
 
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        """A fused weight goes by the names of the linear layers that it was, which every release takes."""
+        return self.former_names if self.kind == "tensor" and self.former_names else (self.name,)
+
+    @property
+    def is_in_all_linear(self) -> bool:
+        """peft's all-linear also takes what was a linear layer in transformers 4, and leaves out the head."""
+        is_head = self.group == "head" or self.path.startswith("classifier")
+        return (self.kind == "linear" or bool(self.former_names)) and not is_head
+
+    def needs_target_parameters(self, *, takes_former_names: bool) -> bool:
+        """peft's target_modules reaches a bare weight only by a former name, in the releases that take those."""
+        return self.kind == "tensor" and not (self.former_names and takes_former_names)
+
     def matches(self, target: str) -> bool:
         """peft's check_target_module_exists, for a list of names."""
         if self.by_path and "." not in target:
