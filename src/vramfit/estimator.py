@@ -25,7 +25,7 @@ from vramfit.trial import Trial, usable_bytes
 
 
 def prepare(model: Model, given: Mapping[str, Any], doubts: Iterable[Doubt] = ()) -> Job:
-    """`given` holds options as `parse_options` returns them."""
+    """Resolves options, as `parse_options` returns them, and measures the data set."""
     options = with_model_defaults(model, given)
     job = resolve(model, options, capacity_for(options.get("gpu"), options.get("test_set_gpu_mem_capacity")))
     data = _data_of(job)
@@ -47,7 +47,7 @@ def _data_of(job: Job) -> Lengths | None:
 
 
 def timeline_of(job: Job) -> Timeline:
-    """`job.run.padded` must be settled."""
+    """The job's allocations and frees, from its engine. `job.run.padded` must not be None."""
     if job.run.engine == "model":
         return peak_model.timelines_of(job)(job.point)
     from vramfit.trace import engine as trace

@@ -1,4 +1,4 @@
-"""What trainers and habit call our options. These are never accepted, only recognised, to name the right word."""
+"""Other common names of our options. They are not accepted, but let an error suggest the right name."""
 
 import re
 from collections.abc import Collection

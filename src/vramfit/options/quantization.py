@@ -19,7 +19,7 @@ def is_saved_by_bitsandbytes(model: Model) -> bool:
 
 
 def saved_quantization(model: Model) -> Mapping[str, object]:
-    """Those of a model's own options that hold under any trainer's file."""
+    """The quantization options that a checkpoint fixes, whatever a trainer's file says."""
     format = FORMATS.get(str(model.defaults.get("quant")))
     is_saved = (format and format.saved_only) or is_saved_by_bitsandbytes(model)
     names = ("method", "quant", "quant_bits", "quant_group", "double_quant") if is_saved else ()
@@ -27,7 +27,7 @@ def saved_quantization(model: Model) -> Mapping[str, object]:
 
 
 def over_checkpoint(model: Model, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`given`, less what a checkpoint that is saved quantized overrules. Its LoRA is on the quantized weights."""
+    """Drops the options that a quantized checkpoint overrules. On such a checkpoint, LoRA means QLoRA."""
     format = FORMATS.get(saved.get("quant", ""))
     # Asked for 16 bits, Unsloth loads the unquantized checkpoint instead.
     keeps_bits = is_saved_by_bitsandbytes(model) and given.get("method") == "lora" and given.get("trainer") != "unsloth"

@@ -33,7 +33,7 @@ def built_for(spec: ModelSpec, options: Mapping[str, Any]) -> Modules:
 
 
 def modules_for(spec: ModelSpec, options: Mapping[str, Any]) -> list[Module]:
-    """Each distinct one, for options that may not all be resolved yet."""
+    """The model's distinct modules. The options need not all be resolved yet."""
     return [module for module, _ in built_for(spec, options).counted()]
 
 
@@ -52,7 +52,7 @@ def matching(spec: ModelSpec, pattern: str, options: Mapping[str, Any]) -> tuple
 
 
 def is_frozen_tower(module: Module, train_vision: bool | None) -> bool:
-    """Where nothing says, a tower is treated like any other module, though text gives it no gradient."""
+    """Only --train-vision false freezes a tower. Otherwise it is treated like any other module."""
     return module.in_tower and train_vision is False
 
 

@@ -1,4 +1,4 @@
-"""What from_pretrained makes on the card on the way from a checkpoint to a weight. Both engines follow these facts."""
+"""A checkpoint's size, and the temporaries that from_pretrained allocates as it loads one. Both engines use these."""
 
 from math import prod
 from typing import NamedTuple
@@ -37,7 +37,6 @@ def warms_allocator(job: Job) -> bool:
 def loading_outruns_quantization(job: Job) -> bool:
     """convert_and_load_state_dict_in_model's threads send weights to the card without waiting for the quantizer.
 
-
     How far ahead they get depends on the disk. At worst, every weight arrives before one is quantized.
     """
     run = job.run
@@ -51,7 +50,7 @@ def transposes_on_card(job: Job) -> bool:
 
 
 def expert_conversion(job: Job, shape: tuple[int, ...]) -> Conversion:
-    """For one stack of a layer's experts."""
+    """The temporaries of loading one stack of a layer's experts."""
     spec, run = job.model.spec, job.run
     if spec and spec.checkpoint_dtype == "mxfp4":
         return _from_mxfp4(job, prod(shape))
@@ -107,14 +106,14 @@ def _counted(job: Job) -> list[tuple[Module, int]]:
 
 
 def _quantized_bytes(job: Job) -> float:
-    """Of one weight. A block of 64 also has a scale, in one byte or in four."""
+    """Bytes per quantized weight, with its share of a block's scale: one byte or four for every 64 weights."""
     assert job.format
     scale = (1 if job.run.double_quant else 4) / 64 * job.format.has_blocks
     return (job.run.quant_bits or job.format.bits) / 8 + scale
 
 
 def stored_bytes(job: Job, dtype: str) -> int:
-    """Of the weights as a checkpoint holds them, with those that are not quantized in `dtype`."""
+    """The size of the weights in a checkpoint. Unquantized ones are counted in `dtype`."""
     return int(
         sum(
             count * module.parameters * (_quantized_bytes(job) if is_quantized(job, module) else ITEM_BYTES[dtype])
@@ -124,7 +123,10 @@ def stored_bytes(job: Job, dtype: str) -> int:
 
 
 def unknown_skipped_bytes(job: Job) -> tuple[int, bool]:
-    """What a dynamic checkpoint's unnamed 16-bit modules add, and whether that is known. If not, it could be all."""
+    """The extra bytes of the modules that a dynamic checkpoint leaves in 16 bits without naming them.
+
+    Also returns whether the figure is known. If it is not, every module is counted in 16 bits.
+    """
     spec = job.model.spec
     if not (spec and spec.dynamic and job.format) or spec.unquantized:
         return 0, True

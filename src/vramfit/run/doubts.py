@@ -18,7 +18,7 @@ from vramfit.run.packages import release_doubts
 from vramfit.run.vllm import vllm_doubts, vllm_graph_bytes
 from vramfit.units import ITEM_BYTES, format_bytes
 
-# Keys of the ways to tell positions apart that need no table of a fixed length.
+# Config keys of position encodings that have no maximum length.
 _UNBOUNDED_POSITIONS = re.compile(r"rope|rotary|alibi|relative|mamba|ssm")
 
 
@@ -37,7 +37,7 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
 
 
 def beyond_bound(job: Job, bound_bytes: int) -> Doubt:
-    """For a run that fits only while the tensors whose size depends on the data stay below their bound."""
+    """The doubt of a run that fits as estimated, but not with its data-dependent tensors at their largest."""
     has_outliers = job.format and job.format.has_outliers
     about, cause = ("quant", f"{job.run.quant}'s outlier columns") if has_outliers else ("experts", "Uneven routing")
     if not unknown_skipped_bytes(job)[1]:
@@ -67,7 +67,7 @@ def racing_loader(racing_bytes: int) -> Doubt:
 
 
 def _of_code(job: Job) -> Iterator[Doubt]:
-    """The model that runs is not the one that was followed."""
+    """Cases in which the run executes other modeling code than the estimate follows."""
     model, run = job.model, job.run
     if model.spec is None:
         return
@@ -105,7 +105,7 @@ def _of_code(job: Job) -> Iterator[Doubt]:
 
 
 def _of_images(job: Job) -> Iterator[Doubt]:
-    """Only images give a tower's modules a gradient, so whoever names one has images."""
+    """A tower gets gradients only from images, so a run that trains one of its modules must have images."""
     named = (*(job.run.lora_targets or ()), *(job.run.modules_to_save or ())) if has_tower(job.model) else ()
     module = next(filter(TOWER_PATH.search, named), None)
     if job.run.images and job.history.tower_masks_all_patches and job.run.attention not in FLASH:
@@ -142,7 +142,7 @@ def _of_trace(job: Job) -> Iterator[Doubt]:
 
 
 def _of_positions(job: Job) -> Iterator[Doubt]:
-    """A trace reads no table, so it does not fail where the run would. With a spec, such a length is refused."""
+    """A length past a table of positions fails a real run, but not a trace. `resolve` refuses it given a spec."""
     config = {} if job.model.spec else job.model.config or {}
     text = config.get("text_config") or config
     limit = text.get("max_position_embeddings") or text.get("n_positions")

@@ -10,7 +10,7 @@ from vramfit.trainers import trainer_named
 
 @dataclass(frozen=True)
 class Setup:
-    """What the code that wraps the model decides, and no option does."""
+    """The details of FSDP that the trainer's code fixes, and that no option sets."""
 
     # Which shards are fp32 under mixed precision.
     upcasts: Literal["all", "trained", "none"]

@@ -1,4 +1,4 @@
-"""A run's images."""
+"""The options of images, and the tokens and masks that images bring."""
 
 from vramfit.errors import VramfitError
 from vramfit.models.media import has_tower
@@ -8,7 +8,7 @@ from vramfit.options.workload import Workload
 
 
 def image_tokens(job: Workload) -> int:
-    """In each sequence."""
+    """The tokens that images take up in each sequence."""
     tower = job.model.spec and job.model.spec.vision_tower
     return job.run.images * picture_of(tower, job.run.image_size).tokens if tower and job.run.images else 0
 

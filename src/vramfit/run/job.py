@@ -1,4 +1,4 @@
-"""Everything that an engine needs to know."""
+"""A resolved run with its trainer's rules: all that an engine needs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from vramfit.units import round_up
 
 @dataclass(frozen=True)
 class Job(Workload):
-    doubts: tuple[Doubt, ...] = ()  # those that its file raised; `doubts_of` adds the rest
-    notes: tuple[str, ...] = ()  # on what its trainer quietly changes
+    doubts: tuple[Doubt, ...] = ()  # raised while reading the user's file; `doubts_of` adds the rest
+    notes: tuple[str, ...] = ()  # what the trainer quietly changes
 
     @property
     def trainer(self) -> Trainer:
@@ -36,7 +36,7 @@ class Job(Workload):
         return self.collated(Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0))
 
     def collated(self, point: Point) -> Point:
-        """The worst batch that reaches the model under these limits."""
+        """The largest batch that the collator can make within this batch size and length."""
         data = None if self.objective.generates or self.preparation.fills_rows else self.data
         if data and not (data.shape == "text" and data.longest > point.length):  # which may be split into many rows
             point = point._replace(batch=min(point.batch, data.samples))
@@ -47,7 +47,7 @@ class Job(Workload):
             else:
                 length = min(point.length, data.longest + image_tokens(self))
             point = point._replace(length=length)
-        if self.run.images:  # a sequence that is cut short of its images and their marks fails, so none is
+        if self.run.images:  # truncating image tokens fails the run, so the sequence must hold them all
             point = point._replace(length=max(point.length, image_tokens(self) + self.run.images + 1))
         point = point._replace(length=max(point.length, (self.run.prompt_len or 0) + 1))
         multiple = self.run.pad_to_multiple_of or self.trainer.pads_to_multiple(self)
@@ -73,7 +73,7 @@ class Job(Workload):
 
     @property
     def follows_capacity(self) -> bool:
-        """Whether some tensors are sized by the card."""
+        """Whether the size of some tensors depends on the card's memory."""
         return self.run.loss == ADAPTIVE_LOSS or self.run.vllm_share is not None
 
     @property

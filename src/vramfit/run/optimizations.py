@@ -20,7 +20,7 @@ OPTIMIZATIONS = {
 
 
 def has_plain_layers(spec: ModelSpec | None) -> bool:
-    """Llama's or Gemma 2's, for which the fused LoRA kernels and the tiled MLP are written."""
+    """Whether the layers are like Llama's or Gemma 2's, as the fused LoRA kernels and the tiled MLP require."""
     if spec is None or spec.block not in ("pre_norm", "sandwich") or spec.activation not in ("silu", "gelu_tanh"):
         return False
     separate = spec.gated_mlp and not (spec.fused_gate_up or spec.fused_qkv)

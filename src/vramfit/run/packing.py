@@ -11,7 +11,10 @@ def separates_by_position(job: Job) -> bool:
 
 
 def rows_hold_several_samples(job: Job) -> bool:
-    """Several samples need a mask. One long sample needs none, which is worse if SDPA then keeps its scores."""
+    """Whether the worst packed row has several samples, which need a mask.
+
+    One long sample needs none. That is worse if SDPA then picks the math kernel, which keeps its scores.
+    """
     run, spec = job.run, job.model.spec
     if not run.packing:
         return False

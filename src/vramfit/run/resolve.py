@@ -1,4 +1,4 @@
-"""From the options that a user gave to a whole `Run`: defaults, and options that contradict each other."""
+"""Turns the options that a user gave into a `Job`: fills in the defaults, and refuses contradictions."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -16,7 +16,7 @@ _USUAL_SEQUENCE = 1024
 
 
 def generation_of(options: Mapping[str, Any]) -> str:
-    """Any of vLLM's options asks for vLLM."""
+    """The value of --generation. Giving any of vLLM's options implies vllm."""
     return options.get("generation") or ("vllm" if any(map(options.get, VLLM_OPTIONS)) else "transformers")
 
 

@@ -63,7 +63,7 @@ def _context(job: Job) -> int:
 
 
 def _cached_elements(layer: LayerSpec, context: int, gpus: int, in_flight: int) -> int:
-    """Of one sequence, on each card: KVCacheGroup.max_memory_usage_bytes."""
+    """One layer's cache for one sequence, per card, after KVCacheGroup.max_memory_usage_bytes."""
     spec = layer.sizes
     if layer.mixer not in ("attention", "latent") or layer.keys == "reuses":
         return 0
@@ -82,7 +82,7 @@ def _weights_and_cache_bytes(job: Job, in_flight: int) -> int:
 
 
 def vllm_least_bytes(job: Job) -> int:
-    """Its weights, one batch's hidden states and MLP, and the cache without which it refuses to start."""
+    """The least that vLLM starts with: its weights, one batch's hidden states and MLP, and one sequence's cache."""
     spec, gpus = job.model.spec, job.run.vllm_gpus or 1
     assert spec
     working = _BATCH_TOKENS * (2 * spec.model_dim + 3 * spec.mlp_dim * spec.experts_per_token // gpus)
@@ -110,12 +110,12 @@ def _as_share(job: Job, size: int) -> float:
 
 
 def least_share(job: Job) -> float | None:
-    """None where vLLM is not beside the model on a known card."""
+    """The smallest --vllm-share that lets vLLM start. None unless it is beside the model on a known card."""
     return _as_share(job, vllm_least_bytes(job)) if _is_sized(job) and job.run.generation in ON_THE_CARD else None
 
 
 def _holds_too_little(job: Job) -> bool:
-    """A server of which nothing is said may have any number of cards."""
+    """Whether vLLM's share is too small. A server is judged only if its share or its number of cards is given."""
     is_described = bool(job.run.vllm_share or job.run.vllm_gpus)
     return is_described and _is_sized(job) and _share(job) * _card_bytes(job) < vllm_least_bytes(job)
 
@@ -153,7 +153,7 @@ def vllm_notes(job: Job) -> Iterator[str]:
 
 
 def vllm_refusals(job: Job) -> Iterator[str]:
-    """The second is ModelConfig.verify_with_parallel_config."""
+    """Why vLLM would not start. The check of heads mirrors ModelConfig.verify_with_parallel_config."""
     run, spec, behaviours = job.run, job.model.spec, job.behaviours
     if run.generation in ON_THE_CARD and job.capacity.capability < _OLDEST_CARD:
         yield f"vLLM needs a Volta or newer card, and {job.capacity.card} is not one. Use --generation transformers."

@@ -18,7 +18,7 @@ _OWN_EMBEDDING = {"gpt_neox": "embed_in", "falcon": "word_embeddings", "nemotron
 
 
 def prefers_reentrant(behaviours: Behaviours, strategy: str | None) -> bool:
-    """normalize_config, for SFT"""
+    """Whether normalize_config makes SFT's checkpointing reentrant by default."""
     return behaviours.axolotl_prefers_reentrant or strategy == "zero3"
 
 
@@ -46,7 +46,7 @@ def embedding_upcast(
 
 
 def _requires_scan_kernels(draft: Draft) -> bool:
-    """Its requirements have flash-linear-attention, except on aarch64."""
+    """Axolotl's requirements include flash-linear-attention, except on aarch64."""
     return draft.behaviours.axolotl_requires_scan_kernels and draft.capacity.card not in _ARM_HOSTED
 
 
@@ -92,7 +92,7 @@ def _set_quantized_defaults(draft: Draft) -> None:
 
 
 def _cannot_stage(draft: Draft) -> str | None:
-    """STAGED_NF4_CONSTRAINTS"""
+    """The setting, if any, that rules out quantizing in host RAM, after STAGED_NF4_CONSTRAINTS."""
     run = draft.run
     if not draft.behaviours.axolotl_stages_nf4:
         return "4-bit weights"

@@ -1,4 +1,4 @@
-"""What Trainer does to a run. Most of that is the record's defaults."""
+"""What transformers' Trainer does to a run. The defaults in record.py describe most of it."""
 
 from vramfit.errors import VramfitError
 from vramfit.options.draft import Draft

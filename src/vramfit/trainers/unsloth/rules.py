@@ -32,9 +32,9 @@ def _dynamic_checkpoints() -> dict[str, int | None]:
 
 
 def _checkpoint_for(model: Model, run: Options[None]) -> Model:
-    """A name that it knows becomes a repository that is already quantized."""
+    """For QLoRA, Unsloth swaps a model name that it knows for one of its own quantized repositories."""
     spec = model.spec
-    if spec and spec.prequantized and run.method == "full" and not model.origin:  # and the other way round
+    if spec and spec.prequantized and run.method == "full" and not model.origin:  # full training undoes that
         return replace(model, spec=replace(spec, prequantized=False, dynamic=False), stands_for=model)
     if spec is None or run.method != "qlora" or run.quant not in (None, "nf4") or model.origin:
         return model
@@ -56,7 +56,7 @@ def _is_hand_written(model: Model, method: str, quant: str | None) -> bool:
 
 
 def _standby_share(capacity: Capacity) -> float:
-    """load_vllm puts this in the place of whatever was asked for."""
+    """In standby mode, load_vllm replaces the requested share with one that depends on the card's size."""
     size = capacity.known_card.total_bytes if capacity.known_card else capacity.free_bytes or 0
     return round(_STANDBY_MARGIN * next(share for least, share in _STANDBY_SHARES if size >= least * GIB), 4)
 
