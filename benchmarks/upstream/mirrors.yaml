@@ -114,7 +114,7 @@ vllm:
     vllm/v1/worker/gpu_worker.py: Worker.sleep Worker.wake_up
     vllm/distributed/weight_transfer/inproc_engine.py: InprocWeightTransferEngine
 axolotl:
-  trainers/axolotl/habits.py:
+  trainers/axolotl/rules.py:
     axolotl/loaders/model.py: ModelLoader._configure_embedding_dtypes
     axolotl/utils/config/__init__.py: normalize_config
   peak_model/kernels/fused_lora.py:
@@ -122,7 +122,7 @@ axolotl:
   peak_model/kernels/tiled_mlp.py:
     axolotl/monkeypatch/tiled_mlp/base.py: TiledMLP GradientAccumulator
 llamafactory:
-  trainers/llamafactory/habits.py:
+  trainers/llamafactory/rules.py:
     llamafactory/model/adapter.py: init_adapter _setup_lora_tuning
     llamafactory/model/model_utils/checkpointing.py: prepare_model_for_training
   trainers/llamafactory/checks.py:
@@ -137,7 +137,7 @@ unsloth:
     unsloth/models/llama.py: LlamaRotaryEmbedding
   peak_model/layers/blocks.py:
     unsloth/models/llama.py: LlamaAttention_fast_forward LlamaDecoderLayer_fast_forward LlamaModel_fast_forward
-  trainers/unsloth/habits.py:
+  trainers/unsloth/rules.py:
     unsloth/models/loader_utils.py: BAD_MAPPINGS
     unsloth/models/llama.py: FastLlamaModel.get_peft_model FastLlamaModel.patch_peft_model
 unsloth-zoo:
@@ -148,5 +148,5 @@ unsloth-zoo:
     unsloth_zoo/tiled_mlp.py: TiledMLP patch_mlp
   peak_model/engine.py:
     unsloth_zoo/gradient_checkpointing.py: UnslothCheckpointFunction initialize_unsloth_gradient_checkpointing
-  trainers/unsloth/habits.py:
+  trainers/unsloth/rules.py:
     unsloth_zoo/vllm_utils.py: load_vllm approximate_vllm_memory_usage

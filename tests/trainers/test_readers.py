@@ -1,4 +1,4 @@
-"""Each trainer's defaults and habits."""
+"""Each trainer's defaults and rules."""
 
 import json
 from pathlib import Path

@@ -42,7 +42,7 @@ def _is_unquantized(job: Job) -> bool:
 
 
 def vllm_weight_bytes(job: Job) -> int:
-    """On each of its cards, as it logs them: with its rotary table, and room for adapters on shared weights."""
+    """The weights' size per card that vLLM logs. It includes the rotary table, and any slots for adapters."""
     spec = job.model.spec
     assert spec
     loaded = replace(job, run=replace(job.run, quant=None)) if _is_unquantized(job) else job
@@ -121,7 +121,7 @@ def _holds_too_little(job: Job) -> bool:
 
 
 def _surely_fails(job: Job) -> bool:
-    """Even with no working memory. A server's card may be larger, and load_vllm shortens the context to suit."""
+    """Whether weights and cache alone exceed the share. A server's card may be larger; load_vllm cuts the context."""
     is_known = job.run.generation in ON_THE_CARD and not job.trainer.shares_vllm_weights
     return is_known and _share(job) * _card_bytes(job) < _weights_and_cache_bytes(job, in_flight=0)
 

@@ -1,4 +1,4 @@
-"""One optimizer step, with the habits of Trainer's loop or of a plain one."""
+"""One optimizer step, as Trainer's loop or a plain one runs it."""
 
 import torch
 

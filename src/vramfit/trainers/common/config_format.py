@@ -30,7 +30,7 @@ class ConfigFormat:
     write: Callable[[Mapping[str, Any], Keys, Behaviours], dict[str, Any]]
     # Asked before the model is looked up, so that an objective that is not modelled is refused whatever the model.
     refuse_task: Callable[[Keys], None]
-    # The habits that depend on the number of GPUs or the strategy, which are read after the rest.
+    # The rules that depend on the number of GPUs or the strategy, which are read after the rest.
     finish: Callable[[Keys, Reading], None] = lambda *_: None
     # What a new file needs besides, and the command that runs it.
     boilerplate: Callable[[Workload], dict[str, Any]] = lambda _: {}
