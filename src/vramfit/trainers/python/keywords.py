@@ -1,7 +1,7 @@
 """The keywords of a training script, by the call that takes them. Reading, writing, fixes and reports follow it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -77,6 +77,11 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
         "attn_implementation": Keyword("attention"),
         "load_in_4bit": _read_only("method"),
         "load_in_8bit": _read_only("method"),
+        # Before 5, transformers made a BitsAndBytesConfig of these.
+        "bnb_4bit_quant_type": _read_only("quant"),
+        "bnb_4bit_compute_dtype": _read_only("compute_dtype"),
+        "bnb_4bit_use_double_quant": _read_only("double_quant", key="use_bnb_nested_quant"),
+        "trust_remote_code": Keyword(),
         "num_labels": Keyword(),
         "use_cache": Keyword(),
         "device_map": Keyword(),
@@ -129,7 +134,8 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
     TRAINER: dict.fromkeys(
         (
             *("max_seq_length", "max_length", "max_prompt_length", "packing", "neftune_noise_alpha"),
-            *("model_init_kwargs", "dataset_kwargs", "resume_from_checkpoint", "loss_type"),
+            *("model_init_kwargs", "dataset_kwargs", "resume_from_checkpoint", "loss_type", "beta"),
+            *("disable_dropout", "force_use_ref_model", "precompute_ref_log_probs"),
         ),
         Keyword(),
     ),
@@ -156,6 +162,7 @@ class Keywords:
     # The rest is for a library whose own class loads the model, quantizes it, checkpoints it and adds the adapters.
     loader: str = ""  # the one that an emitted script uses
     loaders: str = ""  # a pattern for all of them
+    harmless: Mapping[str, str] = field(default_factory=dict)  # by call, beside those of `signatures.py`
     image_collators: tuple[str, ...] = ()
     decides: tuple[str, ...] = ()  # the options that a script cannot choose
 

@@ -76,6 +76,15 @@ KEYWORDS = _Keywords(
     instructions={"generation": _SET_STANDBY},
     loader="FastLanguageModel",
     loaders=r"Fast\w*Model",
+    harmless={
+        LOADER: """
+            device_map_planner_kwargs disable_log_stats fix_tokenizer float8_kv_cache fullgraph max_lora_rank
+            offload_embedding on_model_resolved random_state text_only tokenizer_name tokenizer_revision
+            use_exact_model_name""",
+        LORA: """
+            finetune_language_layers finetune_last_n_layers max_seq_length model offload_layers random_state
+            temporary_location""",
+    },
     image_collators=(VISION_COLLATOR,),
     decides=("attention", "lora_kernels", "double_quant", "compute_dtype", "quant", "expandable_segments"),
 )
