@@ -140,7 +140,7 @@ def f(u={N}, v=2, **w):~global a, b, c, d, e, l, m, o, q, g!
 @twice^def g(u=1, v={N}, **w):~global a, b, c, d, e, l, m, o, q, g!
 @outside.register^def h(*w):~global a, b, c, d, e, l, m, o, q, g!
 def h():~global a, b, c, d, e, l, m, o, q, g~yield {N}<~yield 1^for v in h():@
-def h(b, c, d=d):~global a, e, l, m, o, q, g~def inner():~    nonlocal b~    b += {N}~inner()<~return b + c^a = h({N}, {N})
+def h(b, c, d=d):~global a, e, l, m, o, q, g~def up():~    nonlocal b~    b += {N}~up()<~return b + c^a = h({N}, {N})
 """.splitlines()
 RECORDED = "{n}; {n}; {N}; {N}; {d}; {l}; {o}.{t}; {B}"
 

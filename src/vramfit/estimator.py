@@ -13,18 +13,19 @@ from vramfit.memory.moments import live_at_peak
 from vramfit.memory.replay import UNLIMITED_BYTES
 from vramfit.memory.timeline import WINDOWS, Point, Timeline
 from vramfit.models.model import Model, checkpoint_of
+from vramfit.options.layering import with_model_defaults
 from vramfit.peak_model import engine as peak_model
 from vramfit.result import Estimate, Verdict, Workings
 from vramfit.run.caveats import caveats
 from vramfit.run.doubts import beyond_bound, doubts_of, racing_loader
 from vramfit.run.job import Job
-from vramfit.run.resolve import resolve, with_model_defaults
+from vramfit.run.resolve import resolve
 from vramfit.timing import timing_of
 from vramfit.trial import Trial, usable_bytes
 
 
 def prepare(model: Model, given: Mapping[str, Any], doubts: Iterable[Doubt] = ()) -> Job:
-    """`given` holds options as `parse_options` returns them."""
+    """Resolves options, as `parse_options` returns them, and measures the data set."""
     options = with_model_defaults(model, given)
     job = resolve(model, options, capacity_for(options.get("gpu"), options.get("test_set_gpu_mem_capacity")))
     data = _data_of(job)
@@ -40,13 +41,13 @@ def _data_of(job: Job) -> Lengths | None:
         return None
     from vramfit.data.measure import lengths_of
 
-    by_class = job.run.versions.release("transformers") >= (5, 0)
+    by_class = job.behaviours.tokenizers_are_built_by_class
     tokenizer = job.run.tokenizer or checkpoint_of(job.model)
     return lengths_of(job.run.dataset, tokenizer, by_class=by_class, preparation=job.preparation)
 
 
 def timeline_of(job: Job) -> Timeline:
-    """`job.run.padded` must be settled."""
+    """The job's allocations and frees, from its engine. `job.run.padded` must not be None."""
     if job.run.engine == "model":
         return peak_model.timelines_of(job)(job.point)
     from vramfit.trace import engine as trace
@@ -81,18 +82,29 @@ def fits(job: Job) -> bool:
     return not doubts_of(job) and worst_trial(job).fits(job.lengths_vary)
 
 
-def assess(job: Job, trial: Trial | None = None) -> Estimate:
+def _cache_figures(job: Job, trial: Trial) -> tuple[int, int | None]:
+    """`reserved_bytes` and `cache_bytes`. Their replays run to the end, so a verdict that follows reuses them."""
+    capacity, vary = job.capacity.free_bytes, job.lengths_vary
+    reserved = trial.reserved_bytes(capacity or UNLIMITED_BYTES, vary)
+    # Where the tensors alone are too large, or there is room to spare, the cache's size is not worth a replay.
+    if capacity is None or trial.least_bytes > capacity or (not trial.is_near(capacity) and trial.fits(vary)):
+        return reserved, None
+    return reserved, trial.needed_bytes(vary) - trial.least_bytes
+
+
+def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) -> Estimate:
+    """`verdict_only` saves a replay for a caller that shows neither `reserved_bytes` nor `cache_bytes`."""
     trial = trial or worst_trial(job)
     capacity, vary = job.capacity.free_bytes, job.lengths_vary
+    reserved_bytes, cache_bytes = (0, None) if verdict_only else _cache_figures(job, trial)
     doubts, fitting = doubts_of(job), trial.fits(vary)
     survives = fitting or (bool(trial.bound_bytes or trial.racing_bytes) and trial.holds(usable_bytes(job), vary))
     if survives and not fitting:
         races = trial.racing_bytes > usable_bytes(job)
         doubts += (racing_loader(trial.racing_bytes) if races else beyond_bound(job, trial.bound_bytes),)
     failure = None if survives or capacity is None else trial.failure(capacity, vary)
-    verdict: Verdict = "oom" if failure else "tight" if doubts or not survives else "fits"
-    # Where the tensors alone are too large, or there is room to spare, the cache's size is not worth a replay.
-    close = capacity is not None and trial.least_bytes <= capacity and (not fitting or trial.is_near(capacity))
+    obstacle = None if failure else next((doubt.reason for doubt in doubts if doubt.is_fatal), None)
+    verdict: Verdict = "oom" if failure or obstacle else "tight" if doubts or not survives else "fits"
     peak_name = max(trial.peaks, key=trial.peaks.__getitem__)
     settled = replace(job, run=replace(job.run, padded=trial.job.run.padded))
     host_bytes = trial.elsewhere_bytes("host") + (job.model.dataset_bytes or 0)
@@ -113,8 +125,8 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         failed_allocation_bytes=failure.bytes if failure else None,
         failed_allocation=failure.label if failure else None,
         failed_in=failure.window if failure else None,
-        reserved_bytes=trial.reserved_bytes(capacity or UNLIMITED_BYTES, vary),
-        cache_bytes=trial.needed_bytes(vary) - trial.least_bytes if close else None,
+        reserved_bytes=reserved_bytes,
+        cache_bytes=cache_bytes,
         paged_bytes=trial.elsewhere_bytes("paged"),
         host_bytes=host_bytes,
         node_host_bytes=host_bytes * job.run.gpus_per_node + trial.elsewhere_bytes("node"),
@@ -123,5 +135,5 @@ def assess(job: Job, trial: Trial | None = None) -> Estimate:
         **timing_of(job, trial.timeline)._asdict(),
         breakdown=live_at_peak(trial.timeline, trial.point, peak_name, trial.unsplit_bytes),
         warnings=(*caveats(settled), *trial.timeline.warnings),
-        made_from=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes, survives),
+        made_from=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes, survives and not obstacle, obstacle),
     )

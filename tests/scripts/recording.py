@@ -18,7 +18,7 @@ from vramfit.readers.scripts.python.interpreter import Interpreter
 from vramfit.readers.scripts.python.libraries import Libraries
 from vramfit.readers.scripts.python.machine import Library
 from vramfit.readers.scripts.source import Source, Spot
-from vramfit.readers.scripts.surroundings import Surroundings
+from vramfit.readers.scripts.surroundings.libraries import Surroundings
 from vramfit.readers.scripts.values import NONE, Value, real
 
 UNKNOWN = "<unknown>"

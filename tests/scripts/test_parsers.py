@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.scripts.recording import UNKNOWN, compare, read, run, write
-from vramfit.readers.scripts.dataclass_parsers import library_fields
+from vramfit.readers.scripts.surroundings.dataclass_parsers import library_fields
 from vramfit.readers.scripts.values import Name, Unknown
 
 # Each declaration, with the name under which it is read and some ways to give it.

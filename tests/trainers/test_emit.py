@@ -52,7 +52,7 @@ def test_emit_then_check_gives_the_same_peak(vramfit, trainer):
             flags = flags.replace("--task dpo", "") + " --versions axolotl=0.19"
         if trainer == "llamafactory" and "--dora" in flags and "--method" not in flags:
             flags = flags.replace("--dora", "")
-        line = f"explain {MODEL} --set num_layers=2 --gpu L4 {flags}"
+        line = f"explain {MODEL} --set num_layers=2 --set hub_id=mine/small --gpu L4 {flags}"
         text = emit(vramfit, f"{line} --emit {trainer}")
         recheck = shlex.split(text.splitlines()[1].partition("vramfit check FILE")[2])
         allocator = "--expandable-segments" * ("--expandable-segments" in recheck)
@@ -151,10 +151,10 @@ def test_yaml_quotes_the_models_name(vramfit, checkpoint):
     assert vramfit("check out.yaml --gpu L4").code == 0
 
 
-def _checked_beside(vramfit, line, companion):
-    """The peak of a one-GPU TRL file with the companion, and the peak that was estimated."""
+def _checked_beside(vramfit, line, launcher):
+    """The peak of a one-GPU TRL file with the launcher config, and the peak that was estimated."""
     emit(vramfit, f"explain {MODEL} --gpu L4 --method full --emit trl", "train.yaml")
-    checked = vramfit(f"check train.yaml --gpu L4 --format csv {companion}")
+    checked = vramfit(f"check train.yaml --gpu L4 --format csv {launcher}")
     return peak(checked), peak(vramfit(f"{line} --format csv"))
 
 

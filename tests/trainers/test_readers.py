@@ -1,4 +1,4 @@
-"""Each trainer's defaults and habits."""
+"""Each trainer's defaults and rules."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from tests.trainers.conftest import MODEL
 from vramfit import trainers
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess
+from vramfit.options.declared import RUN_OPTIONS
 from vramfit.trainers.common.adapters import DEFAULT_TARGETS
 from vramfit.trainers.common.key_lists import known_keys
 
@@ -277,10 +278,19 @@ def test_no_value_of_any_known_key_ends_in_a_traceback(read):
         for key in sorted(key for key in keys if f'"{key}' in source):
             for value in (-1, 0, True, "x", [1], {"a": [1]}):
                 try:
-                    type(file)(file.document, file.trainer, file.model, file.flags, file.companions, {key: value})
+                    type(file)(file.document, file.trainer, file.model, file.flags, file.launchers, {key: value})
                 except VramfitError:
                     refused += 1
     assert refused > 300
+
+
+@pytest.mark.parametrize("name", trainers.CONFIG_FORMATS)
+def test_every_row_of_a_table_names_an_option_and_a_key_of_its_trainer(name):
+    config_format = trainers.config_format_named(name)
+    known = set().union(*map(known_keys, (*config_format.key_lists, "training_arguments")))
+    rows = {label: key for label, key in config_format.keys.items() if key.name}
+    assert {key.name.partition(".")[0] for key in rows.values()} <= known
+    assert {key.of or label for label, key in rows.items()} <= set(RUN_OPTIONS)
 
 
 def test_from_and_model_override_the_file(vramfit, saved):
@@ -289,7 +299,7 @@ def test_from_and_model_override_the_file(vramfit, saved):
     assert (answer["model"], answer["run"]["sequence_len"]) == ("google/gemma_2b", 2048)
 
 
-def test_a_companion_is_found_from_another_folder(vramfit, saved):
+def test_a_launcher_config_is_found_from_another_folder(vramfit, saved):
     for folder in ("repo/recipes", "repo/configs"):
         Path(folder).mkdir(parents=True)
     Path("repo/configs/ds.json").write_text('{\n"zero_optimization": {"stage": 3}}')

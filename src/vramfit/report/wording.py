@@ -49,7 +49,7 @@ def percent(share: float) -> str:
 
 
 def tensor(each: LiveTensors) -> str:
-    """logits, 2 × 2048 × 128256, fp32"""
+    """A tensor in words, such as: logits, 2 × 2048 × 128256, fp32."""
     return f"{each.label}, {' × '.join(map(str, each.shape)) or 'scalar'}, {each.dtype}"
 
 
@@ -127,6 +127,8 @@ def verdict(estimate: Estimate) -> tuple[str, str]:
     where = peak_of_capacity(estimate)
     if estimate.verdict == "fits":
         return "Fits.", where
+    if estimate.workings.obstacle:
+        return "Does not fit.", estimate.workings.obstacle
     if estimate.workings.survives:
         return "Not certain.", f"{where} That would fit, but the estimate could be too low."
     if estimate.verdict == "tight":

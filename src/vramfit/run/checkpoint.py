@@ -1,4 +1,4 @@
-"""What from_pretrained makes on the card on the way from a checkpoint to a weight. Both engines follow these facts."""
+"""A checkpoint's size, and the temporaries that from_pretrained allocates as it loads one. Both engines use these."""
 
 from math import prod
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
 from vramfit.options.targets import modules_built
-from vramfit.releases.behaviours import is_within
 from vramfit.run.job import Job
 from vramfit.units import ITEM_BYTES
 
@@ -38,7 +37,6 @@ def warms_allocator(job: Job) -> bool:
 def loading_outruns_quantization(job: Job) -> bool:
     """convert_and_load_state_dict_in_model's threads send weights to the card without waiting for the quantizer.
 
-
     How far ahead they get depends on the disk. At worst, every weight arrives before one is quantized.
     """
     run = job.run
@@ -48,11 +46,11 @@ def loading_outruns_quantization(job: Job) -> bool:
 
 def transposes_on_card(job: Job) -> bool:
     """Bnb4bitQuantize transposes a Conv1D's weight, and Params4bit copies that. Elsewhere it is done on the host."""
-    return bool(job.format and job.format.has_blocks) and is_within(job.run.versions.transformers, "5.0")
+    return bool(job.format and job.format.has_blocks) and job.behaviours.quantizing_transposes_on_card
 
 
 def expert_conversion(job: Job, shape: tuple[int, ...]) -> Conversion:
-    """For one stack of a layer's experts."""
+    """The temporaries of loading one stack of a layer's experts."""
     spec, run = job.model.spec, job.run
     if spec and spec.checkpoint_dtype == "mxfp4":
         return _from_mxfp4(job, prod(shape))
@@ -71,7 +69,7 @@ def _from_mxfp4(job: Job, count: int) -> Conversion:
         ("mxfp4 exponents", blocks, "int32"),
         ("dequantized experts, before transposing", (count,), dtype),
     ]
-    if is_within(job.run.versions.transformers, "5.2"):
+    if job.behaviours.mxfp4_unpacking_retries_on_host:
         return Conversion(held, [])
     indices: Scratch = ("indices into the mxfp4 code", pairs, "int64")
     return Conversion(held, [indices, indices, ("values of the mxfp4 code", pairs, dtype)])
@@ -108,14 +106,14 @@ def _counted(job: Job) -> list[tuple[Module, int]]:
 
 
 def _quantized_bytes(job: Job) -> float:
-    """Of one weight. A block of 64 also has a scale, in one byte or in four."""
+    """Bytes per quantized weight, with its share of a block's scale: one byte or four for every 64 weights."""
     assert job.format
     scale = (1 if job.run.double_quant else 4) / 64 * job.format.has_blocks
     return (job.run.quant_bits or job.format.bits) / 8 + scale
 
 
 def stored_bytes(job: Job, dtype: str) -> int:
-    """Of the weights as a checkpoint holds them, with those that are not quantized in `dtype`."""
+    """The size of the weights in a checkpoint. Unquantized ones are counted in `dtype`."""
     return int(
         sum(
             count * module.parameters * (_quantized_bytes(job) if is_quantized(job, module) else ITEM_BYTES[dtype])
@@ -125,7 +123,10 @@ def stored_bytes(job: Job, dtype: str) -> int:
 
 
 def unknown_skipped_bytes(job: Job) -> tuple[int, bool]:
-    """What a dynamic checkpoint's unnamed 16-bit modules add, and whether that is known. If not, it could be all."""
+    """The extra bytes of the modules that a dynamic checkpoint leaves in 16 bits without naming them.
+
+    Also returns whether the figure is known. If it is not, every module is counted in 16 bits.
+    """
     spec = job.model.spec
     if not (spec and spec.dynamic and job.format) or spec.unquantized:
         return 0, True

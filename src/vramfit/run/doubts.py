@@ -2,23 +2,23 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from vramfit.doubt import Doubt
 from vramfit.errors import quoted
 from vramfit.models.families import FAMILIES
 from vramfit.models.files.foreign import own_classes
 from vramfit.models.media import TOWER_PATH, has_tower
+from vramfit.models.weights.modules import modules_of
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import modules_for
 from vramfit.run.checkpoint import unknown_skipped_bytes
-from vramfit.run.data import data_doubts
-from vramfit.run.fsdp import fsdp_doubts
 from vramfit.run.job import Job
 from vramfit.run.packages import release_doubts
-from vramfit.run.vllm import vllm_doubts
-from vramfit.units import format_bytes
+from vramfit.run.vllm import vllm_doubts, vllm_graph_bytes
+from vramfit.units import ITEM_BYTES, format_bytes
 
-# Keys of the ways to tell positions apart that need no table of a fixed length.
+# Config keys of position encodings that have no maximum length.
 _UNBOUNDED_POSITIONS = re.compile(r"rope|rotary|alibi|relative|mamba|ssm")
 
 
@@ -28,16 +28,16 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
         *release_doubts(job),
         *_of_images(job),
         *_of_trace(job),
-        *fsdp_doubts(job),
-        *data_doubts(job),
+        *_of_fsdp(job),
+        *_of_data(job),
         *vllm_doubts(job),
     )
-    found = (*job.doubts, *job.model.doubts, *job.trainer.doubts(job), *own)
+    found = (*job.doubts, *job.model.doubts, *own)
     return tuple({doubt.reason: doubt for doubt in found}.values())
 
 
 def beyond_bound(job: Job, bound_bytes: int) -> Doubt:
-    """For a run that fits only while the tensors whose size depends on the data stay below their bound."""
+    """The doubt of a run that fits as estimated, but not with its data-dependent tensors at their largest."""
     has_outliers = job.format and job.format.has_outliers
     about, cause = ("quant", f"{job.run.quant}'s outlier columns") if has_outliers else ("experts", "Uneven routing")
     if not unknown_skipped_bytes(job)[1]:
@@ -45,6 +45,12 @@ def beyond_bound(job: Job, bound_bytes: int) -> Doubt:
             "dynamic",
             "Unsloth's dynamic checkpoint leaves some modules in 16 bits, and the card has no room for all of them to "
             "be. Name a -bnb-4bit repository, which leaves none, or give the checkpoint's own config.json.",
+        )
+    if vllm_graph_bytes(job):
+        return Doubt(
+            "versions",
+            f"Before vLLM 0.21 its CUDA graphs lie outside its share, so the run can need {format_bytes(bound_bytes)} "
+            "more. The card has less to spare. Lower the share, or use TRL 1.7 or later with its newest vLLM.",
         )
     return Doubt(
         about, f"{cause} can add up to {format_bytes(bound_bytes)}, depending on the data. The card has less to spare."
@@ -61,7 +67,7 @@ def racing_loader(racing_bytes: int) -> Doubt:
 
 
 def _of_code(job: Job) -> Iterator[Doubt]:
-    """The model that runs is not the one that was followed."""
+    """Cases in which the run executes other modeling code than the estimate follows."""
     model, run = job.model, job.run
     if model.spec is None:
         return
@@ -99,7 +105,7 @@ def _of_code(job: Job) -> Iterator[Doubt]:
 
 
 def _of_images(job: Job) -> Iterator[Doubt]:
-    """Only images give a tower's modules a gradient, so whoever names one has images."""
+    """A tower gets gradients only from images, so a run that trains one of its modules must have images."""
     named = (*(job.run.lora_targets or ()), *(job.run.modules_to_save or ())) if has_tower(job.model) else ()
     module = next(filter(TOWER_PATH.search, named), None)
     if job.run.images and job.history.tower_masks_all_patches and job.run.attention not in FLASH:
@@ -136,7 +142,7 @@ def _of_trace(job: Job) -> Iterator[Doubt]:
 
 
 def _of_positions(job: Job) -> Iterator[Doubt]:
-    """A trace reads no table, so it does not fail where the run would. With a spec, such a length is refused."""
+    """A length past a table of positions fails a real run, but not a trace. `resolve` refuses it given a spec."""
     config = {} if job.model.spec else job.model.config or {}
     text = config.get("text_config") or config
     limit = text.get("max_position_embeddings") or text.get("n_positions")
@@ -144,4 +150,38 @@ def _of_positions(job: Job) -> Iterator[Doubt]:
         yield Doubt(
             "sequence_len",
             f"If {job.model.name} has a table of its {limit:,} positions, a longer sequence fails. Shorten it.",
+        )
+
+
+def _of_fsdp(job: Job) -> Iterator[Doubt]:
+    """A public run (hiyouga/LlamaFactory#4710) failed on resuming although every tensor that is known of fits.
+
+    So such a run is judged by a bound: the whole checkpoint, which is fp32 weights and two moments.
+    """
+    run, spec, capacity = job.run, job.model.spec, job.capacity.free_bytes
+    if not (run.strategy == "fsdp" and run.resume and run.saving == "full" and run.method == "full" and spec):
+        return
+    parameters = sum(module.parameters * count for module, count in modules_of(spec).counted())
+    if capacity is not None and 3 * ITEM_BYTES["fp32"] * parameters > capacity:
+        yield Doubt(
+            "resume",
+            "FSDP1 resumes from a full state dict by passing all of it through each GPU. It is larger than the card, "
+            "and such runs have run out of memory there for a reason that is not modelled.",
+        )
+
+
+def _of_data(job: Job) -> Iterator[Doubt]:
+    data = job.data
+    if data is None:
+        return
+    sets_prompt = job.objective.generates and job.run.prompt_len == data.longest
+    if sets_prompt and job.run.full_rows:
+        yield Doubt("prompt_len", "The prompts may be longer than the data set shows. Give --prompt-len.")
+    if not (whole := data.with_unused):
+        return
+    if whole.longest > data.longest if sets_prompt else replace(job, data=whole).point != job.point:
+        yield Doubt(
+            "dataset",
+            f"The lengths leave out the data's {quoted(', '.join(data.unused))}, with which a sample has up to "
+            f"{whole.longest:,} tokens. Join that to the sample, or remove it if it is not trained on.",
         )

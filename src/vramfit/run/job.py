@@ -1,19 +1,16 @@
-"""Everything that an engine needs to know."""
+"""A resolved run with its trainer's rules: all that an engine needs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vramfit.data.lengths import Lengths, Preparation
+from vramfit.data.lengths import Preparation
 from vramfit.doubt import Doubt
-from vramfit.gpus.capacity import Capacity
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
-from vramfit.options.declared import Run
-from vramfit.options.formats import FORMATS, Format
-from vramfit.options.objectives import OBJECTIVES, Objective
-from vramfit.releases.behaviours import Behaviours, behaviours_of
-from vramfit.releases.history import History, history_of
+from vramfit.options.objectives import ADAPTIVE_LOSS, Objective
+from vramfit.options.workload import Workload
+from vramfit.releases.behaviours import Behaviours
 from vramfit.run.images import image_tokens
 from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Cast, Trainer
@@ -21,33 +18,13 @@ from vramfit.units import round_up
 
 
 @dataclass(frozen=True)
-class Job:
-    model: Model
-    run: Run
-    capacity: Capacity
-    doubts: tuple[Doubt, ...] = ()  # those that its file raised; `doubts_of` adds the rest
-    notes: tuple[str, ...] = ()  # on what its trainer quietly changes
-    data: Lengths | None = None
+class Job(Workload):
+    doubts: tuple[Doubt, ...] = ()  # raised while reading the user's file; `doubts_of` adds the rest
+    notes: tuple[str, ...] = ()  # what the trainer quietly changes
 
     @property
     def trainer(self) -> Trainer:
         return trainer_named(self.run.trainer)
-
-    @property
-    def objective(self) -> Objective:
-        return OBJECTIVES[self.run.task]
-
-    @property
-    def format(self) -> Format | None:
-        return FORMATS.get(self.run.quant or "")
-
-    @property
-    def behaviours(self) -> Behaviours:
-        return behaviours_of(self.run.versions)
-
-    @property
-    def history(self) -> History:
-        return history_of(self.model.spec.model_type if self.model.spec else "", self.run.versions.transformers)
 
     @property
     def preparation(self) -> Preparation:
@@ -59,7 +36,7 @@ class Job:
         return self.collated(Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0))
 
     def collated(self, point: Point) -> Point:
-        """The worst batch that reaches the model under these limits."""
+        """The largest batch that the collator can make within this batch size and length."""
         data = None if self.objective.generates or self.preparation.fills_rows else self.data
         if data and not (data.shape == "text" and data.longest > point.length):  # which may be split into many rows
             point = point._replace(batch=min(point.batch, data.samples))
@@ -70,7 +47,7 @@ class Job:
             else:
                 length = min(point.length, data.longest + image_tokens(self))
             point = point._replace(length=length)
-        if self.run.images:  # a sequence that is cut short of its images and their marks fails, so none is
+        if self.run.images:  # truncating image tokens fails the run, so the sequence must hold them all
             point = point._replace(length=max(point.length, image_tokens(self) + self.run.images + 1))
         point = point._replace(length=max(point.length, (self.run.prompt_len or 0) + 1))
         multiple = self.run.pad_to_multiple_of or self.trainer.pads_to_multiple(self)
@@ -96,8 +73,8 @@ class Job:
 
     @property
     def follows_capacity(self) -> bool:
-        """Whether some tensors are sized by the card."""
-        return self.run.loss == "unsloth" or self.run.vllm_share is not None
+        """Whether the size of some tensors depends on the card's memory."""
+        return self.run.loss == ADAPTIVE_LOSS or self.run.vllm_share is not None
 
     @property
     def lengths_vary(self) -> bool:

@@ -11,8 +11,9 @@ from threading import Lock
 from vramfit.errors import VramfitError, either
 from vramfit.memory.timeline import Timeline
 from vramfit.options.declared import flag
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.run.job import Job
-from vramfit.run.savers import SAVERS
+from vramfit.run.optimizations import OPTIMIZATIONS
 from vramfit.trace import cache
 from vramfit.trace.sweep import generalize, probes_for
 
@@ -36,7 +37,8 @@ def trace(job: Job, *, cuda: bool = True, short_start: bool = False) -> Timeline
 
 def timeline_of(job: Job) -> Timeline:
     """Exact at the job's point only."""
-    return _cached(job, short_start=bool(job.run.padded))
+    # A short step would leave a short output for the full one to meet.
+    return _cached(job, short_start=bool(job.run.padded) and not job.run.keep_last_output)
 
 
 def sweep_timeline_of(job: Job) -> Timeline:
@@ -65,8 +67,8 @@ def _refuse_untraceable(job: Job) -> None:
         "--loss liger": run.loss == "liger",
         f"--strategy {run.strategy}": run.strategy != "single",
         "--liger": run.liger,
-        **{f"{flag(name)} {str(value).lower()}": getattr(run, name) == value for name, value in SAVERS.items()},
-        "--loss unsloth": run.loss == "unsloth",
+        **{f"{flag(name)} {str(value).lower()}": getattr(run, name) == value for name, value in OPTIMIZATIONS.items()},
+        f"--loss {ADAPTIVE_LOSS}": run.loss == ADAPTIVE_LOSS,
         f"--optimizer {run.optimizer}": run.optimizer.startswith("adamw_torch") and "bit" in run.optimizer,
         f"--task {run.task}": not (
             job.objective.supervised or (job.objective.has_reference and job.objective.rows == 2)

@@ -15,7 +15,7 @@ from vramfit.models.files.saved_head import saved_class
 from vramfit.options.declared import FLASH, Run
 from vramfit.run.job import Job
 from vramfit.trace.document import config_document
-from vramfit.trace.hollow.storage import DTYPES
+from vramfit.trace.fake.storage import DTYPES
 from vramfit.trainers import trainer_named
 
 # For each head: what a model with it is called, and the Auto classes to try, each with its table of configs.
@@ -151,7 +151,7 @@ def quantization_config(job: Job) -> Any:
 
 
 def widens_everything(run: Run) -> bool:
-    return run.kbit_prep == "all" or (run.kbit_prep == "norms" and trainer_named(run.trainer).narrows_after_widening)
+    return run.kbit_prep == "all" or (run.kbit_prep == "norms" and trainer_named(run.trainer).undoes_kbit_upcast)
 
 
 def widen(model: Any, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""One optimizer step, with the habits of Trainer's loop or of a plain one."""
+"""One optimizer step, as Trainer's loop or a plain one runs it."""
 
 import torch
 
@@ -6,13 +6,12 @@ from vramfit.run.job import Job
 from vramfit.trace import recipe
 from vramfit.trace.batches import Batch, batch_of
 from vramfit.trace.evaluation import evaluate
-from vramfit.trace.hollow.device import Device
-from vramfit.trace.hollow.storage import block_of, rename
+from vramfit.trace.fake.device import Device
+from vramfit.trace.fake.storage import block_of, rename
 from vramfit.trace.images import image_inputs
 from vramfit.trace.loading import Loaded
-from vramfit.trace.losses import Supervised
+from vramfit.trace.losses import Smoothed, Supervised, add_embedding_noise
 from vramfit.trace.preference import Preference
-from vramfit.trace.regularizers import Smoothed, add_embedding_noise
 
 
 class Training:
@@ -23,6 +22,7 @@ class Training:
         self.task = Preference(device, loaded, job) if paired else supervised(loaded.model, loaded.base, job)
         if job.run.neftune:
             add_embedding_noise(loaded.base)
+        self.outputs: object = None
         self.config = loaded.base.config
         self.has_decoder_stack = recipe.is_encoder_decoder(loaded.base.config)
         self.optimizer = recipe.optimizer_for(
@@ -64,6 +64,7 @@ class Training:
             pixels.waiting = waiting  # Trainer fetches a whole update's at once
         loss, outputs = self.task.loss(batch)
         position.enter("central_activation")
+        self.outputs = outputs if run.keep_last_output else None  # the last pass's go only now
         if not run.keep_logits:
             del outputs
         position.enter("central_autograd")

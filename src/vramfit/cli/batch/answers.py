@@ -17,9 +17,9 @@ from vramfit.estimator import prepare
 from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.options.declared import parse_options
+from vramfit.options.layering import layered
 from vramfit.run.doubts import doubts_of
 from vramfit.run.job import Job
-from vramfit.run.resolve import layered
 
 _WINDOW = 1000  # rows that are worked on together, so that those which share a timeline can
 Loader = Callable[[str, tuple[str, ...]], Model | str]
@@ -51,7 +51,7 @@ def _job(row: Row, flags: Mapping[str, Any], overrides: tuple[str, ...], load: L
 
 
 def _with_doubts(job: Job, cell: object) -> Job:
-    """An earlier answer's doubts may come from keys that no column holds. A CSV cell has them all in one text."""
+    """Carries over an earlier answer's `uncertain` cell, less the doubts that the job raises itself."""
     reasons = [str(each) for each in cell] if isinstance(cell, list) else [str(cell)]
     for own in doubts_of(job) if reasons else ():
         reasons = [reason.replace(own.reason, "").strip() for reason in reasons]

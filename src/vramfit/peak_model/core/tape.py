@@ -1,7 +1,7 @@
 """Tensors without values, and the graph that autograd keeps over them.
 
 A storage is freed when Python drops its last reference, just as in PyTorch. So a layer that is written like
-its transformers original gets the original's lifetimes, and none is listed by hand.
+its transformers original gets the original's lifetimes. `keep_alive` stands for a variable that only holds one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +29,10 @@ class Storage:
     @property
     def kind(self) -> Kind:
         return self.recorder.kinds[self.allocation[0]]
+
+    @property
+    def layers(self) -> Layers:
+        return self.allocation[3]
 
     def __del__(self) -> None:
         self.recorder.free(self.allocation)

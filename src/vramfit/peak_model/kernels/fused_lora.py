@@ -1,4 +1,4 @@
-"""The fused LoRA functions of Unsloth and Axolotl. Each adds its product into the output, and saves its input.
+"""The fused functions LoRA_MLP, LoRA_QKV and LoRA_W. Each adds its product into the output, and saves its input.
 
 Where the two differ, the costlier is counted: an input's gradient is a new tensor.
 """
@@ -10,9 +10,8 @@ from vramfit.memory.timeline import Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.tape import Storage, Tape, Tensor
-from vramfit.peak_model.layers.mlp import PRODUCT, begin_last_projection
-from vramfit.peak_model.layers.network import Group, Weights
-from vramfit.peak_model.layers.projections import whole_weight
+from vramfit.peak_model.layers.network import PRODUCT, Group, Weights, begin_last_projection
+from vramfit.peak_model.layers.parameters import whole_weight
 
 _ATTENTION = ("q", "k", "v", "o")
 
@@ -39,8 +38,8 @@ def _dropped(x: Tensor) -> list[Tensor]:
 
 def adapted(weights: Weights, x: Tensor, label: str) -> Tensor | None:
     tape = x.tape
-    # Unsloth leaves a projection with a bias to peft.
-    if weights.module.role not in _ATTENTION or (weights.bias and tape.trainer.own_layers(tape.job)):
+    # patch_peft_model leaves a projection with a bias to peft.
+    if weights.module.role not in _ATTENTION or (weights.bias and tape.trainer.replaces_layers(tape.job)):
         return None
     inputs = [ops.autocast(x), *_dropped(x)]
 

@@ -11,7 +11,8 @@ from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.dims import product
 from vramfit.peak_model.core.tape import Tape, Tensor
 from vramfit.peak_model.layers.network import Group, Network, Weights, parameter
-from vramfit.peak_model.layers.projections import dora_weight_norm, whole_weight
+from vramfit.peak_model.layers.parameters import whole_weight
+from vramfit.peak_model.layers.projections import dora_weight_norm
 from vramfit.peak_model.layers.stack import decode
 from vramfit.peak_model.objectives.forward import forward
 from vramfit.trainers.record import Cast, Parameter
@@ -45,7 +46,7 @@ def apply_casts(network: Network, casts: Iterable[Cast]) -> None:
 def prepare_quantized(network: Network) -> None:
     """prepare_model_for_kbit_training, and what a trainer takes back of it."""
     tape, run = network.tape, network.tape.run
-    widens_all = run.kbit_prep == "all" or (run.kbit_prep == "norms" and tape.trainer.narrows_after_widening)
+    widens_all = run.kbit_prep == "all" or (run.kbit_prep == "norms" and tape.trainer.undoes_kbit_upcast)
     for weights in network.each(_WINDOW):
         if widens_all or (run.kbit_prep == "norms" and weights.module.kind == "norm"):
             _convert(weights.weight, "fp32")
@@ -130,7 +131,7 @@ def add_adapters(network: Network) -> None:
             # TRL, the one trainer that narrows adapters to bf16 by itself, passes over DoRA's magnitudes.
             if not (
                 each is weights.magnitude
-                and tape.trainer.narrows_after_widening
+                and tape.trainer.undoes_kbit_upcast
                 and run.quant
                 and run.adapter_dtype == "bf16"
             ):

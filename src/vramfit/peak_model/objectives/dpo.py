@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vramfit.memory.lifetimes import briefly, keep_alive
 from vramfit.memory.timeline import Dim, Shape
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.dims import blocks_of
 from vramfit.peak_model.core.selection import zeros_for
@@ -51,12 +52,12 @@ def score(replica: Replica, ids: Tensor) -> Scores:
     with replica.forward():
         if tape.run.loss == "fused":
             return Scores(fused_loss(network, decode(network, ids, None)), [])
-        if tape.run.loss == "unsloth":
+        if tape.run.loss == ADAPTIVE_LOSS:
             return Scores(chunked_log_probabilities(network, decode(network, ids, None)), [])
         logits, hidden_states = logits_and_hidden_states(network, ids)
     with keep_alive(hidden_states):
         logits = replica.widened(logits)
-        if tape.trainer.scores_whole_logits:  # its concatenated_forward returns views of the logits, and copies none
+        if tape.trainer.softmaxes_all_logits:  # its concatenated_forward returns views of the logits, and copies none
             logits = ops.cast(logits, "fp32")
             return Scores(whole_log_softmax(shifted(logits)), [logits])
         return _score_as_trl(logits)
@@ -86,7 +87,7 @@ def logits_and_hidden_states(network: Network, ids: Tensor) -> tuple[Tensor, lis
         hidden_states.append(x)
         return run_layer(layer, function, x)
 
-    if network.tape.behaviours.dpo_asks_for_hidden_states and not network.tape.trainer.scores_whole_logits:
+    if network.tape.behaviours.dpo_asks_for_hidden_states and not network.tape.trainer.softmaxes_all_logits:
         network.run_layer = keeping_input
     hidden = decode(network, ids, None)
     network.run_layer = run_layer

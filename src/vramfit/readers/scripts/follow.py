@@ -11,7 +11,7 @@ from vramfit.readers.scripts.python.interpreter import Interpreter
 from vramfit.readers.scripts.python.libraries import Libraries
 from vramfit.readers.scripts.python.paths import Followed, every_path
 from vramfit.readers.scripts.source import Source
-from vramfit.readers.scripts.surroundings import Surroundings
+from vramfit.readers.scripts.surroundings.libraries import Surroundings
 from vramfit.readers.scripts.training.library import Training
 from vramfit.readers.scripts.training.runs import runs_of
 from vramfit.readers.scripts.training.script import Trained

@@ -9,7 +9,7 @@ from vramfit.documents.document import Document, Node
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import Unknown, Value, guessed, plain, plain_or
 from vramfit.trainers.common.key_lists import key_files, key_list
-from vramfit.trainers.trl.task import SUBCOMMAND
+from vramfit.trainers.trl.tasks import SUBCOMMAND
 
 
 class Entry(NamedTuple):
@@ -60,7 +60,7 @@ class Load(NamedTuple):
 class Found:
     trainer: str  # the name of its record
     start: Spot
-    is_script: bool = True  # its keys are TRL's with those of `dialect.py`, and not a trainer's own
+    is_script: bool = True  # its keys are those of `trainers/python`, and not those of a trainer's file
     entries: dict[str, Entry] = field(default_factory=dict)
     homes: dict[str, Home] = field(default_factory=dict)
     usual_home: Spot | None = None  # for every other key
@@ -73,6 +73,7 @@ class Found:
     asks_for_emulated_bf16: bool = False
     own_rows: list[str] = field(default_factory=list)  # the keywords by which the script pads or words its rows
     takes_pairs: bool = False  # its command takes key=value, and not --key value
+    separator: str = "_"  # of the words in the name of a command's option
     warnings: list[str] = field(default_factory=list)
     requirements: list[Value] = field(default_factory=list)  # that `pip install` is given, in order, such as trl<0.20
 

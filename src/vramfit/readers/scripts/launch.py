@@ -13,17 +13,18 @@ from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.gather import options_in
 from vramfit.readers.scripts.launchers import Program, launcher_of, program_of
 from vramfit.readers.scripts.notebook import Notebook
-from vramfit.readers.scripts.parsers import config_file, options_of
 from vramfit.readers.scripts.programs import is_harmless, leaves_the_gpu_alone, other_framework, requirements_of
 from vramfit.readers.scripts.shell.files import SETTINGS
 from vramfit.readers.scripts.shell.interpreter import Command, Shell
 from vramfit.readers.scripts.shell.state import GAP, MANY, Word, is_known
 from vramfit.readers.scripts.shell.syntax import Code, masked
 from vramfit.readers.scripts.source import Source, Spot, sources_of
+from vramfit.readers.scripts.surroundings.parsers import config_file, options_of
 from vramfit.readers.scripts.values import REST, Value, plain_or
 from vramfit.releases.dates import RELEASES
+from vramfit.trainers.launch.commands import COMMANDS, PROGRAMS
 
-_PINNED = (*RELEASES, "liger[-_]kernel", "axolotl", "llamafactory")
+_PINNED = (*RELEASES, "liger[-_]kernel", *(each.trainer for each in PROGRAMS))
 _PIN = re.compile(rf"({'|'.join(_PINNED)})(?:\[[\w,]*\])? *== *(\d+\.\d+(?:\.\d+)?)")
 _SOUND = re.compile(r"""["']type["']\s*:\s*["'](audio|video)["']""")
 _COMMENT = re.compile(r"(?m)^[ \t]*# vramfit: (-.*)")
@@ -98,7 +99,7 @@ class Launches:
         files, spot, (first, *rest) = self.shell.files, command.spot, program.words
         if refusal := other_framework(program.words + (program.spawner or [])):
             raise VramfitError(f"{spot.place}: {refusal}")
-        if program.kind == "command" and not re.search(r"(trl|axolotl|llamafactory-cli|lmf)$", first.text):
+        if program.kind == "command" and not first.text.endswith(COMMANDS):
             return []
         if program.kind == "command" and rest and rest[0].text in ("env", "version", "fetch", "--help", "--version"):
             return None

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
-from vramfit.readers.scripts.parsers import config_file, options_of
 from vramfit.readers.scripts.shell.state import GAP, Word, is_known
 from vramfit.readers.scripts.source import Spot
+from vramfit.readers.scripts.surroundings.parsers import config_file, options_of
 from vramfit.readers.scripts.values import REST, Unknown, Value, plain, plain_or
+from vramfit.trainers.launch.commands import COMMANDS
 
 _SPAWNERS = re.compile(
     r"torchrun|deepspeed|torch\.distributed\.(run|launch)|accelerate\.commands\.launch|accelerate-launch"
 )
 _PYTHON = re.compile(r"i?python[\d.]*")
 _NAMES_PYTHON = re.compile(r"(?i)\S*(py|interp)\S*|.{0,3}\((which|command -v) python\S*")
-_COMMANDS = ("trl", "axolotl", "llamafactory-cli", "lmf")
 _DEEPSPEED_KEYS = (
     *("zero_stage", "deepspeed_config_file", "zero3_init_flag", "zero3_save_16bit_model"),
     *("offload_optimizer_device", "offload_param_device"),
@@ -131,7 +131,7 @@ def _spawned(words: list[Word]) -> Program:
             is_module = True
         elif word.text.startswith("-"):
             continue
-        elif word.text.endswith(".py") or os.path.basename(word.text) in _COMMANDS:
+        elif word.text.endswith(".py") or os.path.basename(word.text) in COMMANDS:
             return Program("file" if word.text.endswith(".py") else "command", words[at:], words[:at])
         elif (
             is_module
@@ -147,9 +147,8 @@ def launcher_of(program: Program, circumstances: Circumstances) -> Launcher:
     visible = _count(environment.get("NPROC_PER_NODE"), environment.get("NNODES"))
     visible = visible or _listed(environment.get("CUDA_VISIBLE_DEVICES")) or _count(environment.get("SLURM_GPUS"))
     launcher = Launcher(visible=visible)
-    if "--" in (texts := [each.data for each in words]) and "axolotl" in str(
-        texts[0]
-    ):  # it hands the rest to its launcher
+    texts = [each.data for each in words]
+    if "--" in texts and str(texts[0]).endswith(COMMANDS):  # a trainer's command hands the rest to its launcher
         given = options_of(words[texts.index("--") + 1 :])
     elif program.spawner is None:
         return launcher

@@ -1,4 +1,4 @@
-"""Every run of a script, a notebook or a command, each with what the others and the script's own work leave it."""
+"""Finds each training run in a script or a command, and subtracts the GPU memory that the script already holds."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from vramfit.doubt import Doubt
-from vramfit.errors import VramfitError
+from vramfit.errors import VramfitError, either
 from vramfit.estimator import fits, worst_trial
 from vramfit.gpus.capacity import Capacity
 from vramfit.readers.scripts.call import Circumstances
@@ -17,6 +17,7 @@ from vramfit.readers.scripts.launch import read_python, read_shell
 from vramfit.readers.scripts.room import room_doubts
 from vramfit.readers.scripts.script_file import Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
+from vramfit.trainers.launch.commands import PROGRAMS
 
 PYTHON = (".py", ".ipynb")
 MOST_RUNS = 16
@@ -40,7 +41,7 @@ def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> lis
     if not runs:
         raise VramfitError(
             f"{name} starts no training that vramfit knows: a Trainer, a loop that calls backward on a loaded model, "
-            "or `trl`, `axolotl train` or `llamafactory-cli train`. Describe the run to `vramfit explain`."
+            f"or {either(f'`{each.usage}`' for each in PROGRAMS)}. Describe the run to `vramfit explain`."
         )
     stages: dict[object, list[Found]] = {}
     for each in runs:
@@ -51,7 +52,7 @@ def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> lis
 
 
 def _at_worst_split(file: ScriptFile) -> ScriptFile:
-    """Where only their sum is known, either the prompt or the completion may take all of it."""
+    """Where only the sum of a prompt's and a completion's lengths is known, takes the split with the higher peak."""
     run, request = file.job.run, file.request
     if run.prompt_len != 1 or "prompt_len" in request.flags or run.generation != "transformers":
         return file

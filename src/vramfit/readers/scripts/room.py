@@ -10,9 +10,9 @@ from vramfit.estimator import assess, fits, prepare
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.models.lookup import load_model
 from vramfit.options.quantization import saved_quantization
-from vramfit.readers.resizing import resizing_doubts
 from vramfit.readers.scripts.found import Found, Load, Weights
 from vramfit.readers.scripts.script_file import ScriptFile
+from vramfit.readers.training_file import resizing_doubts
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
 from vramfit.trainers.common.reading import Resizing
@@ -52,10 +52,9 @@ def _held_beside(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> dict[st
         name = f"the model of {weights.spot.place} holds"
         held[name] = held.get(name, 0) + (_weights_bytes(weights, file) or 0)
     free = job.capacity.free_bytes or 0
-    is_awake = found.get("fast_inference") and not found.get("UNSLOTH_VLLM_STANDBY")
-    if is_awake and not job.objective.generates and job.model.spec:
-        share = found.get("gpu_memory_utilization", 0.5) * free
-        held["vLLM still holds"] = max(0, int(share) - stored_bytes(job, "bf16"))
+    share = file.script.idle_vllm_share(found.get)
+    if share is not None and not job.objective.generates and job.model.spec:
+        held["vLLM still holds"] = max(0, int(share * free) - stored_bytes(job, "bf16"))
     if (cap := found.entries.get("memory_fraction")) and cap.spot:
         share, card = found.get("memory_fraction"), job.capacity.known_card
         allowed = share * (card.total_bytes if card else free) if isinstance(share, int | float) else 0

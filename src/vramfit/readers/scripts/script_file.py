@@ -1,4 +1,4 @@
-"""A run that a script or a command starts, with all that `check` does for a training file."""
+"""Treats a run that a script or a command starts as a training file, so that `check` can estimate and fix it."""
 
 import os
 import shlex
@@ -15,39 +15,28 @@ from vramfit.files import write_text
 from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.options.declared import HARMLESS, RUN_OPTIONS, flag, parse_options
+from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.quantization import saved_quantization
-from vramfit.readers.scripts.dialect import script_dialect
 from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
 from vramfit.readers.scripts.values import Value, guessed, plain_or
 from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.search.grid import length_limit
-from vramfit.trainers import dialect_named
+from vramfit.trainers import config_format_named
+from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, key_list
-from vramfit.trainers.common.language import Dialect
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import hold_at_limit
 from vramfit.trainers.common.sampling import COMPLETION, PROMPT
-from vramfit.trainers.launch.companions import Companions
-from vramfit.trainers.trl.rows import WORDING
+from vramfit.trainers.launch.configs import LauncherConfigs
+from vramfit.trainers.python.keywords import MODEL_LENGTH, settling_options
+from vramfit.trainers.python.script import NEWER_SPELLINGS, script_of
+from vramfit.trainers.trl.data import WORDING
 from vramfit.units import round_up
 
-# The options that supply keys which are in no trainer's table.
-_SUPPLIED_BY = {
-    **dict.fromkeys(("max_length", "model_max_length"), "sequence_len"),
-    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_peft", "full_finetuning", "adapter"), "method"),
-    **dict.fromkeys(("gradient_checkpointing", "use_gradient_checkpointing"), "checkpointing"),
-    **dict.fromkeys(("gradient_checkpointing_kwargs", "activation_checkpointing"), "checkpointing"),
-    **dict.fromkeys(("bf16", "fp16"), "autocast"),
-    **dict.fromkeys(("eval_strategy", "evaluation_strategy"), "eval_batch_size"),
-    **{"attn_implementation": "attention", "bnb_4bit_quant_type": "quant", "bnb_4bit_compute_dtype": "compute_dtype"},
-    **{"max_completion_length": "completion_len", "max_prompt_length": "prompt_len", "use_liger_kernel": "liger"},
-    **{"gpu_memory_utilization": "vllm_share", "prepare_model_for_kbit_training": "kbit_prep", "beta": "kl"},
-    **{"vllm_tensor_parallel_size": "vllm_gpus", "ds3_gather_for_generation": "gather_for_generation"},
-    **{"resume_from_checkpoint": "resume", "max_pixels": "image_size", "fast_inference": "generation"},
-    **dict.fromkeys(("words", "added_words"), "set vocab_size=N"),
-}
+# The option that makes up for each key whose value could not be worked out.
+_SUPPLIED_BY = settling_options() | {"use_peft": "method", "adapter": "method"}
 _IDLE = ("device_map", "trust_remote_code", "do_eval", "model_name_or_path", "base_model", "dataset_name")
 
 
@@ -70,43 +59,44 @@ class ScriptFile(TrainingFile):
         said = _launch_options(found)
         request = replace(request, harmless=(*request.harmless, *said.pop("harmless", ())))
         self.found, self.request, self.reread, self._said = found, request, reread, said
-        dialect = script_dialect(found.trainer, request.half_dtype) if found.is_script else dialect_named(found.trainer)
-        if request.flags.get("trainer", found.trainer) not in (found.trainer, *dialect.hosts):
-            raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {dialect.title}.")
+        self.script = script_of(found.trainer, request.half_dtype)
+        config_format = self.script.format if found.is_script else config_format_named(found.trainer)
+        if request.flags.get("trainer", found.trainer) not in (found.trainer, *config_format.hosts):
+            raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {config_format.title}.")
         self._bound_completion()
         document = found.document(found.start.source.path)
-        dialect.refuse_task(Keys.of(document, dialect.conversion))
-        model, flags = self._model(dialect), said | dict(request.flags)
+        config_format.refuse_task(Keys.of(document, config_format.conversion))
+        model, flags = self._model(config_format), said | dict(request.flags)
         if "dataset" in flags and "sequence_len" not in flags and self._lacks_length():
             flags["sequence_len"] = length_limit(model)  # nothing is cut, so the longest sample decides
         places = dict.fromkeys(found.launcher or (), found.start.place)
         launcher = placed(document.path, found.launcher, places) if found.launcher else None
         edits = {"deepspeed": str(request.deepspeed)} if request.deepspeed else {}
-        super().__init__(document, dialect, model, flags, Companions(request.accelerate or launcher), edits)
+        super().__init__(document, config_format, model, flags, LauncherConfigs(request.accelerate or launcher), edits)
 
     def _lacks_length(self) -> bool:
-        is_bounded = self.found.get("max_length") or self.found.get("model_max_length")
+        is_bounded = self.found.get("max_length") or self.found.get(MODEL_LENGTH)
         return "max_length" in self.found.entries and not is_bounded
 
     def _bound_completion(self) -> None:
-        """Unsloth's limit for the model bounds a prompt or a completion whose own length is computed from the data."""
+        """The loader's limit bounds a prompt or a completion whose length is computed from the data."""
         entries = self.found.entries
         unknown = [key for key in (PROMPT, COMPLETION) if key in entries and not entries[key].is_known]
-        if not self.found.get("model_max_length"):
+        if not self.found.get(MODEL_LENGTH):
             return
         if COMPLETION in unknown:
             self.found.put("completion_is_unknown", Value(True))
         for key in unknown:
             del entries[key]
 
-    def _model(self, dialect: Dialect) -> Model:
+    def _model(self, config_format: ConfigFormat) -> Model:
         found, request = self.found, self.request
         if request.model:
             model = load_model(request.model, request.overrides)
-        elif isinstance(found.guess(dialect.model_key), str):
-            model = model_of(found.document(found.start.source.path), dialect, request.overrides)
+        elif isinstance(found.guess(config_format.model_key), str):
+            model = model_of(found.document(found.start.source.path), config_format, request.overrides)
         else:
-            entry = found.entries.get(dialect.model_key)
+            entry = found.entries.get(config_format.model_key)
             place = ((entry and (entry.value.site or entry.spot)) or found.start).place
             remedy = " ".join(found.causes) or "Give it with --model."
             raise VramfitError(f"{place}: the model's name could not be worked out. {remedy}")
@@ -144,7 +134,7 @@ class ScriptFile(TrainingFile):
 
     def _unresolved(self, task: str) -> dict[str, Value]:
         """Each setting that bears on memory and is not known, by the option that supplies it or else by its key."""
-        names = [name for name in self.trainer.key_lists if not name.startswith("trl_") or name == f"trl_{task}"]
+        names = [name for name in self.trainer.key_lists if name.rpartition("_")[2] not in OBJECTIVES.keys() - {task}]
         lists = [key_list(name) for name in ("training_arguments", *names)]
         by_key = {key.name: option for option, key in self.trainer.keys.items()} | _SUPPLIED_BY
         by_key |= {name: name for name in RUN_OPTIONS if name in self.found.entries and name not in by_key}
@@ -184,13 +174,13 @@ class ScriptFile(TrainingFile):
 
     @property
     def settings(self) -> list[Setting]:
-        """Under the script's own names, and with the launch's options where they were read."""
+        """The settings under the script's own keywords. Options of the launch get the line that set them."""
         entries, found = self.found.entries, []
         for each in super().settings:
             value = self.found.options.get(each.option) if each.option not in self.request.flags else None
             if value and value.spot:
                 each = replace(each, source="file", place=self._short(value.spot.place))
-            key = {"torch_dtype": "dtype", "max_seq_length": "max_length"}.get(each.key or "", each.key)
+            key = NEWER_SPELLINGS.get(each.key or "", each.key)
             found.append(replace(each, key=entries[key].name) if key in entries else each)
         return found
 
@@ -206,7 +196,7 @@ class ScriptFile(TrainingFile):
         return replace(variant, lines=tuple(each.words for each in patches))
 
     def save(self, path: Path, change: Change) -> None:
-        """A literal that other settings share is left alone, and the one use of it is changed."""
+        """Writes the fixed script. If other settings share a literal, only this use of it is changed."""
         own, variant = self.found.start.source, self.vary(change) if change else None
         if variant is None or not variant.settings:
             return write_text(path, _as_saved(patched_file([Patch("", own)]), own.path))
@@ -239,7 +229,7 @@ def _harmless(name: str) -> str:
 
 
 def _launch_options(found: Found) -> dict[str, Any]:
-    """Those of its launcher, its environment, its pins and its comments."""
+    """The options that come from the run's launcher, environment, pinned releases and comments."""
     options: dict[str, Any] = {}
     for name, value in found.options.items():
         try:

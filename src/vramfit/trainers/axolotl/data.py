@@ -1,13 +1,15 @@
-"""The data and the schedule in a file of Axolotl's."""
+"""The data in an Axolotl file: what a new file says of it, and the keys that change its rows."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
+from vramfit.data.lengths import Preparation
 from vramfit.documents.keys import Keys
+from vramfit.options.workload import Workload
 from vramfit.trainers.common.data_file import DataFile, data_file
+from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.rows import JOINS, OTHER_DATA, PADS, REWORDS, hold_at_limit
 from vramfit.trainers.common.schedule import saving, schedule
-
-if TYPE_CHECKING:
-    from vramfit.run.job import Job
 
 _REWARD = "def reward(completions, **columns): return [float(len(each)) for each in completions]"
 _ONE_TURN = {"field_instruction": "prompt", "field_output": "completion", "no_input_format": "{instruction}"}
@@ -34,7 +36,7 @@ _TASK_ENTRIES: dict[str, dict[str, Any]] = {
 }
 
 
-def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
+def _entry(job: Workload, file: DataFile) -> dict[str, Any]:
     """Its trainers of preferences take rows of plain text with no type at all."""
     task, usual = job.run.task, _TASK_ENTRIES.get(job.run.task, {})
     if file.has("instruction", "context"):
@@ -56,7 +58,7 @@ def _entry(job: "Job", file: DataFile) -> dict[str, Any]:
     raise file.unfit("Axolotl", f"text under prompt, {answers}. --emit python takes these rows")
 
 
-def _source(job: "Job", file: DataFile | None) -> dict[str, Any]:
+def _source(job: Workload, file: DataFile | None) -> dict[str, Any]:
     if file is None:
         return {"path": "YOUR_DATASET"} | _TASK_ENTRIES.get(job.run.task, _ENTRIES["messages"])
     file.require_plain("Axolotl")
@@ -68,7 +70,7 @@ def _reward(file: DataFile | None) -> str:
     return "trl.rewards.think_format_reward" if file and file.is_chat("prompt") else "rewards.reward"
 
 
-def boilerplate(job: "Job") -> dict[str, Any]:
+def boilerplate(job: Workload) -> dict[str, Any]:
     file = data_file(job)
     keys = schedule(job, "num_epochs", "lr_scheduler") | {"datasets": [_source(job, file)]} | saving(job)
     if job.objective.generates:
@@ -78,7 +80,7 @@ def boilerplate(job: "Job") -> dict[str, Any]:
     return keys
 
 
-def data_steps(job: "Job") -> list[str]:
+def data_steps(job: Workload) -> list[str]:
     steps = []
     if job.data and job.data.longest > job.run.sequence_len:
         steps.append("Axolotl drops longer samples. To cut them instead, set excess_length_strategy: truncate.")
@@ -94,8 +96,61 @@ def local_data(keys: Keys) -> str | None:
     if not (isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], dict)):
         return None
     entry = listed[0]
-    own_wording = ("chat_template_jinja", "default_system_message", "tokenizer_config", "tokens", "special_tokens")
-    if any(map(keys.has, own_wording)) or keys.text("chat_template", "tokenizer_default") != "tokenizer_default":
-        return None
     usual = {key: value for key, value in entry.items() if key not in ("path", "ds_type", "split")} in _ENTRIES.values()
     return entry.get("path") if usual and isinstance(entry.get("path"), str) else None
+
+
+_WORDING = (
+    *("chat_template_jinja", "chat_template_kwargs", "default_system_message", "added_tokens_overrides", "tokens"),
+    *("tokenizer_config", "tokenizer_legacy", "tokenizer_use_mistral_common", "skip_prepare_dataset"),
+    *("special_tokens.bos_token", "special_tokens.eos_token"),
+)
+_UNFOLLOWED = dict.fromkeys(_WORDING, REWORDS) | {"pad_to_sequence_len": PADS, "pretraining_dataset": JOINS}
+# The keys of an entry of `datasets` that choose rows or labels, and add no token.
+_SELECTING = (
+    *("path", "ds_type", "split", "name", "data_files", "revision", "trust_remote_code", "shards", "shards_idx"),
+    *("roles_to_train", "train_on_eos", "train_on_eot", "message_field_training", "drop_system_message"),
+)
+# The other keys, with the values under which rows are worded as `data/samples.py` words them.
+_FOLLOWED: dict[str, tuple[Any, ...]] = {
+    "type": (
+        *("chat_template", "completion", "alpaca", "chat_template.default", "chat_template.argilla_chat"),
+        {"field_instruction": "prompt", "field_output": "completion"}
+        | dict.fromkeys(("format", "no_input_format"), "{instruction}"),
+    ),
+    "chat_template": ("tokenizer_default",),
+    "field": ("text",),
+    "field_messages": ("messages", "conversations", "prompt"),
+    "field_chosen": ("chosen",),
+    "field_rejected": ("rejected",),
+    "message_field_role": ("role", "from"),
+    "message_field_content": ("content", "value"),
+    "message_property_mappings": ({"role": "from", "content": "value"}, {"role": "role", "content": "content"}),
+}
+
+
+def preparation(job: Workload) -> Preparation:
+    """Packing and reward models turn pad_to_sequence_len on. Preference data goes through the chat template."""
+    objective = job.objective
+    return Preparation(
+        as_chat=not (objective.supervised or objective.generates), fills_rows=job.run.packing or objective.scores
+    )
+
+
+def _reasons(keys: Keys) -> Iterator[tuple[str, str]]:
+    yield from ((key, what) for key, what in _UNFOLLOWED.items() if keys.is_on(key))
+    if keys.is_on("test_datasets"):
+        yield "test_datasets", OTHER_DATA
+    if keys.get("chat_template") not in (None, "tokenizer_default"):
+        yield "chat_template", REWORDS
+    listed = keys.get("datasets")
+    entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    if len(entries) > 1:
+        yield "datasets", OTHER_DATA
+    for key, value in (item for entry in entries for item in entry.items()):
+        if key not in _SELECTING and value not in (None, *_FOLLOWED.get(key, ())):
+            yield "datasets", f"sets {str(key)[:80]}, which {REWORDS}"
+
+
+def read_rows(keys: Keys, reading: Reading) -> None:
+    hold_at_limit(reading, keys, _reasons(keys))

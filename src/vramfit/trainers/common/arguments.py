@@ -1,16 +1,21 @@
 """transformers' TrainingArguments, which TRL and LLaMA-Factory take as they are and Axolotl under other names."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Doubt
+from vramfit.gpus.cards import matching_cards
 from vramfit.models.files.foreign import own_classes
 from vramfit.options.declared import FLASH, RUN_OPTIONS
 from vramfit.trainers.common.key_lists import HIGH, LOW, key_list
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.table import ARGUMENT_KEYS
+from vramfit.trainers.common.table import (
+    ARGUMENT_KEYS,
+    Key,
+    Switch,
+    Writing,
+    same,
+)
 
 _HUB_ARGUMENTS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "use_safetensors")
 
@@ -19,13 +24,6 @@ _SMALLER_THAN = {
     **dict.fromkeys(("lion_8bit", "rmsprop_bnb_8bit"), "adamw_8bit"),
     **dict.fromkeys(("rmsprop", "adagrad"), "adamw_torch"),
     **dict.fromkeys(("paged_lion_32bit", "paged_lion_8bit"), "paged_adamw_32bit"),
-}
-# Options that are on or off, each with its key, a usual value that turns it on, and the one that turns it off.
-SWITCHED: dict[str, tuple[str, Any, Any]] = {
-    "neftune": ("neftune_noise_alpha", 5.0, None),
-    "label_smoothing": ("label_smoothing_factor", 0.1, 0.0),
-    "resume": ("resume_from_checkpoint", True, None),
-    "load_best_model": ("load_best_model_at_end", True, False),
 }
 
 
@@ -60,13 +58,13 @@ def read_attention(reading: Reading, keys: Keys, key: str, name: str) -> None:
 
 
 def note_other_keys(reading: Reading, section: Keys, harmless: tuple[str, ...]) -> None:
-    """For a section that goes to from_pretrained, which hands what it does not know to the model's config."""
+    """Doubt the unknown keys of a section that goes to from_pretrained, which sets them on the model's config."""
     for key in [key for key in section.values if key not in (*harmless, *_HUB_ARGUMENTS) and section.is_on(key)][:20]:
         reading.errs(section.prefix + key[:80], LOW, "changes how the model is built")
 
 
 def note_revision(reading: Reading, keys: Keys, key: str) -> None:
-    """For a revision that the Hub did not give, so that the main branch stands in. A local config has none."""
+    """Doubt a revision that could not be fetched, so that the model was read from its main branch."""
     revision, origin = keys.text(key, "main"), reading.model.origin
     if revision not in ("main", reading.model.revision) and not (origin and os.path.exists(origin)):
         reading.doubts.append(
@@ -90,7 +88,7 @@ def read_ray_workers(reading: Reading, keys: Keys) -> None:
 
 
 def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str]:
-    """The key that decides it, and the type."""
+    """The key that sets mixed precision, and the type that it sets."""
     fp16 = keys.boolean("fp16")
     bf16 = keys.boolean("bf16", bf16_by_default and not fp16)
     if fp16 and bf16:
@@ -98,35 +96,21 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str
     return ("fp16", "fp16") if fp16 else ("bf16", "bf16" if bf16 else "none")
 
 
-def read_arguments(reading: Reading, keys: Keys, *, evaluates_at_end: bool = False) -> None:
-    reading.read(keys, ARGUMENT_KEYS, "batch_size", "grad_accum")
+def read_arguments(reading: Reading, keys: Keys) -> None:
+    """Read the arguments that need more than their row. Call it after reading the table."""
     read_optimizer(reading, keys, "optim")
     if reading.behaviours.trainer_has_adafactor_switch and keys.boolean("adafactor"):
         reading.take("optimizer", keys, "adafactor", "adafactor")
-    strategy, size = keys.first("eval_strategy", "evaluation_strategy"), ARGUMENT_KEYS["eval_batch_size"].name
-    evaluates = keys.choice(strategy, {"no": False, "steps": True, "epoch": True}, "no")
-    if evaluates or evaluates_at_end or keys.boolean("eval_on_start"):
-        reading.read(keys, ARGUMENT_KEYS, "eval_batch_size")
+    if "eval_batch_size" in reading.options:
         _note_gathered_inputs(reading, keys)
     else:
-        reading.note_idle(keys, (size,), "without eval_strategy")
-    read_switches(reading, keys)
-    if keys.boolean("use_cache"):
-        reading.take("use_cache", keys, "use_cache", True)
+        reading.note_idle(keys, (ARGUMENT_KEYS["eval_batch_size"].name,), "without eval_strategy")
     _note_unmodelled_values(reading, keys)
     reading.note_unmodelled(keys, key_list("training_arguments").unmodelled)
 
 
-def read_switches(reading: Reading, keys: Keys) -> None:
-    """Call it once the task is known: DPOTrainer's loss never calls Trainer's label smoother."""
-    for name, (key, on, _) in SWITCHED.items():
-        is_on = keys.is_on(key) if on is True else keys.number(key) != 0
-        if is_on and (name != "label_smoothing" or reading.known("task", "sft") == "sft"):
-            reading.take(name, keys, key, True)
-
-
 def _note_gathered_inputs(reading: Reading, keys: Keys) -> None:
-    """evaluation_loop gathers them even without a compute_metrics."""
+    """evaluation_loop gathers the inputs even without a compute_metrics."""
     key = "include_for_metrics" if "inputs" in str(keys.get("include_for_metrics")) else "include_inputs_for_metrics"
     if keys.is_on(key) and not keys.is_on("eval_accumulation_steps"):
         reading.errs(key, LOW, "gathers every evaluation sample on the GPU, unless eval_accumulation_steps is set")
@@ -144,52 +128,133 @@ def _note_unmodelled_values(reading: Reading, keys: Keys) -> None:
         reading.errs("train_sampling_strategy", LOW, "lets a batch hold more sequences than the batch size")
 
 
-def write_switch(options: Mapping[str, Any], name: str, keys: Keys, key: str) -> dict[str, bool]:
-    return {key: options[name]} if name in options and options[name] != keys.is_on(key) else {}
+def _evaluation(writing: Writing) -> str | None:
+    strategy = writing.edits.get("eval_strategy") or writing.get(
+        writing.keys.first("eval_strategy", "evaluation_strategy")
+    )
+    return None if strategy == "no" else strategy
 
 
-def write_switches(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    """A value that the file already has is kept."""
-    return {
-        key: on if options[name] else off
-        for name, (key, on, off) in SWITCHED.items()
-        if name in options and options[name] != keys.is_on(key)
-    }
+def _write_evaluation(writing: Writing) -> None:
+    if "eval_batch_size" in writing.options and _evaluation(writing) is None and not writing.is_on("do_eval"):
+        writing.edits["eval_strategy"] = "epoch"
 
 
-def write_arguments(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    """Those that are not in a table."""
-    edits: dict[str, Any] = {}
-    strategy = keys.get(keys.first("eval_strategy", "evaluation_strategy"))
-    if "eval_batch_size" in options and strategy in (None, "no") and not keys.is_on("do_eval"):
-        edits["eval_strategy"] = "epoch"
-    edits |= write_switches(options, keys)
-    if edits.get("load_best_model_at_end"):  # TrainingArguments then wants a checkpoint at each evaluation
-        if (evaluation := edits.get("eval_strategy", strategy)) in (None, "no"):
-            del edits["load_best_model_at_end"]
+def _align_saving(writing: Writing) -> None:
+    """To load the best model, TrainingArguments wants a checkpoint at each evaluation."""
+    if writing.edits.get("load_best_model_at_end"):
+        if (evaluation := _evaluation(writing)) is None:
+            del writing.edits["load_best_model_at_end"]
         else:
-            edits["save_strategy"] = evaluation
-    if "autocast" in options:
-        edits |= write_mixed_precision(options["autocast"], keys)
-    return edits
+            writing.edits["save_strategy"] = evaluation
 
 
-def write_mixed_precision(autocast: str, keys: Keys) -> dict[str, bool]:
-    fp16 = {"fp16": autocast == "fp16"} if autocast == "fp16" or keys.has("fp16") else {}
-    return {"bf16": autocast == "bf16"} | fp16
+def write_mixed_precision(writing: Writing, dtype: str | None) -> None:
+    if dtype:
+        writing.edits["bf16"] = dtype == "bf16"
+        writing.override("fp16", dtype == "fp16")
 
 
-def write_liger(options: Mapping[str, Any], keys: Keys, key: str) -> dict[str, bool]:
+def write_liger(writing: Writing, key: str) -> None:
     """For a trainer with one switch for all of Liger."""
-    wanted = options.get("liger", options["loss"] == "liger" if "loss" in options else keys.is_on(key))
-    return {key: wanted} if wanted != keys.is_on(key) else {}
+    if "liger" in writing.options or "loss" in writing.options:
+        writing.switch(key, writing.options.get("liger", writing.options.get("loss") == "liger"))
 
 
-def write_quantization(options: Mapping[str, Any], keys: Keys) -> dict[str, bool]:
+def write_quantization(writing: Writing) -> None:
     """load_in_4bit and load_in_8bit, for TRL and Axolotl."""
-    if "method" not in options and "quant" not in options:
-        return {}
-    quantized = options.get("method", "qlora") == "qlora"
-    eight = quantized and (options["quant"] == "int8" if "quant" in options else keys.is_on("load_in_8bit"))
-    wanted = {"load_in_4bit": quantized and not eight, "load_in_8bit": eight}
-    return {key: on for key, on in wanted.items() if on != keys.is_on(key)}
+    options = writing.options
+    if "method" in options or "quant" in options:
+        quantized = options.get("method", "qlora") == "qlora"
+        eight = quantized and (options["quant"] == "int8" if "quant" in options else writing.is_on("load_in_8bit"))
+        writing.switch("load_in_4bit", quantized and not eight)
+        writing.switch("load_in_8bit", eight)
+
+
+NAMED_ATTENTION = same("eager", "sdpa", *FLASH)
+LOOP_SWITCHES = {
+    "neftune": Switch("neftune_noise_alpha", on=5.0, off=None, test=Keys.number),
+    "label_smoothing": Switch(  # the other tasks' losses never call Trainer's label smoother
+        "label_smoothing_factor", on=0.1, off=0.0, test=Keys.number, when=lambda _, options: options["task"] == "sft"
+    ),
+    "resume": Switch("resume_from_checkpoint", off=None, test=Keys.is_on),
+    "load_best_model": Switch("load_best_model_at_end", test=Keys.is_on),
+}
+LOOP_KEYS = {
+    "evaluation": Key(write=_write_evaluation),
+    **LOOP_SWITCHES,
+    "saving": Key(write=_align_saving),
+    "autocast": Key(write=lambda writing: write_mixed_precision(writing, writing.options.get("autocast"))),
+    "use_cache": Switch("use_cache", values={}),
+}
+
+
+_INTERVALS = "no steps epoch"
+# Each key's values in any release.
+CHOICES = {
+    "logging_strategy": _INTERVALS,
+    "save_strategy": f"{_INTERVALS} best",
+    "hub_strategy": "end every_save checkpoint all_checkpoints",
+    "lr_scheduler_type": """
+        linear cosine cosine_with_restarts polynomial constant constant_with_warmup inverse_sqrt reduce_lr_on_plateau
+        cosine_with_min_lr cosine_warmup_with_min_lr warmup_stable_decay greedy""",
+    "optim": """
+        adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_torch_4bit adamw_torch_8bit adamw_hf
+        adamw_apex_fused adamw_anyprecision adamw_bnb_8bit adamw_8bit adafactor adagrad sgd ademamix ademamix_8bit
+        lion_8bit lion_32bit paged_adamw_32bit paged_adamw_8bit paged_ademamix_32bit paged_ademamix_8bit
+        paged_lion_32bit paged_lion_8bit rmsprop rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit galore_adamw
+        galore_adamw_8bit galore_adafactor galore_adamw_layerwise galore_adamw_8bit_layerwise galore_adafactor_layerwise
+        lomo adalomo grokadamw schedule_free_radam schedule_free_adamw schedule_free_sgd apollo_adamw
+        apollo_adamw_layerwise stable_adamw""",
+}
+_NUMBERS = ("learning_rate", "weight_decay", "max_grad_norm", "num_train_epochs", "max_steps", "adam_epsilon")
+
+
+def note_refused(reading: Reading, keys: Keys, title: str) -> None:
+    """`title` names the trainer that builds the arguments."""
+    for key, names in CHOICES.items():
+        if keys.has(key):
+            keys.choice(key, dict.fromkeys(names.split()), "")
+    evaluation = keys.text(keys.first("eval_strategy", "evaluation_strategy"), "no")
+    for key in _NUMBERS:
+        if isinstance(keys.get(key), str) and keys.conversion == "argparse":
+            keys.number(key)
+    _note_bad_intervals(reading, keys, title, evaluation)
+    if keys.is_on("load_best_model_at_end"):
+        _note_unaligned_saves(reading, keys, title, evaluation)
+    if keys.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy") and evaluation == "no":
+        reading.rejects(title, f"lr_scheduler_type {keys.get('lr_scheduler_type')} without eval_strategy")
+    if keys.is_on("bf16_full_eval") and keys.is_on("fp16_full_eval"):
+        reading.rejects(title, "bf16_full_eval with fp16_full_eval")
+    if keys.has("dataloader_prefetch_factor") and not keys.is_on("dataloader_num_workers"):
+        reading.rejects(title, "dataloader_prefetch_factor without dataloader_num_workers")
+    cards = matching_cards(reading.flags["gpu"]) if keys.is_on("tf32") and "gpu" in reading.flags else []
+    if cards and all(card.capability < (8, 0) for card in cards):
+        reading.rejects(title, "tf32 on a card older than Ampere")
+
+
+def _note_unaligned_saves(reading: Reading, keys: Keys, title: str, evaluation: str) -> None:
+    saving = keys.text("save_strategy", "steps")
+    if saving not in (evaluation, "best"):
+        reading.rejects(title, "load_best_model_at_end unless save_strategy equals eval_strategy")
+    elif saving == "steps":
+        saves = keys.number("save_steps", 500)
+        # Trainer and TRL differ in their default logging_steps, which eval_steps falls back on.
+        if evaluations := keys.number("eval_steps") or keys.number("logging_steps"):
+            scale = 1_000_000 if max(saves, evaluations) < 1 else 1  # as TrainingArguments compares shares of the run
+            mixed = min(saves, evaluations) < 1 <= max(saves, evaluations)
+            if saves % evaluations and (mixed or (saves * scale) % (evaluations * scale)):
+                reading.rejects(title, "load_best_model_at_end unless save_steps is a multiple of eval_steps")
+
+
+def _note_bad_intervals(reading: Reading, keys: Keys, title: str, evaluation: str) -> None:
+    strategies = {"eval": evaluation, **{each: keys.text(f"{each}_strategy", "steps") for each in ("logging", "save")}}
+    for each, strategy in strategies.items():
+        if strategy == "steps" and (steps := keys.number(f"{each}_steps")) > 1 and steps % 1:
+            reading.rejects(title, f"{each}_steps above 1 that is not a whole number")
+    if strategies["logging"] == "steps" and not keys.number("logging_steps", 1):
+        reading.rejects(title, "logging_steps: 0")
+    if keys.number("warmup_steps") < 0:
+        reading.rejects(title, "negative warmup_steps")
+    if keys.number("torch_empty_cache_steps", 1) < 1:
+        reading.rejects(title, "torch_empty_cache_steps below 1")

@@ -1,4 +1,4 @@
-"""What a reader makes of a file: options, where each came from, and what it could not model."""
+"""The result of reading a training file: its options, the key that set each, and its warnings and doubts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -59,14 +59,16 @@ class Reading:
         self.origins[name] = Origin(keys.prefix + key, keys.place(key) if keys.is_written(key) else None)
 
     def read(self, keys: Keys, table: Table, *options: str) -> None:
-        """Set each of these options from its key in the trainer's table."""
-        converters: dict[type, Any] = {bool: keys.boolean, int: keys.integer, float: keys.number, str: keys.text}
-        for option in options:
-            key, default = table[option]
-            self.take(option, keys, key, converters[type(default)](key, default))
+        """Set these options, or all of the table's, from their rows. Call it once the task and method are known."""
+        task, behaviours = self.known("task", "sft"), self.behaviours
+        for option in options or table:
+            if (key := table[option]).is_for(task):
+                name = key.name_in(keys, behaviours, task)
+                if (value := key.get(keys, name, self.options | {"task": task})) is not None:
+                    self.take(option, keys, name, value)
 
     def leave(self, name: str, key: str) -> None:
-        """The key is unset, and its default is the estimator's own."""
+        """Name the key that would set this option, and leave the option to vramfit's default."""
         self.origins[name] = Origin(key, None)
 
     def known(self, name: str, default: Any = None) -> Any:
@@ -74,6 +76,7 @@ class Reading:
         return self.flags.get(name, self.options.get(name, default))
 
     def errs(self, key: str, way: str, what: str) -> None:
+        """Report a key that is not modelled: as a doubt if the estimate could be too low, else as a warning."""
         if way == LOW:
             self.doubts.append(Doubt(key, f"{key} {what}. That is not modelled, so the estimate could be too low."))
         else:
@@ -104,7 +107,7 @@ def _nearest(key: str, known: frozenset[str]) -> str:
 
 
 def note_unknown(reading: Reading, keys: Keys, known: frozenset[str], consequence: str) -> None:
-    """`consequence` follows the keys' names."""
+    """Warn of the keys that are not `known`. `consequence` ends the sentence that names them."""
     if unknown := [key for key in keys.values if key not in known and keys.has(key)]:
         more = f" and {len(unknown) - 20} more" if len(unknown) > 20 else ""
         hints = "".join(dict.fromkeys(_nearest(key, known) for key in unknown[:20]))

@@ -107,6 +107,8 @@ class Zero3(Zero):
         together = self.units[self.network.layers[-1]] if self.network.spec.num_experts else []
         fetch = largest((self._weights.largest,), *((flat.elements,) for flat in together))
         elements = smallest((self._elements(persistent=False),), (total((limit,), (fetch,)),))
+        if self.gpus == 1 and run.cpu_offload != "all":  # _no_gather_coalesced views the only shard
+            elements = 0
         return self.tape.hold("gathered and prefetched weights", (elements,), self.dtype, "weights")
 
     def _unpack_prefetched(self) -> None:
@@ -142,13 +144,15 @@ class Zero3(Zero):
     @contextmanager
     def generating(self, window: str) -> Iterator[None]:
         """unwrap_model_for_generation also takes off the hooks that prefetch."""
-        gathers = self.tape.run.gather_for_generation
+        gathers = self.tape.run.gather_for_generation or self.tape.behaviours.grpo_starts_vllm_on_a_device
         with keep_alive(gathers and self._gather_all(window)), super().forward() if gathers else self.forward():
             yield
 
     def gather_for_vllm(self, window: str) -> object:
-        """Adapters are merged with the whole model gathered. Without them, one weight goes at a time."""
-        if self.tape.run.method != "full" or self.tape.behaviours.grpo_starts_vllm_on_a_device:
+        """One weight goes at a time, unless adapters are merged with the whole model gathered."""
+        behaviours = self.tape.behaviours
+        merges_whole = self.tape.run.method != "full" and behaviours.grpo_gathers_model_to_merge
+        if merges_whole or behaviours.grpo_starts_vllm_on_a_device:
             return self._gather_all(window)
         return self.tape.hold("weight for vLLM, gathered", (self._weights.largest,), self.dtype)
 

@@ -314,9 +314,9 @@ def _has_attribute(py: Machine, call: Call) -> Value | None:
 
 @_handles("setattr", "delattr", "object.__setattr__")
 def _set_attribute(py: Machine, call: Call) -> Value | None:
-    owner, name, value = (next(iter(call.arguments[at:]), None) for at in range(3))
-    if not (owner and name and isinstance(owner.data, Thing)):
+    if len(call.arguments) < 2 or not isinstance(call.arguments[0].data, Thing):
         return None
+    owner, name, value = call.arguments[0], call.arguments[1], next(iter(call.arguments[2:]), None)
     if isinstance(name.data, str):
         objects.assign_attribute(py, owner.data, name.data, value and value._replace(site=None), call.spot)
         return NONE

@@ -5,9 +5,9 @@ import math
 import re
 
 from vramfit.readers.scripts import formats
-from vramfit.readers.scripts.disk import Disk, name_in
 from vramfit.readers.scripts.python.machine import Call, Library, Machine
 from vramfit.readers.scripts.source import Spot
+from vramfit.readers.scripts.surroundings.disk import Disk, name_in
 from vramfit.readers.scripts.training import lengths
 from vramfit.readers.scripts.training.data import (
     Loader,
@@ -18,13 +18,13 @@ from vramfit.readers.scripts.training.data import (
     of_data,
     of_tokens,
 )
+from vramfit.readers.scripts.training.extensions import of_extension
 from vramfit.readers.scripts.training.loops import Loops
 from vramfit.readers.scripts.training.models import FAMILY, Config, Model, Pipeline, Wrapper, loaded, model_in
 from vramfit.readers.scripts.training.passes import Output, computed_from
 from vramfit.readers.scripts.training.script import MODEL, Script, given, members_in, within
 from vramfit.readers.scripts.training.settings import Settings, from_model_config, is_arguments, saved_adapters
 from vramfit.readers.scripts.training.trainers import TRAINERS, built
-from vramfit.readers.scripts.training.unsloth import of_unsloth
 from vramfit.readers.scripts.values import (
     NONE,
     REST,
@@ -40,6 +40,7 @@ from vramfit.readers.scripts.values import (
     truth,
     wrapped,
 )
+from vramfit.trainers.python.keywords import extension_names
 from vramfit.units import MIB
 
 _INSTALLED = ("torch", "transformers", "peft", "trl", "datasets", "accelerate", "numpy", "yaml", "tqdm")
@@ -84,11 +85,11 @@ class Training(Library):
     def __init__(self, disk: Disk, environment: dict[str, Value]) -> None:
         self.circumstances, self._disk, self.environment, self.script = disk.circumstances, disk, environment, Script()
         self._loops = Loops(self.script, disk, environment)
-        self._has_unsloth = self.asks_for_emulated_bf16 = False
+        self._has_extension = self.asks_for_emulated_bf16 = False
 
     def is_installed(self, py: Machine, dotted: str) -> bool | None:
         root = dotted.partition(".")[0]
-        self._has_unsloth |= root == "unsloth"
+        self._has_extension |= root in extension_names()  # it patches is_bf16_supported
         return True if root in _INSTALLED else None
 
     def is_known(self, module: str) -> bool:
@@ -117,7 +118,7 @@ class Training(Library):
         if call.receiver:
             return self._of_an_unknown(py, dotted, call)
         if root in (*FAMILY, "datasets", "modelscope", "liger_kernel") or TRAINERS.fullmatch(dotted):
-            found = self._of_the_card(py, dotted, call) or of_unsloth(py, self.script, dotted, call)
+            found = self._of_the_card(py, dotted, call) or of_extension(py, self.script, dotted, call)
             found = found or self._made(py, dotted, call) or self._of_a_model(py, last, call)
             if found := found or of_data(py, self.script, dotted, call):
                 return found
@@ -137,7 +138,7 @@ class Training(Library):
     def _of_the_card(self, py: Machine, dotted: str, call: Call) -> Value | None:
         capacity, last = self.circumstances.capacity, Name(dotted).last
         if last in _BF16:
-            emulates = not self._has_unsloth and call.first("including_emulation").data is not False
+            emulates = not self._has_extension and call.first("including_emulation").data is not False
             self.asks_for_emulated_bf16 |= emulates and not capacity.has_bf16
             return Value(capacity.has_bf16 or (emulates and self.circumstances.counts_emulated_bf16))
         if dotted == "torch.cuda.get_device_properties":

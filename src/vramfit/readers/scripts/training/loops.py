@@ -4,11 +4,11 @@ import ast
 import re
 from dataclasses import dataclass, field
 
-from vramfit.readers.scripts.disk import Disk, name_in
-from vramfit.readers.scripts.formats import loaded
 from vramfit.readers.scripts.gather import gather
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.source import Spot
+from vramfit.readers.scripts.surroundings.disk import Disk, name_in
+from vramfit.readers.scripts.surroundings.formats import loaded
 from vramfit.readers.scripts.training.data import Loader
 from vramfit.readers.scripts.training.models import Model, Part, model_in, models_on_card
 from vramfit.readers.scripts.training.passes import Context, Output, Pass

@@ -40,8 +40,10 @@ from vramfit.readers.scripts.values import (
     plain_or,
     truth,
 )
+from vramfit.trainers.python.keywords import extension_names
 
-FAMILY = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "unsloth", "unsloth_zoo", "bitsandbytes")
+FAMILY: tuple[str, ...] = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes")
+FAMILY += tuple(name + ending for name in extension_names() for ending in ("", "_zoo"))
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 _PARTS = re.compile(r"(named_)?(parameters|modules|children|buffers)")
 _SAME = re.compile(r"train|eval|for_training|for_inference|get_base_model|__enter__|__copy__|tie_weights")

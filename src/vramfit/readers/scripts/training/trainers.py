@@ -51,10 +51,11 @@ from vramfit.readers.scripts.values import (
     truth,
 )
 from vramfit.trainers.common.key_lists import known_keys
+from vramfit.trainers.python.keywords import extension_names, extensions
 
-TRAINERS = re.compile(r"((transformers|trl|unsloth)\.([\w.]*\.)?)?([A-Z]\w*)?Trainer")
+TRAINERS = re.compile(rf"((transformers|trl|{'|'.join(extension_names())})\.([\w.]*\.)?)?([A-Z]\w*)?Trainer")
 _PLAIN = ("Trainer", "Seq2SeqTrainer")
-_SUPERVISED = (*_PLAIN, "SFTTrainer", "UnslothTrainer")
+_SUPERVISED = (*_PLAIN, "SFTTrainer", *(name for each in extensions() for name in each.trainers))
 _DATA = ("train_dataset", "eval_dataset", "processing_class")
 _POSITIONS = {
     **dict.fromkeys(("DPOTrainer", "KTOTrainer"), (MODEL, "ref_model", "args", "data_collator", *_DATA)),
@@ -181,7 +182,9 @@ class Trainer(Tracked):
         """As `gather` reads it. Of a config's own fields, those are left out that TRL's files have for the model."""
         fields = {key: each._replace(data=library_part(each.data)) for key, each in self.fields.items()}
         if arguments := given(fields["args"], Settings):
-            is_plain = arguments.kind.endswith("TrainingArguments") and arguments.kind != "UnslothTrainingArguments"
+            is_plain = arguments.kind.endswith("TrainingArguments") and not arguments.kind.lower().startswith(
+                extension_names()
+            )
             foreign = known_keys("trl") - known_keys("training_arguments") | {"model_max_length"}
             kept = {key: each for key, each in arguments.fields.items() if key not in foreign or key == "max_length"}
             usual = PLAIN_ARGUMENTS | {BATCH: 8, "gradient_accumulation_steps": 1} if is_plain else {}
@@ -219,7 +222,7 @@ class Trainer(Tracked):
             may_lower = found.trainer == "trl" and not found.get("packing") and is_known_flag(found, "packing")
             if length.most is limit or (length.known and not may_lower and length.known <= plain_or(limit, 0)):
                 return
-            if found.trainer == "unsloth":
+            if found.trainer in extension_names():
                 found.unknowns["data_collator"] = collator.site or spot, "could make rows longer than the limit"
                 return
         take_length(found, length, self.script)

@@ -1,0 +1,1 @@
+"""What lies around a script: its project, its files, its command line and the libraries that read those."""
