@@ -4,9 +4,9 @@ import ast
 import math
 import re
 
-from vramfit.readers.scripts import formats
 from vramfit.readers.scripts.python.machine import Call, Library, Machine
 from vramfit.readers.scripts.source import Spot
+from vramfit.readers.scripts.surroundings import formats
 from vramfit.readers.scripts.surroundings.disk import Disk, name_in
 from vramfit.readers.scripts.training import lengths
 from vramfit.readers.scripts.training.data import (
