@@ -11,6 +11,8 @@ LOADS = f"""\
 import os, torch
 from transformers import *
 from peft import LoraConfig, get_peft_model
+from datasets import load_dataset
+data = load_dataset("rows")
 tokenizer = AutoTokenizer.from_pretrained("{MODEL}")
 model = AutoModelForCausalLM.from_pretrained("{MODEL}", dtype=torch.bfloat16)
 """
@@ -46,6 +48,12 @@ def notebook(*cells):
         "n = 3\nif False:\n    n = 64",
         "os.environ['N'] = '3'\nn = int(os.getenv('N', 1))",
         "n = len('''\n!a''')",
+        "n = int(os.environ.get('N', 3))",
+        # The worst of the ways that a branch could go.
+        "n = 1\nif torch.rand(1) > 0.5:\n    n = 3",
+        "def size():\n    if big():\n        return 3\n    return 1\nn = size()",
+        "c = {'n': 3}\nif big():\n    c['n'] = 2\nn = c['n']",
+        "n = 1\ntry:\n    import apex\n    n = 3\nexcept ImportError:\n    pass",
     ],
 )
 def test_a_value_is_followed(check, code):
@@ -57,14 +65,9 @@ def test_a_value_is_followed(check, code):
     "code",
     [
         "n = int(os.environ['N'])",
-        "n = int(os.environ.get('N', 1))",
         "from settings import n",
-        "n = 1\nif os.path.exists('x'):\n    n = 2",
         "n = 1\nwhile more():\n    n += 1",
-        "def size():\n    if big():\n        return 2\n    return 1\nn = size()",
-        "c = {'n': 1}\nif big():\n    c['n'] = 2\nn = c['n']",
-        "c = {'n': 1}\nmerge_into(c)\nn = c['n']",
-        "n = 1\ntry:\n    import apex\n    n = 2\nexcept ImportError:\n    pass",
+        "from other import merge_into\nc = {'n': 1}\nmerge_into(c)\nn = c['n']",
     ],
 )
 def test_an_unknown_setting_is_named_and_never_fits_until_it_is_given(check, code):
@@ -80,9 +83,9 @@ def test_an_unknown_setting_is_named_and_never_fits_until_it_is_given(check, cod
         ("model = patch(model)", "patch"),
         ("model = torch.compile(model)", "torch.compile"),
         ("model.merge_things()", "model.merge_things"),
-        ("for p in model.parameters():\n    p.data = p.data.float()", "data"),
+        ("for p in model.parameters():\n    p.requires_grad = True", "requires_grad"),
         ("class Trainer(Trainer):\n    def compute_loss(self): ...", "Trainer"),
-        (f"teacher = AutoModelForCausalLM.from_pretrained('{MODEL}')", "from_pretrained"),
+        ("teacher = AutoModelForCausalLM.from_pretrained(pick()).cuda()", "from_pretrained"),
     ],
 )
 def test_an_unknown_use_of_the_model_is_a_doubt(check, code, name):
@@ -136,7 +139,7 @@ def test_added_tokens_grow_the_vocabulary(check):
 def test_the_card_decides_a_branch_and_emulated_bf16_is_tried_too(check):
     text = SFT.replace("max_length=512", "max_length=LENGTH, bf16=ok, fp16=not ok").replace("bfloat16", "float32")
     text = text.replace("arguments).", "arguments, peft_config=LoraConfig()).")
-    text = "import torch\nok = torch.cuda.is_bf16_supported()\n" + text
+    text = "import torch\nfrom peft import LoraConfig\nok = torch.cuda.is_bf16_supported()\n" + text
     short, long = (text.replace("LENGTH", length) for length in ("512", "6000"))
     assert [check(short, f"--gpu {card}").json["run"]["autocast"] for card in ("T4", "L4")] == ["fp16", "bf16"]
     assert check(short, "--gpu T4").code == 0

@@ -20,7 +20,7 @@ from vramfit.readers.scripts.training.data import (
 )
 from vramfit.readers.scripts.training.extensions import of_extension
 from vramfit.readers.scripts.training.loops import Loops
-from vramfit.readers.scripts.training.models import FAMILY, Config, Model, Pipeline, Wrapper, loaded, model_in
+from vramfit.readers.scripts.training.models import FAMILY, Config, Model, Pipeline, Wrapper, could_change, loaded, model_in
 from vramfit.readers.scripts.training.passes import Output, computed_from
 from vramfit.readers.scripts.training.script import MODEL, Script, given, members_in, within
 from vramfit.readers.scripts.training.settings import Settings, from_model_config, is_arguments, saved_adapters
@@ -36,6 +36,7 @@ from vramfit.readers.scripts.values import (
     Value,
     any_number_of,
     is_list,
+    one_of,
     plain_or,
     truth,
     wrapped,
@@ -122,7 +123,11 @@ class Training(Library):
             found = found or self._made(py, dotted, call) or self._of_a_model(py, last, call)
             if found := found or of_data(py, self.script, dotted, call):
                 return found
-        return self._loops.call(py, dotted, call) or self._other(py, dotted, call) or of_tokens(py, dotted, call)
+        found = self._loops.call(py, dotted, call) or self._other(py, dotted, call) or of_tokens(py, dotted, call)
+        if not found and could_change(dotted) and (models := within(call.values, Model)):
+            py.escape(list(map(Value, models)), call.spot)
+            return one_of(map(Value, models))
+        return found
 
     def _of_an_unknown(self, py: Machine, dotted: str, call: Call) -> Value | None:
         """A method of a value that is not followed, which its name and its keywords may still give away."""

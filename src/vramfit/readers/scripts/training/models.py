@@ -177,7 +177,7 @@ class Model(Tracked):
             self.doubt(py, name, spot)
 
     def shown(self, py: Machine, function: str, call: Call) -> None:
-        if function.partition(".")[0] in FAMILY and not _LOOKING.fullmatch(Name(function).last):
+        if could_change(function):
             self.forget(py, Value(Unknown(), call.spot))
 
     def method(self, py: Machine, name: str, call: Call) -> Value | None:
@@ -223,6 +223,11 @@ class Model(Tracked):
         elif name == "cuda" or places:
             self.place(py, call.spot)
         return Value(self)
+
+
+def could_change(function: str) -> bool:
+    """Whether a library's function that is not followed could change a model that it is given."""
+    return function.partition(".")[0] in FAMILY and not _LOOKING.fullmatch(Name(function).last)
 
 
 def _is_dtype(value: Value) -> bool:
