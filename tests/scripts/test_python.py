@@ -83,7 +83,7 @@ def test_an_unknown_setting_is_named_and_never_fits_until_it_is_given(check, cod
         ("model = patch(model)", "patch"),
         ("model = torch.compile(model)", "torch.compile"),
         ("model.merge_things()", "model.merge_things"),
-        ("for p in model.parameters():\n    p.requires_grad = True", "requires_grad"),
+        ("for p in model.parameters():\n    p.data = other", "data"),
         ("class Trainer(Trainer):\n    def compute_loss(self): ...", "Trainer"),
         ("teacher = AutoModelForCausalLM.from_pretrained(pick()).cuda()", "from_pretrained"),
     ],

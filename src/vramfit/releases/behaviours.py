@@ -131,6 +131,7 @@ class Behaviours:
 
     # TRL
     trl_prepares_kbit: bool = _holds("trl", before="0.26")
+    trl_prepares_wrapped_models: bool = _holds("trl", since="0.20")  # and not only those that it gives adapters
     trl_preparation_narrows_adapters: bool = _holds("trl", before="0.9")
     trl_disables_cache: bool = _holds("trl", since="0.22")
     trl_is_nonreentrant: bool = _holds("trl", since="0.27")

@@ -89,6 +89,7 @@ def _take_model(found: Found, model: Thing) -> None:
     if config := _thing_in(found, model.fields.get("config"), "config"):
         _take(found, config, CONFIG)
     _take_adapters(found, model.fields.get("adapters"))
+    found.put("has_adapters", Value(True) if model.get("adapters") else None)
     found.model_identity = model.born
 
 
@@ -232,7 +233,8 @@ def gather(trainer: Thing, script: Thing, environment: Mapping[str, Value]) -> F
     found.put("use_liger_kernel", script.fields.get("liger"))
     _take_other_models(found, trainer)
     found.put("memory_fraction", script.fields.get("memory_fraction"))
-    found.options |= {"gpus": script.fields["gpus"]} if "gpus" in script.fields else {}
+    options = {"gpus": "gpus", "images": "image_count"}
+    found.options |= {name: script.fields[key] for name, key in options.items() if key in script.fields}
     _put(found, ENVIRONMENT, environment, keywords_of(found.trainer))
     found.options |= options_in(environment)
     return found

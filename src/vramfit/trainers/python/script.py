@@ -113,7 +113,9 @@ class Script:
         if reading.options.get("quant") in FOUR_BIT:
             key = "bnb_4bit_compute_dtype"
             reading.take("compute_dtype", keys, key, keys.text(key, "float32"))
-        if reading.options["method"] == "qlora" and (keys.is_on(PREPARED) or self.trainer != "trl"):
+        is_wrapped = keys.has("has_adapters") and reading.options["task"] == "sft"
+        trl_decides = self.trainer == "trl" and (reading.behaviours.trl_prepares_wrapped_models or not is_wrapped)
+        if reading.options["method"] == "qlora" and (keys.is_on(PREPARED) or not trl_decides):
             reading.take("kbit_prep", keys, PREPARED, "all" if keys.is_on(PREPARED) else "none")
         elif keys.is_on(PREPARED):  # it upcasts an unquantized model all the same
             reading.take("dtype", keys, PREPARED, "fp32")

@@ -251,7 +251,8 @@ def _conditional(py: Machine, node: ast.IfExp) -> Value:
 
 
 def _text(py: Machine, node: ast.JoinedStr) -> Value:
-    return operators.computed(py, lambda *parts: "".join(parts), list(map(py.value, node.values)), py.spot(node))
+    text = operators.computed(py, lambda *parts: "".join(parts), list(map(py.value, node.values)), py.spot(node))
+    return text._replace(data=replace(text.data, origin="str")) if isinstance(text.data, Unknown) else text
 
 
 def _formatted(py: Machine, node: ast.FormattedValue) -> Value:

@@ -31,7 +31,7 @@ from vramfit.readers.scripts.training.lengths import (
     unbounded,
     up_to,
 )
-from vramfit.readers.scripts.training.script import Script, each_time, given, within
+from vramfit.readers.scripts.training.script import Script, each_time, given, origin_of, within
 from vramfit.readers.scripts.values import (
     NONE,
     REST,
@@ -83,6 +83,7 @@ class Rows(Vague, Foreign):
     kind: str = "rows"
     is_one: bool = False  # a row or a batch, which is iterated as a dict is
     batch: Value | None = None
+    is_single: bool = False  # one row, whose other columns are taken to be texts
     is_container = True
 
     def standing_for(self, objects: frozenset[Any]) -> "Rows | None":
@@ -100,7 +101,7 @@ class Rows(Vague, Foreign):
         return True
 
     def put(self, py: Machine, name: str, value: Value) -> None:
-        has_tokens = name == IDS or within([value], Tokens) or within([value], Rows)
+        has_tokens = name == IDS or bool(within([value], Tokens)) or bool(within([value], Rows))
         if has_tokens or name in self.fields:
             py.journal.store(self, name, value if has_tokens else None)
 
@@ -109,7 +110,7 @@ class Rows(Vague, Foreign):
             return present(self.fields[name])
         if name == IDS or self.batch:
             return Value(tokens(py, unbounded(self.call or spot), ROWS if self.batch else "", self.batch))
-        return UNKNOWN if self.is_one else Value(self.copy(py, spot))
+        return Value(Unknown(origin="str" * self.is_single) if self.is_one else self.copy(py, spot))
 
     def copy(self, py: Machine, spot: Spot, shape: str = "", batch: Value | None = None) -> "Rows":
         """With a shape, one row or a batch as a function is given it."""
@@ -117,7 +118,7 @@ class Rows(Vague, Foreign):
             return Rows(fields=dict(self.fields), call=self.call, is_one=self.is_one, batch=self.batch)
         columns = {name: each for name, each in self.fields.items() if not within([each], Rows)}
         fields = {name: Value(tokens(py, length_of(each, spot), shape, batch)) for name, each in columns.items()}
-        return Rows(fields=fields, call=self.call, is_one=True, batch=batch)
+        return Rows(fields=fields, call=self.call, is_one=True, batch=batch, is_single=shape == ROW)
 
     def attribute(self, py: Machine, name: str, spot: Spot) -> Value | None:
         if name in (IDS, *self.fields):
@@ -275,11 +276,22 @@ def collated(py: Machine, rows: Rows, collator: Value, spot: Spot) -> Length:
     if collator.data is None:
         return length_of(rows.column(py, IDS, spot), spot)
 
+    own = collator.data.of.ancestors if isinstance(collator.data, Instance) else []
+    is_mixed_in = member_of(own, "torch_call") and not member_of(own, "__call__")
+    function = py.attribute(collator, "torch_call", spot) if is_mixed_in else collator
+
     def turn() -> Value:
-        batch = py.call(collator, Call([Value(Items([Value(rows.copy(py, spot, ROW))]))], {}, spot))
+        batch = py.call(function, Call([Value(Items([Value(rows.copy(py, spot, ROW))]))], {}, spot))
         return columns_of(py, batch, collator.site or spot, has_tokens=True).get(IDS, UNKNOWN)
 
     return length_of(each_time(py, spot, turn), collator.site or spot)
+
+
+def _as_a_batch(py: Machine, rows: Value, spot: Spot) -> Length:
+    """A collator is given one row. If it pads several, it makes the batch larger, which is not followed."""
+    if is_list(rows.data) and rows.data[1:]:
+        return unbounded(spot, JOINED)
+    return collated(py, Rows(fields=columns_of(py, rows, spot), call=spot), NONE, spot)
 
 
 def _padded(length: Length, settings: dict[str, Value], limit: Value | None) -> Length:
@@ -331,9 +343,9 @@ class Tokenizer(Vague, Foreign):
         if name in _ENCODING:
             return encoded(py, self.script, name, call, self.fields.get("model_max_length"))
         if name == "pad":
-            rows = Rows(fields=columns_of(py, call.first("encoded_inputs"), call.spot), call=call.spot)
+            length = _as_a_batch(py, call.first("encoded_inputs"), call.spot)
             limit = call.keywords.get("max_length") or self.fields.get("model_max_length")
-            return _encoding(py, _padded(collated(py, rows, NONE, call.spot), call.keywords, limit), ROWS, call.spot)
+            return _encoding(py, _padded(length, call.keywords, limit), ROWS, call.spot)
         if name in ("add_tokens", "add_special_tokens"):
             self._add_words(py, call)
         elif name == "__len__":
@@ -389,11 +401,16 @@ def encoded(py: Machine, script: Script, name: str, call: Call, own_limit: Value
         if type(limit.data) is int and limit.data > (script.longest_cut or Value(0)).data:
             script.longest_cut = limit
     length = _padded(length, named, limit)
+    if is_list(images := named.get("images", NONE).data) and images[1:] and is_list(text.data) and not text.data[1:]:
+        py.journal.store(script, "image_count", Value(len(images), spot))
     batch = batch_of(within([text], Tokens))
+    is_text = isinstance(text.data, str) or origin_of(text).partition(".")[0] == "str"
     is_tensor = named.get("return_tensors", NONE).data is not None
-    if is_tensor and not batch and (is_list(text.data) or truth(named.get("padding", NONE)) is not False):
-        py.journal.store(script, "texts", Value(len(text.data) if is_list(text.data) else Unknown(), spot))
-    shape = ROWS if is_tensor or isinstance(text.data, list) else ROW if name == "encode" else ""
+    if is_tensor and not batch:  # texts of different lengths make no tensor without padding
+        is_one = is_text or truth(named.get("padding", NONE)) is False
+        count = len(text.data) if is_list(text.data) and name != "apply_chat_template" else 1 if is_one else Unknown()
+        py.journal.store(script, "texts", Value(count, spot))
+    shape = ROWS if is_tensor or isinstance(text.data, list) else ROW if is_text or py.repeats > 1 else ""
     if name == "encode" or (name == "apply_chat_template" and not truth(named.get("return_dict", NONE))):
         return Value(
             Encoded(fields=tokens(py, length, shape or ROW, batch).fields, shape=shape or ROW, loops=py.repeats)
@@ -419,10 +436,10 @@ class Collator(Foreign):
         return True
 
     def method(self, py: Machine, name: str, call: Call) -> Value | None:
-        rows = Rows(fields=columns_of(py, call.first("features"), call.spot), call=call.spot)
+        length = _as_a_batch(py, call.first("features"), call.spot)
         tokenizer = given(self.fields.get("tokenizer"), Tokenizer)
         limit = self.fields.get("max_length") or (tokenizer.fields.get("model_max_length") if tokenizer else None)
-        return _encoding(py, _padded(collated(py, rows, NONE, call.spot), self.fields, limit), ROWS, call.spot)
+        return _encoding(py, _padded(length, self.fields, limit), ROWS, call.spot)
 
 
 @dataclass(eq=False, repr=False)
@@ -505,7 +522,9 @@ def of_tokens(py: Machine, dotted: str, call: Call) -> Value | None:
         if isinstance(first.data, Tokens):
             return first.data.like(py)
         is_row = all(each.shape == TOKEN for each in found)
-        return Value(tokens(py, length_of(first, spot), ROW if is_row else ROWS, batch)) if is_array else None
+        is_doubled = is_list(first.data) and first.data[1:] and not is_row
+        length = unbounded(spot, JOINED) if is_doubled else length_of(first, spot)
+        return Value(tokens(py, length, ROW if is_row else ROWS, batch)) if is_array else None
     if last in ("cat", "concat", "concatenate", "hstack") and is_list(first.data):
         return Value(tokens(py, joined_length(py, first.data, spot), found[0].shape, batch and UNKNOWN))
     if dotted == "sum" and len(call.arguments) == 1:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from vramfit.readers.scripts.python.expressions import assign
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.training.script import within
@@ -234,7 +235,12 @@ class Tokens(Vague, Foreign):
             return Value(Items([any_number_of([whole._member(py, spot)])], "iterator"))
         if name in ("__add__", "__radd__"):
             return self.like(py, joined_length(py, [Value(self), other], spot), ROW)
-        if name in ("append", "insert", "extend"):
+        if name in ("__setitem__", "append") and any(map(_is_sequence, within(call.arguments[-1:], Tokens))):
+            row = length_of(call.arguments[-1], spot)  # one of its rows, or a stretch of its tokens
+            if row is not self.length and (row.known is None or row.known > (self.length.known or 0)):
+                grows = py.repeats > self.loops
+                self.resize(py, lambda old: unbounded(spot, JOINED) if grows else longest([old, row]))
+        elif name in ("append", "insert", "extend"):
             more = length_of(other, spot) if name == "extend" else up_to(Value(1))
             grows = py.repeats > self.loops
             self.resize(py, lambda old: unbounded(spot, JOINED) if grows else total([old, more], spot))
@@ -290,8 +296,12 @@ def cut(py: Machine, length: Length, key: Value, spot: Spot) -> Length:
 
 
 def _width(py: Machine, spot: Spot | None) -> Value | None:
-    """Of [i : i + width]."""
+    """Of [i : i + width], or of [: min(n, width)]."""
     node = spot.at if spot else None
+    upper = node.upper if isinstance(node, ast.Slice) else None
+    if isinstance(upper, ast.Call) and getattr(upper.func, "id", "") == "min":
+        limits = [py.value(each) for each in upper.args if _is_pure(each)]
+        return min((each for each in limits if type(each.data) is int), key=lambda each: each.data, default=None)
     if not (isinstance(node, ast.Slice) and node.lower and isinstance(node.upper, ast.BinOp)):
         return None
     is_window = isinstance(node.upper.op, ast.Add) and ast.dump(node.upper.left) == ast.dump(node.lower)
@@ -327,5 +337,8 @@ def _assume_below(py: Machine, small: ast.expr, large: ast.expr, *, is_strict: b
     if isinstance(data, Tokens) and data.shape != ROWS and type((limit := py.value(large)).data) is int:
         bound = up_to(limit._replace(data=limit.data - 1) if is_strict else limit)
         py.journal.store(data, "length", Value(shorter(data.length, bound)))
-        if data.sources and isinstance(counted, ast.Name):  # each use of the name would stand for them anew
-            py.journal.store(py.scope, counted.id, Value(data))
+        # The other way may put a cut copy in this place. This way's must not be the object that both ways have.
+        is_entry = isinstance(counted, ast.Subscript) and isinstance(py.value(counted.value).data, dict | Vague)
+        if is_count and (isinstance(counted, ast.Name) or is_entry):
+            same = Tokens(fields=dict(data.fields), shape=data.shape, loops=py.repeats, sources=(data,))
+            assign(py, counted, Value(same))

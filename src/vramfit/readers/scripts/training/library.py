@@ -20,7 +20,16 @@ from vramfit.readers.scripts.training.data import (
 )
 from vramfit.readers.scripts.training.extensions import of_extension
 from vramfit.readers.scripts.training.loops import Loops
-from vramfit.readers.scripts.training.models import FAMILY, Config, Model, Pipeline, Wrapper, could_change, loaded, model_in
+from vramfit.readers.scripts.training.models import (
+    FAMILY,
+    Config,
+    Model,
+    Pipeline,
+    Wrapper,
+    could_change,
+    loaded,
+    model_in,
+)
 from vramfit.readers.scripts.training.passes import Output, computed_from
 from vramfit.readers.scripts.training.script import MODEL, Script, given, members_in, within
 from vramfit.readers.scripts.training.settings import Settings, from_model_config, is_arguments, saved_adapters
@@ -191,7 +200,7 @@ class Training(Library):
         named, spot = call.named("model_name"), call.spot
         name = named.pop("pretrained_model_name_or_path", None) or named.get("model_name") or Value(Unknown(), spot)
         if loader.endswith(("Tokenizer", "TokenizerFast", "Processor")):
-            fields = {key: named[key] for key in ("model_max_length", "max_pixels") if key in named}
+            fields = {key: each for key, each in named.items() if key in ("model_max_length", "max_pixels")}
             made = Value(Tokenizer(fields=fields, script=self.script), spot)
             if loader.endswith("Processor"):
                 py.journal.store(self.script, "images", made)
@@ -209,9 +218,8 @@ class Training(Library):
             return Value(config)
         if not _LOADERS.fullmatch(loader):
             return None
-        if config := given(name, Config) or given(named.get("config"), Config):
-            name = config.fields["model_name"] if given(name, Config) else name
-            named["config"] = Value(config)
+        if own := given(name, Config):  # from_config
+            named, name = named | {"config": name}, own.fields.get("model_name", UNKNOWN)
         if "Peft" in loader:
             named["adapters"] = self._adapters(py, name, spot)
             name = named["adapters"].data.fields.get("base_model_name_or_path", name)

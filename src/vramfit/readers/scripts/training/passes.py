@@ -8,14 +8,27 @@ from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.training.lengths import Length, Tokens, batch_of, length_of, longest, unbounded
 from vramfit.readers.scripts.training.script import Evaluated, Script, Tracked, within
-from vramfit.readers.scripts.values import NONE, REST, UNKNOWN, Function, Method, Name, Unknown, Vague, Value, truth
+from vramfit.readers.scripts.values import (
+    NONE,
+    REST,
+    UNKNOWN,
+    Function,
+    Items,
+    Method,
+    Name,
+    Unknown,
+    Vague,
+    Value,
+    any_number_of,
+    truth,
+)
 
 _DETACHING = re.compile(r"item|tolist|numpy|detach|argmax|argmin|size|dim|numel|isnan|isinf|isfinite|any|all|__len__")
 _FACTS = ("shape", "dtype", "device", "requires_grad", "data")
 # With these, a loss from the logits keeps no more than the model's own does.
 _AS_THE_MODEL = re.compile(
     r"cross_entropy|CrossEntropyLoss|view|reshape|flatten|contiguous|transpose|permute|float|to|mean|sum|squeeze"
-    r"|__getitem__|__iter__|scale"
+    r"|__getitem__|scale"
 )
 
 
@@ -93,6 +106,8 @@ class Output(Vague, Foreign):
     def method(self, py: Machine, name: str, call: Call) -> Value | None:
         if name == "backward":
             return py.call(Value(Name("torch.autograd.backward")), call._replace(arguments=[Value(self)]))
+        if name == "__iter__":
+            return Value(Items([any_number_of([Value(self)])], "iterator"))
         if name in ("__getitem__", "get") and call.first("").data in ("loss", 0):
             return self.attribute(py, "loss", call.spot)
         return computed_from([self, *within(call.values, Output)], name, call.spot)

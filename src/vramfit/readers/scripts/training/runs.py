@@ -55,9 +55,9 @@ def _take(run: Trained, event: object, script: Script, *, is_later: bool) -> Non
 def runs_of(py: Machine, script: Script) -> list[Found]:
     """A trainer that is built and never started is read as it was left."""
     if not any(isinstance(each, Trained) for each in py.events):
-        for trainer in [each for each in py.events if isinstance(each, Trainer) and each.call]:
+        for trainer, spot in [(each, each.call) for each in py.events if isinstance(each, Trainer) and each.call]:
             with suppress(Dead):
-                trainer.train(py, trainer.call)
+                trainer.train(py, spot)
     runs = [each for each in py.events if isinstance(each, Trained)]
     used = {made for each in py.events if isinstance(each, Backward) for made in each.passes}
     trained, last = {each.model for each in runs}, None

@@ -22,6 +22,7 @@ from vramfit.readers.scripts.training.script import (
     Script,
     Tracked,
     Trained,
+    could_use_the_card,
     each_time,
     given,
     held,
@@ -187,8 +188,8 @@ class Trainer(Tracked):
             )
             foreign = known_keys("trl") - known_keys("training_arguments") | {"model_max_length"}
             kept = {key: each for key, each in arguments.fields.items() if key not in foreign or key == "max_length"}
-            usual = PLAIN_ARGUMENTS | {BATCH: 8, "gradient_accumulation_steps": 1} if is_plain else {}
-            usual = {key: Value(each) for key, each in usual.items() if not self.is_plain}
+            defaults = PLAIN_ARGUMENTS | {BATCH: 8, "gradient_accumulation_steps": 1}
+            usual = {key: Value(each) for key, each in defaults.items() if is_plain and not self.is_plain}
             if "activation_checkpointing" in kept:
                 usual.pop("gradient_checkpointing", None)
             fields["args"] = Value(Thing(arguments.kind, usual | kept, arguments.call))
@@ -229,7 +230,8 @@ class Trainer(Tracked):
 
     def _call_own_code(self, py: Machine, spot: Spot) -> None:
         for function in (each for key in _CALLED for each in own_functions(self.fields.get(key))):
-            py.call_back(function, spot)
+            if could_use_the_card(function):
+                py.call_back(function, spot)
         for callback in members_in(self.fields.get("callbacks")):
             self._call_callback(py, callback, spot)
         if own := self.get("own"):
@@ -250,7 +252,7 @@ class Trainer(Tracked):
         objects = [each for each in reached([callback]) if isinstance(each, Instance | Class)]
         origin = origin_of(callback)
         if not objects and (origin.partition(".")[0] not in _TRACKERS or _HEAVY_CALLBACKS.search(origin)):
-            name = origin.rpartition(".")[2] or "callbacks"
+            name = Call([], {}, callback.spot).name if callback.spot else "callbacks"
             self.doubt(py, name, callback.site or spot, "is a callback that is not followed")
         control = Thing("control", {REST: any_number_of([])})
         arguments = [self.fields["args"], Value(Unknown(origin="transformers.state")), Value(control)]
@@ -266,11 +268,13 @@ class Trainer(Tracked):
             self._evaluate(py, "evaluate", NONE, spot)
 
 
-def note_run(py: Machine, found: Found, trainer: Thing, model: Model, beside: list[Model]) -> Trained:
+def note_run(py: Machine, found: Found, trainer: Thing, model: Thing, beside: list[Model]) -> Trained:
     """An earlier run whose trainer is still held is counted whole, and its model not once more."""
     alive, runs = held(py), {each.trainer: each for each in py.events if isinstance(each, Trained)}
     earlier = [run for each, run in runs.items() if each is not trainer and each in alive]
     py.undecided = earliest(py.undecided, fork_of([model.fields.get(key, NONE) for key in _OBJECTS]))
+    if not found.get("use_peft"):  # every weight is counted as trained already
+        found.unknowns = {name: each for name, each in found.unknowns.items() if "requires_grad" not in name}
     found.earlier = [each.found for each in earlier]
     found.beside = [each.weights() for each in beside if all(each is not run.model for run in earlier)]
     py.events.append(trained := Trained(found, trainer, model, tuple(beside)))
@@ -299,6 +303,9 @@ def _only_delegates(function: object, name: str) -> bool:
     names = {each.id for node in passed for each in ast.walk(node) if isinstance(each, ast.Name)}
     stores = (each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store))
     stored = {each.id for node in stores for each in ast.walk(node) if isinstance(each, ast.Name)}
+    others = (each for each in nodes if isinstance(each, ast.Call) and each is not calls[0])
+    if any(getattr(each.func, "id", "") in names or ast.unparse(each.func).endswith("model") for each in others):
+        return False
     return not names & stored and all(isinstance(each, ast.Name | ast.Starred) for each in passed)
 
 
