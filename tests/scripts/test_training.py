@@ -381,3 +381,17 @@ model = PeftModel.from_pretrained(model, "saved", is_trainable=True)"""
 def test_an_older_trl_prepares_only_the_model_that_it_wraps(check, release, prepared):
     text = OPENING.replace("bfloat16)", "bfloat16, load_in_4bit=True)") + SFT.replace("=1,", "=1, bf16=True,")
     assert check(text, f"--versions trl={release}").json["run"]["kbit_prep"] == prepared
+
+
+@pytest.mark.parametrize(("image", "count", "about"), [("new('RGB', (224, 224))", 24, []), ("open(a)", 1, ["images"])])
+def test_a_sample_with_several_images(image, count, about):
+    code = f"""
+from PIL import Image
+name = "Qwen/Qwen3-VL-8B-Instruct"
+model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.bfloat16)
+optimizer = torch.optim.AdamW(model.parameters())
+images = [Image.{image} for _ in range(24)]
+prepare = transformers.AutoProcessor.from_pretrained(name)
+model(**prepare(text=[text], images=images, truncation=True, max_length=2048, return_tensors="pt")).loss.backward()"""
+    (file,) = read(OPENING + code)
+    assert (file.job.run.images, [each.about for each in file.job.doubts]) == (count, about)

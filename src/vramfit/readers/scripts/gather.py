@@ -233,7 +233,7 @@ def gather(trainer: Thing, script: Thing, environment: Mapping[str, Value]) -> F
     found.put("use_liger_kernel", script.fields.get("liger"))
     _take_other_models(found, trainer)
     found.put("memory_fraction", script.fields.get("memory_fraction"))
-    options = {"gpus": "gpus", "images": "image_count"}
+    options = {"gpus": "gpus", "images": "image_count", "image_size": "image_size"}
     found.options |= {name: script.fields[key] for name, key in options.items() if key in script.fields}
     _put(found, ENVIRONMENT, environment, keywords_of(found.trainer))
     found.options |= options_in(environment)

@@ -258,7 +258,7 @@ def _or_inherited(own: Value | None, inherited: Value | None, spot: Spot) -> Val
 
 def attribute_of(py: Machine, owner: Value, name: str, spot: Spot) -> Value | None:
     """Of a Thing. It is optional where it may be absent, and None where it surely is."""
-    thing = owner.data
+    thing: Thing = owner.data
     if isinstance(thing, Foreign):
         return thing.attribute(py, name, spot)
     if isinstance(thing, Super):

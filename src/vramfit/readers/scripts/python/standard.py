@@ -347,7 +347,7 @@ def _globals(py: Machine, call: Call) -> Value:
 
 @_handles("exec", "eval")
 def _executed(py: Machine, call: Call) -> Value:
-    given = call.values[1:] or [_locals(py, call), _globals(py, call)]
+    given = call.values[1:] or [*filter(None, [_locals(py, call), _globals(py, call)])]
     py.escape(given, call.spot)
     return one_of(given)
 

@@ -382,6 +382,30 @@ def _encoding(py: Machine, length: Length, shape: str, spot: Spot, batch: Value 
     return Value(Rows(fields=fields, call=spot, is_one=True))
 
 
+def _note_images(py: Machine, script: Script, images: Value, spot: Spot) -> None:
+    """Those of one sample, if it has several."""
+    if is_list(images.data) and images.data[1:]:
+        sizes = [plain_or(each.data.fields["size"]) if given(each, Picture) else None for each in images.data]
+        if None in sizes:
+            script.doubt(py, "images", spot, "gives a sample several, of sizes that are not known")
+        else:
+            py.journal.store(script, "image_count", Value(len(sizes), spot))
+            py.journal.store(script, "image_size", Value("x".join(map(str, map(max, zip(*sizes, strict=False)))), spot))
+
+
+@dataclass(eq=False, repr=False)
+class Picture(Foreign):
+    """An image of PIL's, made at a size that the script names."""
+
+    kind: str = "picture"
+
+    def method(self, py: Machine, name: str, call: Call) -> Value | None:
+        return Value(self) if name in ("convert", "copy") else Value(Unknown(origin="PIL.Image"))
+
+    def forget(self, py: Machine, cause: Value) -> bool:
+        return True
+
+
 def encoded(py: Machine, script: Script, name: str, call: Call, own_limit: Value | None) -> Value:
     """PreTrainedTokenizerBase._get_padding_truncation_strategies decides whether it cuts."""
     named, text, spot = call.keywords, call.first("text"), call.spot
@@ -401,8 +425,8 @@ def encoded(py: Machine, script: Script, name: str, call: Call, own_limit: Value
         if type(limit.data) is int and limit.data > (script.longest_cut or Value(0)).data:
             script.longest_cut = limit
     length = _padded(length, named, limit)
-    if is_list(images := named.get("images", NONE).data) and images[1:] and is_list(text.data) and not text.data[1:]:
-        py.journal.store(script, "image_count", Value(len(images), spot))
+    if is_list(text.data) and not text.data[1:]:
+        _note_images(py, script, named.get("images", NONE), spot)
     batch = batch_of(within([text], Tokens))
     is_text = isinstance(text.data, str) or origin_of(text).partition(".")[0] == "str"
     is_tensor = named.get("return_tensors", NONE).data is not None

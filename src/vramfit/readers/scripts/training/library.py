@@ -11,6 +11,7 @@ from vramfit.readers.scripts.surroundings.disk import Disk, name_in
 from vramfit.readers.scripts.training import lengths
 from vramfit.readers.scripts.training.data import (
     Loader,
+    Picture,
     Rows,
     Tokenizer,
     encoded,
@@ -125,6 +126,11 @@ class Training(Library):
         root, last = dotted.partition(".")[0], Name(dotted).last
         if root == "torch" and last != "backward" and (outputs := within(call.values, Output)):
             return computed_from(outputs, last, call.spot)
+        if root == "PIL" and last in ("new", "resize"):
+            size = call.named(*["mode"] * (last == "new"), "size").get("size")
+            sides = plain_or(size)
+            if size and isinstance(sides, list) and len(sides) == 2 and all(type(each) is int for each in sides):
+                return Value(Picture(fields={"size": size}))
         if call.receiver:
             return self._of_an_unknown(py, dotted, call)
         if root in (*FAMILY, "datasets", "modelscope", "liger_kernel") or TRAINERS.fullmatch(dotted):
