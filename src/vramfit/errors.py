@@ -7,6 +7,10 @@ class VramfitError(Exception):
     """Bad input. The message names the value, where it came from, and the remedy."""
 
 
+class NoTraining(VramfitError):
+    """A file was read, and starts no training. In a folder, that is no fault."""
+
+
 def quoted(value: object) -> str:
     """A user's value for a message: escaped, and cut short if it is long."""
     text = repr(value)

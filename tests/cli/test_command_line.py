@@ -51,7 +51,7 @@ def test_lines_as_people_type_them(line, command, raw):
         (f"{M} --seq-len 512", "Did you mean --sequence-len?"),
         (f"{M} --optimiser sgd", "Did you mean --optimizer?"),
         (f"{M} --json", "Did you mean --format?"),
-        (f"{M} -z", "See `vramfit plan --help`"),
+        (f"{M} -z", "See `vramfit plan --help-all`"),
         (f"{M} --gpu", "'--gpu' requires an argument"),
         (f"{M} -r 8 16", "A list takes commas"),
         (f"{M} --gpu RTX 4090", "needs quotes"),
@@ -66,7 +66,7 @@ def test_lines_as_people_type_them(line, command, raw):
         (f"{M} --gpu T4 -e no -a no -m no", "nothing would train"),
         (f"{M} --gpu T4 --lora-targets qkv", "no module 'qkv'"),
         (f"{M} --gpu T4 --method full -r 8", "--lora-r does not apply"),
-        (M, "--test-set-gpu-mem-capacity"),
+        (M, "--vram"),
         (f"explain {M} -r 8,16", "`vramfit plan` takes a list"),
         (f"explain {M} --set layers", "layers"),
         (f"explain {M} --html nowhere/page.html", "Cannot write nowhere/page.html"),
@@ -98,13 +98,13 @@ def test_the_overview_lists_every_command(vramfit):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_shows_every_option_within_80_columns(vramfit, name):
-    code, out, _ = vramfit(f"{name} --help")
+    code, out, _ = vramfit(f"{name} --help-all")
     assert code == 0 and max(map(len, out.splitlines())) <= 80
     assert all(option.flag in out for option in load_command(name).options)
 
 
 def test_help_puts_common_options_first(vramfit):
-    out = vramfit(f"--gpu T4 {M} -h").out
+    out = vramfit(f"--gpu T4 {M} --help-all").out
     places = [
         out.index(flag)
         for flag in ("vramfit meta-llama/", "│ --gpu ", "│ --batch-size", "│ --format", "│ --headroom", "│ --engine")

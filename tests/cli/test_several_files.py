@@ -1,8 +1,10 @@
 """`check` over several files, as a pre-commit hook and a CI job call it."""
 
+import csv
 import shlex
 from pathlib import Path
 
+import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
@@ -30,3 +32,43 @@ def test_the_hook_runs_as_pre_commit_calls_it(vramfit):
     (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text(encoding="utf-8"))
     program, *words = shlex.split(hook["entry"])
     assert (program, vramfit("", *words, "--gpu", "H100", SMALL, LARGE).code) == ("vramfit", 0)
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    files = {"train.py": SMALL.read_text(), "configs/big.yaml": LARGE.read_text() + "output_dir: out\n"}
+    files |= {"plot.py": "print('train loss')\n", "ci.yaml": "on: push\n", ".venv/train.py": SMALL.read_text()}
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_a_folder_gives_a_line_for_each_file_that_trains(vramfit, project, monkeypatch):
+    monkeypatch.chdir(project)
+    outcome = vramfit("check . --gpu T4")
+    summary = [line.split()[:2] for line in outcome.out.partition("1 of 2 files fit")[2].strip().splitlines()]
+    assert (outcome.code, summary) == (1, [["configs/big.yaml", "Does"], ["train.py", "Fits."]])
+
+
+def test_json_and_csv_name_each_file_and_each_error(vramfit, project, monkeypatch):
+    monkeypatch.chdir(project)
+    Path("broken.yaml").write_text("base_model: [\ndatasets: []\n")
+    found = vramfit("check . --gpu T4 --format json").json
+    assert [each["file"] for each in (*found["runs"], *found["errors"])] == [
+        "configs/big.yaml",
+        "train.py",
+        "broken.yaml",
+    ]
+    rows = list(csv.DictReader(vramfit("check . --gpu T4 --format csv").out.splitlines()))
+    assert [(row["file"], row["verdict"], bool(row["error"])) for row in rows[1:]] == [
+        ("train.py", "fits", False),
+        ("broken.yaml", "", True),
+    ]
+
+
+def test_a_folder_without_training_does_not_pass(vramfit, tmp_path):
+    (tmp_path / "empty").mkdir()
+    outcome = vramfit("check --gpu T4", tmp_path / "empty")
+    assert outcome.code == 2 and "holds no file that starts training" in outcome.err

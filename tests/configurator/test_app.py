@@ -26,7 +26,7 @@ OLDER = {
 def test_everything_is_in_view_and_in_reach_at_80_by_24(drive):
     async def script(user):
         assert all(field.label in user.sees(0, FORM) for field in FIELDS.values())
-        assert all(name in user.sees(FORM) for name in ("Fits", *user.form.estimate.peaks, "free on the card"))
+        assert all(name in user.sees(FORM) for name in ("Fits", "loading the model", "free on the card"))
         assert all(word in user.lines[-1] for word in ("Open", "Save", "Print command", "Quit"))
         reached = []
         for _ in FIELDS:
@@ -47,7 +47,7 @@ def test_the_estimate_follows_each_keystroke(drive):
             expected = estimate("google/gemma_2b", gpu="4090", batch_size=batch)
             assert user.form.estimate == expected
             assert user.sees(FORM).startswith(verdict)
-            assert f"{expected.peak_name} {expected.peak_bytes / GIB:.2f} ━" in user.sees(FORM)
+            assert f"backward through the loss {expected.peak_bytes / GIB:.2f} ━" in user.sees(FORM)
         await user.go_to("method")
         await user.press("right", "down", "down", "8", "down", "left", "down", "down", "enter")
         await user.press(*"sgd", "enter")

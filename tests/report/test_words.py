@@ -16,9 +16,9 @@ def test_every_peak_has_words():
 
 
 def test_the_heading_names_a_head_and_a_target_length(estimate):
-    assert "masked-LM head" in wording.configuration(estimate("bert-base").run)
-    assert "classification head, 2 labels" in wording.configuration(estimate("bert-base", head="classification").run)
-    assert wording.configuration(estimate("t5-small", target_len=128).run).endswith("tokens, targets of 128")
+    assert "masked-LM head" in wording.configuration(estimate("bert-base"))
+    assert "classification head, 2 labels" in wording.configuration(estimate("bert-base", head="classification"))
+    assert wording.configuration(estimate("t5-small", target_len=128)).endswith("tokens, targets of 128")
 
 
 def test_a_tensor_in_words():

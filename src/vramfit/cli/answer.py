@@ -50,7 +50,7 @@ def print_emitted(call: Call, estimate: "Estimate", given: Mapping[str, Any], fi
     text = emitted(call.value(EMIT), estimate.workings.job, given, call.argument, call.overrides)
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode())
-    note(f"{wording.configuration(estimate.run)}. {' '.join(wording.verdict(estimate))}", *estimate.uncertain)
+    note(f"{wording.configuration(estimate)}. {' '.join(wording.verdict(estimate))}", *estimate.uncertain)
     note(f"Versions: {libraries(estimate.run)}", *estimate.warnings, *findings.notes)
     _note_diagnosis(findings)
 
@@ -75,22 +75,50 @@ def set_column(call: Call) -> dict[str, str]:
     return {"set": " ".join("".join(each.split()) for each in call.overrides)} if call.overrides else {}
 
 
-def print_data(call: Call, worst: Result, results: Sequence[Result] = ()) -> None:
-    """Where a script has several runs, CSV has a row for each, and JSON has them under `runs` of the worst."""
-    from vramfit.report.data import as_json, estimate_row, print_csv, print_json
+def _as_document(call: Call, result: Result) -> Any:
+    from vramfit.report.data import as_json
+
+    return as_json(result.estimate) | set_column(call) | as_json(result.findings.advice) | as_json(result.more)
+
+
+def _note_findings(call: Call, findings: "Findings") -> None:
     from vramfit.report.streams import note
 
-    changed = set_column(call)
+    if call.format == "csv":
+        _note_diagnosis(findings)
+    note(*findings.notes)
 
-    def whole(each: Result) -> Any:
-        return as_json(each.estimate) | changed | as_json(each.findings.advice) | as_json(each.more)
+
+def print_data(call: Call, result: Result) -> None:
+    from vramfit.report.data import estimate_row, print_csv, print_json
 
     if call.format == "json":
-        print_json(whole(worst) | ({"runs": list(map(whole, results))} if results[1:] else {}))
+        print_json(_as_document(call, result))
     else:
-        print_csv([estimate_row(each.estimate) | changed for each in results or [worst]])
-        _note_diagnosis(worst.findings)
-    note(*worst.findings.notes)
+        print_csv([estimate_row(result.estimate) | set_column(call)])
+    _note_findings(call, result.findings)
+
+
+def print_runs(
+    call: Call, worst: Result | None, results: Sequence[Result], errors: Mapping[str, str] | None = None
+) -> None:
+    """CSV has a row for each run and each error. JSON has the worst run, with them under `runs` and `errors`.
+
+    `errors` is by file, and None where one file was checked.
+    """
+    from vramfit.report.data import ESTIMATE_COLUMNS, estimate_row, print_csv, print_json
+
+    failures = [{"file": name, "error": error} for name, error in (errors or {}).items()]
+    if call.format == "json":
+        document = _as_document(call, worst) if worst else {}
+        if results[1:] or errors is not None:
+            document["runs"] = [_as_document(call, each) for each in results]
+        print_json(document if errors is None else document | {"errors": failures})
+    else:
+        rows = [estimate_row(each.estimate) | set_column(call) | {"file": each.more["file"]} for each in results]
+        print_csv([*rows, *failures], (*ESTIMATE_COLUMNS, *set_column(call), "file", "error"))
+    if worst:
+        _note_findings(call, worst.findings)
 
 
 def print_run_heading(number: int, count: int, place: str) -> None:

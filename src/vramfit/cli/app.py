@@ -10,15 +10,18 @@ from typer.core import TyperCommand, TyperGroup
 
 from vramfit.cli.command import COMMANDS, MODEL, OUTPUT, Call, load_command
 from vramfit.cli.words import with_command, with_switches_filled
-from vramfit.options.declared import GROUPS, Option
+from vramfit.options.declared import GROUPS, RUN_OPTIONS, Option
 
 # What most people need. These open every help page that has them.
 COMMON = (
     *("gpu", "method", "sequence_len", "batch_size", "lora_r"),
     *("trainer", "gpus", "dataset", "emit", "format"),
 )
+_ALSO_IN_SHORT_HELP = ("test_set_gpu_mem_capacity", "task", "strategy", "versions")
 _PANELS = (*GROUPS[:4], OUTPUT, *GROUPS[4:])
-_SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda word: word.replace("_", "-")}
+_HELP, _HELP_ALL = ("-h", "--help"), "--help-all"
+_SETTINGS = {"help_option_names": [*_HELP, _HELP_ALL], "token_normalize_func": lambda word: word.replace("_", "-")}
+_NO_VALUE = " "  # typer would show an empty one as the type
 _SUMMARY = "Find the fine-tuning configurations that fit on a GPU, without the GPU."
 _EXAMPLES = (
     "vramfit meta-llama/Llama-3.1-8B --gpu 4090",
@@ -51,7 +54,7 @@ def _parameter(name: str, annotation: Any, declaration: Any) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, annotation=annotation, default=declaration)
 
 
-def _parameters(options: Iterable[Option]) -> list[Parameter]:
+def _parameters(options: Iterable[Option], *, for_help: bool) -> list[Parameter]:
     """Every value stays text here. An option's own parser converts it, as it does a CSV cell or a Python keyword."""
     ordered = [option for group in grouped(options).values() for option in group]
     ordered.sort(key=lambda option: COMMON.index(option.name) if option.name in COMMON else len(COMMON))
@@ -61,8 +64,8 @@ def _parameters(options: Iterable[Option]) -> list[Parameter]:
             list[str] if option.repeats else str,
             typer.Option(
                 None,
-                *option.flags,
-                metavar=option.metavar,
+                *(filter(None, (option.flag, option.short)) if for_help else option.flags),
+                metavar=_NO_VALUE if option.metavar == "BOOL" else option.metavar,
                 help=option.help + (f" Default: {option.default}." if option.default else ""),
                 show_default=False,
                 rich_help_panel=None if option.name in COMMON else option.group,
@@ -85,7 +88,15 @@ def _with_examples(summary: str, examples: Iterable[str]) -> str:
     return "\n".join([summary, "", "\b", *lines]) if lines else summary
 
 
+def _without_value(option: Any) -> Any:
+    option.metavar = _NO_VALUE
+    return option
+
+
 class _Command(TyperCommand):
+    def get_help_option(self, ctx: Any) -> Any:
+        return _without_value(super().get_help_option(ctx))
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         argument = load_command(str(self.name)).argument
         return ["[OPTIONS]"] if not argument else [argument.metavar, "[OPTIONS]"]
@@ -94,18 +105,30 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, with_switches_filled(args, load_command(str(self.name)).options))
 
 
+def _is_common(option: Option) -> bool:
+    """A command's own options are, too."""
+    return option.name in (*COMMON, *_ALSO_IN_SHORT_HELP) or option.name not in RUN_OPTIONS
+
+
 def _built(name: str, words: list[str] | None = None) -> Any:
     """Invoking it returns the `Call`, which is run outside typer: that would turn a closed pipe into exit code 1.
 
     typer builds a validator for each parameter, so to parse `words` it gets only the options that they name.
     """
     command, line = load_command(name), " ".join(words or ()).replace("_", "-")
-    options = [each for each in command.options if words is None or any(flag in line for flag in each.flags)]
+    is_short_help = not set(_HELP).isdisjoint(words or ())
+    options = [
+        each
+        for each in command.options
+        if words is None or any(flag in line for flag in each.flags) or (is_short_help and _is_common(each))
+    ]
+    hidden = len(command.options) - len(options)
+    more = f"{_HELP_ALL} lists {hidden} more options. " if is_short_help and hidden else ""
 
     def called(argument: str = "", rest: list[str] | None = None, **raw: Any) -> Call:
         return Call(name, argument, {key.removeprefix("option_"): value for key, value in raw.items()}, rest or [])
 
-    parameters = _parameters(options)
+    parameters = _parameters(options, for_help=words is None or is_short_help)
     if argument := command.argument:
         names = _model_names if argument is MODEL else None
         declared = typer.Argument(
@@ -114,8 +137,8 @@ def _built(name: str, words: list[str] | None = None) -> Any:
         parameters.append(_parameter("argument", str, declared))
     parameters.append(_parameter("rest", list[str], typer.Argument(None, metavar="…", hidden=True)))
     app = typer.Typer(add_completion=False, context_settings=_SETTINGS)
-    help = _with_examples(COMMANDS[name], command.examples)
-    app.command(name, cls=_Command, help=help)(_taking(parameters, called))
+    help, epilog = _with_examples(COMMANDS[name], command.examples), f"{more}A switch also takes true or false."
+    app.command(name, cls=_Command, help=help, epilog=epilog)(_taking(parameters, called))
     return typer.main.get_command(app)
 
 
@@ -124,7 +147,7 @@ class _Commands(TyperGroup):
         return super().parse_args(ctx, with_command(args))
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        shows_all = ctx.resilient_parsing or {"-h", "--help"} & set(args)
+        shows_all = ctx.resilient_parsing or _HELP_ALL in args
         return args[0], _built(args[0], None if shows_all else args[1:]), args[1:]
 
     def list_commands(self, ctx: Any) -> list[str]:
@@ -141,7 +164,7 @@ class _Commands(TyperGroup):
             if ctx.meta.get("overview")
             else []
         )
-        return [*common, *super().get_params(ctx)]
+        return [*common, *map(_without_value, super().get_params(ctx))]
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         ctx.meta["overview"] = True

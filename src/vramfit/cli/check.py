@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vramfit import values
-from vramfit.cli.answer import Result, advice_for, print_data, print_report, print_run_heading, write_page
+from vramfit.cli.answer import Result, advice_for, print_report, print_run_heading, print_runs, write_page
 from vramfit.cli.command import (
     BAD_INPUT,
     FORMAT,
@@ -23,9 +23,10 @@ from vramfit.cli.command import (
     file_path,
 )
 from vramfit.cli.pasted import OOM, card_of, pasted
-from vramfit.errors import VramfitError
+from vramfit.errors import NoTraining, VramfitError
 from vramfit.files import refuse_input, refuse_other_than_page
 from vramfit.options.declared import CARD, DATA, HARMLESS, RUN_OPTIONS, Option
+from vramfit.readers.folder import PYTHON, SHELL, candidates_in
 
 if TYPE_CHECKING:
     from vramfit.oom.message import Message
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from vramfit.search.fixes.advice import Advice
 
 _FILE = "The file"
-_SCRIPTS = (".py", ".ipynb", ".sh", ".bash", ".zsh", ".slurm", ".sbatch")
 _WORST_FIRST = ("oom", "tight", "fits")
 _trainer = values.choice("trl", "axolotl", "llamafactory", "peft", aliases={"llama_factory": "llamafactory"})
 FROM = Option("from", _trainer, "NAME", "trl, axolotl, llamafactory or peft.", "recognised from the keys", _FILE)
@@ -73,7 +73,7 @@ def _files(call: Call, flags: dict[str, Any]) -> "Sequence[TrainingFile]":
     model, accelerate, deepspeed = call.value(OTHER_MODEL), call.value(ACCELERATE), call.value(DEEPSPEED)
     is_one_file = len(launch) == 1 and os.path.isfile(launch[0])
     path = file_path(launch[0] if is_one_file else call.argument) if is_one_file or not launch else None
-    if path and path.suffix.lower() not in _SCRIPTS:
+    if path and path.suffix.lower() not in (*PYTHON, *SHELL):
         trainer = call.value(FROM)
         more: dict[str, Any] = {"overrides": call.overrides, "accelerate": accelerate, "deepspeed": deepspeed}
         return [open_training_file(path, flags, trainer=trainer, model=model, **more)]
@@ -108,7 +108,12 @@ def _examined(call: Call, file: "TrainingFile", message: "Message | None", notes
     advice = advice_for(call, estimate, file.vary, diagnosis, lacks_gpu_count=uncounted) if advised else Advice()
     source = f"{file.document.path.name}, read as {file.trainer.title} reads it"
     findings = Findings(advice, notes, diagnosis, source, file.settings, uncounted)
-    more = {"place": file.place, "settings": file.settings, "unmodelled": file.reading.too_low}
+    more = {
+        "file": call.argument or None,
+        "place": file.place,
+        "settings": file.settings,
+        "unmodelled": file.reading.too_low,
+    }
     estimate = replace(estimate, warnings=(*file.warnings, *estimate.warnings))
     return Result(estimate, findings, more | ({"oom": diagnosis} if diagnosis else {}))
 
@@ -117,37 +122,60 @@ def _worst(results: Sequence[Result]) -> Result:
     return min(results, key=lambda each: (_WORST_FIRST.index(str(each.estimate.verdict)), -each.estimate.peak_bytes))
 
 
-def _print(call: Call, results: Sequence[Result]) -> None:
-    if call.format != "table":
-        return print_data(call, _worst(results), results)
+def _print_reports(call: Call, results: Sequence[Result], *, named: bool) -> None:
     for number, each in enumerate(results, 1):
-        if results[1:] or call.rest:
+        if named:
             print_run_heading(number, len(results), each.more["place"])
         print_report(call, each.estimate, each.findings)
 
 
-def _check_each(call: Call) -> int:
+def _is_folder(name: str) -> bool:
+    """A saved adapter's folder stands for its config."""
+    return os.path.isdir(path := file_path(name)) and not os.path.exists(path / "adapter_config.json")
+
+
+def _answers_by_file(call: Call) -> dict[str, list[Result] | VramfitError]:
     """A file that cannot be read does not hide the answers for the others."""
+    given, answers = call.options(), dict[str, list[Result] | VramfitError]()
+    for named in (call.argument, *call.rest):
+        is_folder, before = _is_folder(named), len(answers)
+        for name in map(str, candidates_in(file_path(named))) if is_folder else [named]:
+            one = replace(call, argument=name)
+            try:
+                answers[name] = [_examined(one, file, None, []) for file in _files(one, given)]
+            except VramfitError as error:
+                if not (is_folder and isinstance(error, NoTraining)):
+                    answers[name] = error
+        if is_folder and len(answers) == before:
+            answers[named] = VramfitError(f"{named} holds no file that starts training, as far as vramfit can read.")
+    return answers
+
+
+def _check_each(call: Call) -> int:
     from vramfit.report.streams import note
+    from vramfit.report.summary import print_summary
 
     if option := next((each for each in (WRITE, HTML, OOM) if call.raw.get(each.name)), None):
-        raise VramfitError(f"{option.flag} is for one file, and {1 + len(call.rest)} were given.")
-    given, results, errors = call.options(), [], []
-    for one in (replace(call, argument=name) for name in (call.argument, *call.rest)):
-        try:
-            results += [_examined(one, file, None, []) for file in _files(one, given)]
-        except VramfitError as error:
-            errors.append(f"Error: {error}")
-    if results:
-        _print(call, results)
-    note(*dict.fromkeys(errors))
+        raise VramfitError(f"{option.flag} is for one file, and not for several or a folder.")
+    answers = _answers_by_file(call)
+    errors = {name: str(each) for name, each in answers.items() if isinstance(each, VramfitError)}
+    runs = {name: each for name, each in answers.items() if isinstance(each, list)}
+    results = [each for found in runs.values() for each in found]
+    if call.format != "table":
+        print_runs(call, _worst(results) if results else None, results, errors)
+    else:
+        shown = [each for each in results if each.estimate.verdict != "fits" or call.value(VERBOSE) or not results[1:]]
+        _print_reports(call, shown, named=True)
+        print(end="\n" * bool(shown))
+        print_summary([(name, _worst(runs[name]).estimate if name in runs else None) for name in answers])
+    note(*dict.fromkeys(f"Error: {each}" for each in errors.values()))
     return BAD_INPUT if errors else exit_code(_worst(results).estimate.verdict)
 
 
 def check(call: Call) -> int:
     from vramfit.report.streams import note
 
-    if call.rest:
+    if call.rest or (call.argument and _is_folder(call.argument)):
         return _check_each(call)
     given, out, page = call.options(), call.value(WRITE), call.value(HTML)
     message = pasted(call)
@@ -163,7 +191,10 @@ def check(call: Call) -> int:
     worst = _worst(results)
     written = _write(out, files[results.index(worst)], worst.findings.advice) if out else None
     write_page(call, worst.estimate, worst.findings)
-    _print(call, results)
+    if call.format == "table":
+        _print_reports(call, results, named=len(results) > 1)
+    else:
+        print_runs(call, worst, results)
     note(*filter(None, [written]))
     return exit_code(worst.estimate.verdict)
 
@@ -173,7 +204,7 @@ COMMAND = Command(
     Argument(
         "FILE",
         "A TRL, Axolotl or LLaMA-Factory file, a peft adapter_config.json, a Python script, a notebook or a shell "
-        "script. Or put a launch command after --. Several files are each checked.",
+        "script. Or put a launch command after --. Several files, or a folder's, are each checked.",
         repeats=True,
     ),
     (

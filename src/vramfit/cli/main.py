@@ -31,7 +31,7 @@ def _usage_error(error: Exception, words: list[str]) -> VramfitError:
     if type(error).__name__ != "NoSuchOption" or name not in COMMANDS:
         return VramfitError(getattr(error, "format_message", error.__str__)())
     near = meant(str(unknown), [option.name for option in load_command(name).options], cutoff=0.7)
-    remedy = f"Did you mean {flag(near)}?" if near else f"See `vramfit {name} --help`."
+    remedy = f"Did you mean {flag(near)}?" if near else f"See `vramfit {name} --help-all`."
     return VramfitError(f"`vramfit {name}` has no option {quoted(unknown)}. {remedy}")
 
 

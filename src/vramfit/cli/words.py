@@ -7,8 +7,9 @@ from difflib import get_close_matches
 from vramfit.cli.command import COMMANDS
 from vramfit.errors import VramfitError, quoted
 from vramfit.options.declared import Option, parse_options
+from vramfit.readers.folder import PYTHON, SHELL
 
-_OF_THE_PROGRAM = ("-h", "--help", "-V", "--version", "--install-completion", "--show-completion")
+_OF_THE_PROGRAM = ("-h", "--help", "--help-all", "-V", "--version", "--install-completion", "--show-completion")
 
 
 def with_command(words: list[str]) -> list[str]:
@@ -23,6 +24,8 @@ def with_command(words: list[str]) -> list[str]:
     near = get_close_matches(words[0].lower()[:200], COMMANDS, n=1, cutoff=0.7)
     if near and _is_plain_word(words[0]):
         raise VramfitError(f"{quoted(words[0])} is not a command. Did you mean `vramfit {near[0]}`?")
+    if words[0].lower().endswith((*PYTHON, *SHELL, ".yaml", ".yml")):
+        raise VramfitError(f"{quoted(words[0])} is not a model. To see whether it fits, put `check` before it.")
     return ["plan", *words]
 
 

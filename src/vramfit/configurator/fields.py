@@ -71,4 +71,4 @@ RUN_FIELDS = (
     Field(DATASET, "Data, GiB", "The data set's size. It sits in host memory, not on the GPU.", _dataset_bytes),
     Field(MORE, "More", "Any other option of `vramfit explain`, such as: grad_accum=4 dora=true"),
 )
-FIELDS = {field.name: field for field in (*SHAPE_FIELDS, *RUN_FIELDS)}
+FIELDS = {field.name: field for field in (*RUN_FIELDS, *SHAPE_FIELDS)}

@@ -13,7 +13,11 @@ from vramfit.result import Estimate
 from vramfit.search.fixes.advice import Fix
 from vramfit.units import GIB, MIB, format_bytes
 
-_LABEL_CELLS = max(map(len, wording.PEAKS))
+_PEAKS = {
+    name: f"backward: {words.replace('layer, ', '')}" if phase == "backward" else words
+    for name, (phase, words) in wording.PEAKS.items()
+}
+_LABEL_CELLS = max(map(len, _PEAKS.values()))
 
 
 def verdict(estimate: Estimate, stale: str = "") -> Text:
@@ -45,7 +49,9 @@ def _fix(fix: Fix) -> Text:
 def details(estimate: Estimate, width: int, fixes: Sequence[Fix] = ()) -> Text:
     unit, unit_name = (GIB, "GiB") if max(estimate.peak_bytes, estimate.capacity_bytes or 0) >= GIB else (MIB, "MiB")
     colour = VERDICT_STYLES[estimate.verdict]
-    peaks = [(name, size, colour if name == estimate.peak_name else "") for name, size in estimate.peaks.items()]
+    peaks = [
+        (_PEAKS[name], size, colour if name == estimate.peak_name else "") for name, size in estimate.peaks.items()
+    ]
     if estimate.capacity_bytes:
         peaks.append(("free on the card", estimate.capacity_bytes, "blue"))
     parts = [heading("Fixes"), *map(_fix, fixes), Text()] if fixes else []

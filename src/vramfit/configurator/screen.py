@@ -83,10 +83,10 @@ class FormScreen(Screen[None]):
         with Horizontal(id="body"):
             with Scroller(id="form"):
                 yield self.model_row
+                yield from (self.rows[field.name] for field in RUN_FIELDS)
+                yield Static("The model's shape", id="shape-heading", classes="heading")
                 yield from (self.rows[field.name] for field in SHAPE_FIELDS)
                 yield Static(id="derived")
-                yield Static("Training", id="run-heading", classes="heading")
-                yield from (self.rows[field.name] for field in RUN_FIELDS)
             with Vertical(id="result"):
                 yield Static(id="verdict")
                 yield Scroller(Static(id="details"), id="scroller")

@@ -163,5 +163,5 @@ def find_card(name: str) -> Card:
     hint = f" Did you mean {' or '.join(near[:4])}?" if near else ""
     raise VramfitError(
         f"--gpu {quoted(name)} is not a known card.{hint} `vramfit gpus` lists them; "
-        "for another, give its free memory with --vram (--test-set-gpu-mem-capacity)."
+        "for another, give its free memory with --vram."
     )

@@ -11,6 +11,7 @@ from vramfit.models.model import Model
 from vramfit.models.spec import ModelSpec
 
 FOLDER = "model_details"
+_META = "meta-llama/"
 
 
 def bundled_folder() -> Path:
@@ -39,11 +40,19 @@ def find_model(wanted: str, *, in_full: bool = False) -> Model | None:
         return _read(*files[key])
     if in_full:
         return None
-    found = [_read(name, path) for known, (name, path) in files.items() if _is_named(known, key)]
-    found = found or list(_aliased(files, key))
+    found = _named(files, key)
+    if (
+        found and "/" not in key and key.startswith("llama") and not found[0].name.startswith(_META)
+    ):  # copies drop the Meta- of its own names
+        found = [each for each in _named(files, f"meta-{key}") if each.name.startswith(_META)] or found
     if len(found) > 1 and "/" not in key:
         raise VramfitError(f"{quoted(wanted)} could be {' or '.join(model.name for model in found)}. Give one in full.")
     return found[0] if found else None
+
+
+def _named(files: dict[str, tuple[str, Path]], key: str) -> list[Model]:
+    found = [_read(name, path) for known, (name, path) in files.items() if _is_named(known, key)]
+    return found or list(_aliased(files, key))
 
 
 def known_names() -> list[str]:

@@ -32,11 +32,12 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return flag(self.name)
+        """The shortest of its long flags."""
+        return min(flag(self.name), *self.aliases, key=len) if self.aliases else flag(self.name)
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return (self.flag, *filter(None, [self.short]), *self.aliases)
+        return tuple(dict.fromkeys((self.flag, *filter(None, [self.short]), flag(self.name), *self.aliases)))
 
 
 def flag(name: str) -> str:
@@ -438,7 +439,7 @@ def parse_options(
         name = OTHER_NAMES.get(written, written)
         if name not in declared:
             near = meant(name, declared, cutoff=0.7)
-            remedy = f"Did you mean {near}?" if near else "`vramfit explain --help` lists the options."
+            remedy = f"Did you mean {near}?" if near else "`vramfit explain --help-all` lists the options."
             raise VramfitError(f"Unknown option {quoted(name)}. {remedy}")
         if value is None:
             continue

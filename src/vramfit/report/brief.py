@@ -88,7 +88,7 @@ def _read(findings: Findings) -> str:
 def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes: int, extras: bool) -> RenderableType:
     job, notes = estimate.workings.job, [*findings.notes, *estimate.warnings]
     diagnosis = advice.diagnosis_lines(findings.diagnosis) if findings.diagnosis else []
-    lines: list[Line] = [("Run", text(f"{wording.subject(estimate, job)}: {wording.configuration(estimate.run)}"))]
+    lines: list[Line] = [("Run", text(f"{wording.subject(estimate, job)}: {wording.configuration(estimate)}"))]
     lines += [("Highest", _highest(estimate))]
     lines += [("Also", words) for words in [wording.elsewhere(estimate)] if words and estimate.node_host_bytes > GIB]
     if estimate.dataset:
@@ -97,6 +97,7 @@ def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes:
     uncertain = [reason for reason in estimate.uncertain if reason != estimate.workings.obstacle]
     doubts = uncertain[: max(1, most_notes)]
     lines += [("Doubt", text(reason, "yellow")) for reason in doubts]
+    lines += [("Windows", text(wording.SPILLING))] if wording.spills(estimate) else []
     lines += fix_lines(estimate, findings, most_fixes)
     lines += [("Note", text(words)) for words in notes[:most_notes]]
     lines += [("Read", text(_read(findings), "dim"))] if findings.settings and extras else []

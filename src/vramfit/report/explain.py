@@ -20,7 +20,7 @@ _TENSORS_SHOWN = 8
 def title(estimate: Estimate) -> list[RenderableType]:
     return [
         heading(wording.subject(estimate, estimate.workings.job)),
-        wording.configuration(estimate.run),
+        wording.configuration(estimate),
         text(wording.parameters(estimate), "dim"),
     ]
 

@@ -34,6 +34,7 @@ _MOMENTS = {
     "update": "at the optimizer's update",
     "eval": "in evaluation",
 }
+SPILLING = "A run just over the card may not fail: the driver spills it into host memory, and it crawls."
 METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "Full training"}
 
 
@@ -64,16 +65,19 @@ def targets(run: Run) -> str:
 
 
 def method(run: Run) -> str:
-    return METHODS[run.method]
+    return "8-bit LoRA" if run.quant in ("int8", "fp8") or run.quant_bits == 8 else METHODS[run.method]
 
 
 def adapters(run: Run) -> str:
     return f"rank {run.lora_r} on {targets(run)}" if run.lora_r else ""
 
 
-def configuration(run: Run) -> str:
-    objective = OBJECTIVES[run.task]
-    shape = f"batch {run.batch_size:,} × {run.sequence_len:,} tokens"
+def configuration(estimate: Estimate) -> str:
+    run, objective = estimate.run, OBJECTIVES[estimate.run.task]
+    length = max(run.sequence_len, estimate.workings.point.length if run.images else 0)  # images are never cut
+    shape = f"batch {run.batch_size:,} × {length:,} tokens"
+    shape += f" with {run.images:,} image{'s' * (run.images > 1)}" if run.images else ""
+    shape += f" of {run.image_size.replace('x', '×')}" if run.images and run.image_size else ""
     shape += f", targets of {run.target_len:,}" if run.target_len else ""
     head = {"mlm": "masked-LM head", "classification": f"classification head, {run.num_labels} labels"}.get(run.head)
     sharding = f"{run.strategy} on {run.gpus:,} GPU{'s' * (run.gpus > 1)}" if run.strategy != "single" else ""
@@ -101,6 +105,12 @@ def moment(peak_name: str) -> str:
 
 def loading_fails(estimate: Estimate) -> bool:
     return estimate.capacity_bytes is not None and estimate.peaks[LOADING] > estimate.capacity_bytes
+
+
+def spills(estimate: Estimate) -> bool:
+    """Windows lends host RAM to the GPU, so only a run far over the card surely fails."""
+    is_near = estimate.peak_bytes < 2 * (estimate.capacity_bytes or 0)
+    return estimate.run.platform == "windows" and estimate.verdict == "oom" and is_near
 
 
 def peak_of_capacity(estimate: Estimate) -> str:
@@ -189,7 +199,7 @@ def nothing_fits(miss: Estimate) -> str:
     """The nearest miss of a plan, and by how much."""
     if loading_fails(miss):
         return verdict(miss)[1]
-    return f"The nearest miss is {configuration(miss.run)}. {verdict(miss)[1]}"
+    return f"The nearest miss is {configuration(miss)}. {verdict(miss)[1]}"
 
 
 def duration(seconds: float) -> str:

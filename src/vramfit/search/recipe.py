@@ -22,8 +22,7 @@ _NEAR_ENOUGH = 1.06  # the search for the longest length stops once one this muc
 def known_capacity(job: Job) -> int:
     if job.capacity.free_bytes is None:
         raise VramfitError(
-            "No GPU was found. Name a card with --gpu (see `vramfit gpus`), "
-            "or give a size with --vram (--test-set-gpu-mem-capacity), such as 24GiB."
+            "No GPU was found. Name a card with --gpu (see `vramfit gpus`), or give a size with --vram, such as 24GiB."
         )
     return job.capacity.free_bytes
 

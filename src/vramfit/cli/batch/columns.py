@@ -51,7 +51,7 @@ def _as_a_setting(key: str) -> str | None:
     if last in _SHAPES:
         return "To change the model's shape, use a `set` column, as in num_layers=16."
     if last in _trainers_settings():
-        return "It is a trainer's setting that changes memory: use one of `vramfit batch --help`, or `vramfit check`."
+        return "This trainer's setting changes memory: use one of `vramfit batch --help-all`, or `vramfit check`."
     return None
 
 

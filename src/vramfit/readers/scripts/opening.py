@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from vramfit.doubt import Doubt
-from vramfit.errors import VramfitError, either
+from vramfit.errors import NoTraining, VramfitError, either
 from vramfit.estimator import fits, worst_trial
 from vramfit.gpus.capacity import Capacity
+from vramfit.readers.folder import PYTHON
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.launch import read_python, read_shell
@@ -19,7 +20,6 @@ from vramfit.readers.scripts.script_file import Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
 from vramfit.trainers.launch.commands import PROGRAMS
 
-PYTHON = (".py", ".ipynb")
 MOST_RUNS = 16
 _REFUSED = re.compile("refuses|cannot be trained in full")
 _COMMAND = Path("the command")
@@ -39,7 +39,7 @@ def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> lis
     else:
         runs, name = read_shell(sources_of(target, circumstances.texts)[0], circumstances), str(target)
     if not runs:
-        raise VramfitError(
+        raise NoTraining(
             f"{name} starts no training that vramfit knows: a Trainer, a loop that calls backward on a loaded model, "
             f"or {either(f'`{each.usage}`' for each in PROGRAMS)}. Describe the run to `vramfit explain`."
         )

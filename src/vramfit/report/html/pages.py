@@ -130,7 +130,7 @@ def _settings(findings: Findings) -> Child:
 
 def write_estimate_page(path: Path, estimate: Estimate, findings: Findings) -> None:
     title = wording.subject(estimate, estimate.workings.job)
-    subtitle = f"{wording.configuration(estimate.run)} · {wording.parameters(estimate)}"
+    subtitle = f"{wording.configuration(estimate)} · {wording.parameters(estimate)}"
     body = (
         _header(title, subtitle, estimate.verdict, *advice.verdict(estimate, findings)),
         _section("The pasted error", _pairs(advice.diagnosis_lines(findings.diagnosis))) if findings.diagnosis else "",
@@ -228,7 +228,7 @@ def write_plan_page(path: Path, plan: Plan, cells: Sequence["Cell"], findings: F
     if plan.configs:
         headline, numbers = wording.verdict(first)
         which = "recommended" if plan.sort == "recommended" else "first"
-        banner = headline, f"The {which} row is {wording.configuration(first.run)}. {numbers}"
+        banner = headline, f"The {which} row is {wording.configuration(first)}. {numbers}"
     else:
         banner = recommended.why_empty(plan, first)
     body = (
@@ -238,7 +238,7 @@ def write_plan_page(path: Path, plan: Plan, cells: Sequence["Cell"], findings: F
         _sentences("Notes", [*plan.warnings, *findings.notes]),
         _recommended(plan) if plan.sort == "recommended" else _ranked(plan.configs, plan_report.title(plan)),
         _heat_map(plan, cells),
-        _details(first, wording.configuration(first.run)),
+        _details(first, wording.configuration(first)),
         _assumptions(first),
     )
     write_page(path, document(title, body, _FOOTER))
