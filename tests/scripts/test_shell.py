@@ -146,7 +146,6 @@ def test_a_written_deepspeed_config_is_read(check):
 def test_requirements_are_collected_whole():
     (found,) = runs_of(['%pip install -q "transformers<4.50" -i https://example.org -r requirements.txt', SFT])
     assert [each.data for each in found.requirements] == ["transformers<4.50", "trl>=0.9,<0.20", "peft==0.14.0"]
-    assert found.options["versions"].data == "peft=0.14.0"
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from vramfit.options.targets import SWITCHES
 from vramfit.readers.changes import SHARDING, instructions, write_options
 from vramfit.readers.described import under_another_trainer
 from vramfit.releases.versions import versions_for
+from vramfit.releases.written_for import Choice, written_for
 from vramfit.run.adapters import resolve_targets
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
@@ -81,13 +82,16 @@ class TrainingFile:
         given_edits: Edits,
         *,
         reads_data: bool = True,
+        releases: Choice | None = None,
     ) -> None:
         self.document, self.trainer, self.model, self.launchers = document, trainer, model, launchers
         self._given_edits = given_edits
-        self.flags = dict(flags)
+        self.flags, self._releases = dict(flags), releases
+        if releases and releases.versions.request.inferred:
+            self.flags["versions"] = releases.versions
         self._data: dict[str, Any] = {}
         if model.spec and any(name in flags for name in SWITCHES):  # files name their targets
-            self.flags |= resolve_targets(model.spec, {"trainer": trainer.name, **flags})
+            self.flags |= resolve_targets(model.spec, {"trainer": trainer.name, **self.flags})
         self.reading, self.edits = self._read(self.flags)
         # A rank asks for a method that has one.
         if (method := layered(self.reading.options, self.flags)["method"]) != self.reading.known("method"):
@@ -130,6 +134,9 @@ class TrainingFile:
         self.trainer.finish(keys, reading)
         if self._data or "dataset" in options:
             self.trainer.read_rows(keys, reading)
+        if self._releases:
+            reading.warnings += self._releases.warnings
+            reading.doubts += self._releases.doubts
         if self.trainer.describes_run:
             reading.options.setdefault("trainer", self.trainer.name)
         return reading, edits
@@ -181,7 +188,9 @@ class TrainingFile:
         run, found = self.job.run, []
         for name, option in RUN_OPTIONS.items():
             origin, value = self.reading.origins.get(name), getattr(run, name)
-            if name in self.flags and option.group != CARD:
+            if name == "versions" and run.versions.request.inferred:
+                found.append(Setting(name, value, "file", None, run.versions.request.origin))
+            elif name in self.flags and option.group != CARD:
                 found.append(Setting(name, value, "flag", origin.key if origin else None, None))
             elif origin and value is not None:
                 value = self.reading.options[name] if name == "lora_targets" else value
@@ -326,4 +335,5 @@ def open_training_file(
     # A preset's or a saved model's run options are not the trainer's defaults.
     loaded = replace(loaded, defaults=saved_quantization(loaded))
     edits = {"deepspeed": str(deepspeed)} if deepspeed else {}
-    return TrainingFile(document, reader, loaded, flags, LauncherConfigs(accelerate), edits)
+    releases = written_for(flags.get("versions"), reader.name, path) if reader.describes_run else None
+    return TrainingFile(document, reader, loaded, flags, LauncherConfigs(accelerate), edits, releases=releases)

@@ -32,6 +32,9 @@ class Request:
     base: str | None = None  # where the others come from; None takes those of the named ones' time
     prefix: str = ""  # the environment that was read, and what it holds
     present: Pairs = ()
+    inferred: Pairs = ()  # from a project or a script, which `origin` names
+    origin: str = ""
+    too_old: Pairs = ()  # what those ask for, where the oldest known release stands in
 
 
 def _internal(default: object) -> Any:
@@ -64,6 +67,16 @@ class Versions:
 
     def release(self, library: str) -> Release:
         return release_of(self.packages()[library])
+
+    def fixed(self, *, is_asked: bool) -> dict[str, str]:
+        """The releases that were named or are installed. As a mere default, `latest` stands for nothing installed."""
+        request, releases = self.request, self.packages()
+        given = dict(request.named)
+        if request.base == _LATEST and is_asked:
+            return releases
+        if request.base == _INSTALLED or (request.base == _DEFAULT and "transformers" in dict(request.present)):
+            given |= dict(request.present)
+        return {package: version for package, version in releases.items() if package in given}
 
     def unknown_majors(self, used: Collection[str]) -> dict[str, str]:
         """Of the packages that the run uses or that were named, those past the last major release that is known."""
@@ -101,15 +114,28 @@ def _written(release: Release) -> str:
     return f"{release[0]}.{release[1]}"
 
 
+def known_releases(package: str) -> list[str]:
+    """Oldest first."""
+    if package in TITLES:
+        return [each.version for each in trainer_releases(package)]
+    return [*map(_written, RELEASES[package])]
+
+
+def package_named(name: str) -> str | None:
+    """The package that bears on memory, under any of its names."""
+    name = name.lower().replace("_", "-")
+    return package if (package := _OTHER_NAMES.get(name, name)) in _PACKAGES else None
+
+
 def _oldest(package: str) -> str:
-    return trainer_releases(package)[0].version if package in TITLES else _written(min(RELEASES[package]))
+    return known_releases(package)[0]
 
 
 def _newest_known(package: str) -> str:
-    return trainer_releases(package)[-1].version if package in TITLES else _written(max(RELEASES[package]))
+    return known_releases(package)[-1]
 
 
-def _is_too_old(package: str, version: str) -> bool:
+def is_too_old(package: str, version: str) -> bool:
     return numbers_of(version) < numbers_of(_oldest(package), 0)
 
 
@@ -160,7 +186,7 @@ def _usable(present: Mapping[str, str]) -> tuple[dict[str, str], Pairs]:
     for package, version in present.items():
         if not version:
             replaced.append((package, f"The installed {package} has broken metadata, so its release is a guess"))
-        elif _is_too_old(package, version):
+        elif is_too_old(package, version):
             usable[package] = _oldest(package)
             replaced.append((package, f"The installed {package} {version} is older than any that vramfit models"))
         else:
@@ -178,18 +204,36 @@ def _before_installing(trainer: str, request: Request) -> Versions:
     kept = {
         library: version
         for library, version in request.present
-        if library in pins and version and not _is_too_old(library, version) and pins[library].takes(version)
+        if library in pins and version and not is_too_old(library, version) and pins[library].takes(version)
     }
     versions = _complete(kept | {trainer: trainer_releases(trainer)[-1].version}, trainer, date.max)
     keeping = f", keeping the installed {', '.join(kept)}" if kept else ""
     return replace(versions, reason=f"what installing {TITLES[trainer]} in {request.prefix} would give{keeping}")
 
 
+def _as_inferred(request: Request, trainer: str | None) -> Versions:
+    rest = _answer(replace(request, inferred=()), trainer)
+    fixed = rest.fixed(is_asked=False)
+    chosen = fixed | dict(request.inferred)
+    others = f"{', '.join(fixed)} as named or installed; " * bool(fixed)
+    too_old = tuple(
+        (package, f"The project's {package} {version} is older than any that vramfit models")
+        for package, version in request.too_old
+    )
+    return replace(
+        _complete(chosen, trainer, _day_of(chosen, trainer)),
+        reason=f"{others}{request.origin}; the others go with that",
+        replaced=rest.replaced + too_old,
+    )
+
+
 @lru_cache(maxsize=64)
 def _answer(request: Request, trainer: str | None) -> Versions:
     named = dict(request.named)
     present = {package: version for package, version in request.present if package in RELEASES or package == trainer}
-    if request.base == _DEFAULT and "transformers" not in present:
+    if request.inferred:
+        versions = _as_inferred(request, trainer)
+    elif request.base == _DEFAULT and "transformers" not in present:
         reason = f"{_newest(trainer)}, since transformers is not installed here"
         versions = replace(_complete({}, trainer, date.max), reason=reason)
     elif request.base == _DEFAULT and trainer and trainer not in present:
@@ -229,6 +273,10 @@ def _default_request() -> Request:
         raise VramfitError(f"{DEFAULT_VARIABLE} {quoted(written)}: {error}") from None
 
 
+def answer(request: Request, trainer: str) -> Versions:
+    return _answer(request, trainer if trainer in TITLES else None)
+
+
 def versions_for(asked: Versions | None, trainer: str) -> Versions:
     """The releases of a run of `trainer`. Those found for another trainer are found again from what was asked."""
     pinning = trainer if trainer in TITLES else None
@@ -245,13 +293,12 @@ def _parse_pin(written: str) -> tuple[str, str]:
         release = Version("".join(rest).removesuffix(".*").removesuffix(".x")).release
     except InvalidVersion:
         raise ValueError(f"write {quoted(written)} as library=version, such as transformers=4.48; or latest.") from None
-    package = _OTHER_NAMES.get(name.replace("_", "-"), name)
-    if package not in _PACKAGES:
-        raise ValueError(f"name one of {', '.join(_PACKAGES)}.{did_you_mean(package, _PACKAGES)}")
+    if not (package := package_named(name)):
+        raise ValueError(f"name one of {', '.join(_PACKAGES)}.{did_you_mean(name, _PACKAGES)}")
     if len(release) < 2:
         raise ValueError(f"give the minor version too, such as {package}={_newest_known(package)}.")
     version = ".".join(map(str, release[:3]))
-    if _is_too_old(package, version):
+    if is_too_old(package, version):
         raise ValueError(f"{package} {version} is not modelled; the oldest known is {_oldest(package)}.")
     return package, version
 

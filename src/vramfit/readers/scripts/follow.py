@@ -15,6 +15,7 @@ from vramfit.readers.scripts.surroundings.libraries import Surroundings
 from vramfit.readers.scripts.training.library import Training
 from vramfit.readers.scripts.training.runs import runs_of
 from vramfit.readers.scripts.training.script import Trained
+from vramfit.readers.scripts.uses import Uses
 from vramfit.readers.scripts.values import Fork, Value, earliest, fork_of, held_by
 
 
@@ -27,7 +28,8 @@ class Kernel:
         self.world, self.has_stopped = Surroundings(path, circumstances, assumes=assumes), False
         self.environment = self.world.variables
         self._training = Training(self.world.disk, self.environment)
-        self.py = Interpreter(Source(path, ""), Libraries(self.world, self._training), choices)
+        self._uses = Uses()
+        self.py = Interpreter(Source(path, ""), Libraries(self._uses, self.world, self._training), choices)
 
     def run(self, source: Source, statements: Sequence[ast.stmt], circumstances: Circumstances) -> Mapping[str, Value]:
         """Gives the variables. `circumstances` has the files and the folder as magics have left them."""
@@ -44,6 +46,7 @@ class Kernel:
         for each in runs:
             each.unknowns |= self.world.doubts()
             each.warnings += self.world.assumptions()
+            each.uses = self._uses.found()
             each.causes = self.world.causes()
             each.asks_for_emulated_bf16 |= self._training.asks_for_emulated_bf16
         return runs

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from vramfit.documents.document import Document, Node
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import Unknown, Value, guessed, plain, plain_or
+from vramfit.releases.accepted import Use
 from vramfit.trainers.common.key_lists import key_files, key_list
 from vramfit.trainers.trl.tasks import SUBCOMMAND
 
@@ -76,6 +77,7 @@ class Found:
     separator: str = "_"  # of the words in the name of a command's option
     warnings: list[str] = field(default_factory=list)
     requirements: list[Value] = field(default_factory=list)  # that `pip install` is given, in order, such as trl<0.20
+    uses: list[Use] = field(default_factory=list)  # of the libraries' names and keywords
 
     causes: list[str] = field(default_factory=list)  # why a setting could be unknown, and what would supply it
     beside: list[Weights] = field(default_factory=list)  # on the card while it trains

@@ -21,11 +21,8 @@ from vramfit.readers.scripts.shell.syntax import Code, masked
 from vramfit.readers.scripts.source import Source, Spot, sources_of
 from vramfit.readers.scripts.surroundings.parsers import config_file, options_of
 from vramfit.readers.scripts.values import REST, Value, plain_or
-from vramfit.releases.dates import RELEASES
-from vramfit.trainers.launch.commands import COMMANDS, PROGRAMS
+from vramfit.trainers.launch.commands import COMMANDS
 
-_PINNED = (*RELEASES, "liger[-_]kernel", *(each.trainer for each in PROGRAMS))
-_PIN = re.compile(rf"({'|'.join(_PINNED)})(?:\[[\w,]*\])? *== *(\d+\.\d+(?:\.\d+)?)")
 _SOUND = re.compile(r"""["']type["']\s*:\s*["'](audio|video)["']""")
 _COMMENT = re.compile(r"(?m)^[ \t]*# vramfit: (-.*)")
 _WRITES = re.compile(r"""dump\(|\.write\w*\(|\.save\(|open\(.*["'][wa]|shutil\.""")
@@ -185,14 +182,10 @@ class Launches:
         runs = [*own, *self.runs.values()]
         if self._refusals and not runs:
             raise next((each for each in self._refusals if "not modelled" in str(each)), self._refusals[0])
-        pins = {found[1]: (found[2], each.spot) for each in self._requirements if (found := _PIN.match(each.data))}
         options = self._comments([*sources, *self.shell.sources])
         for each in runs:
             each.unknowns |= dict(list(self.shell.unread.items())[:_MOST_DOUBTS])
             each.requirements = [*self._requirements, *each.requirements]
-            if pins:
-                text = " ".join(f"{name}={release}" for name, (release, _) in pins.items())
-                each.options.setdefault("versions", Value(text, [*pins.values()][-1][1]))
             each.options |= options
             if names := sorted(f"${name}" if not name.isidentifier() else name for name in self.shell.state.assumed):
                 each.warnings.append(f"{', '.join(names[:40])}: taken to be unset, so the script's default holds.")

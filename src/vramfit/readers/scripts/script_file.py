@@ -21,6 +21,8 @@ from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
 from vramfit.readers.scripts.values import Value, guessed, plain_or
 from vramfit.readers.training_file import Setting, TrainingFile, model_of
+from vramfit.releases.requirements import wanted
+from vramfit.releases.written_for import written_for
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.search.grid import length_limit
 from vramfit.trainers import config_format_named
@@ -72,7 +74,10 @@ class ScriptFile(TrainingFile):
         places = dict.fromkeys(found.launcher or (), found.start.place)
         launcher = placed(document.path, found.launcher, places) if found.launcher else None
         edits = {"deepspeed": str(request.deepspeed)} if request.deepspeed else {}
-        super().__init__(document, config_format, model, flags, LauncherConfigs(request.accelerate or launcher), edits)
+        launchers = LauncherConfigs(request.accelerate or launcher)
+        installs = [one for each in found.requirements for one in wanted(each.data, (each.spot or found.start).place)]
+        releases = written_for(flags.get("versions"), found.trainer, document.path, installs, found.uses)
+        super().__init__(document, config_format, model, flags, launchers, edits, releases=releases)
 
     def _lacks_length(self) -> bool:
         is_bounded = self.found.get("max_length") or self.found.get(MODEL_LENGTH)
@@ -229,7 +234,7 @@ def _harmless(name: str) -> str:
 
 
 def _launch_options(found: Found) -> dict[str, Any]:
-    """The options that come from the run's launcher, environment, pinned releases and comments."""
+    """The options that come from the run's launcher, environment and comments."""
     options: dict[str, Any] = {}
     for name, value in found.options.items():
         try:
