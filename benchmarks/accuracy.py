@@ -21,7 +21,7 @@ CAUSES = {
     "backprop-003": _ONE_STEP,
     "mgbench-005": "Its overlap_comm is not on record. With that on, as in its ZeRO-2 sibling, the error is 0.03%.",
     "dszero-002": "Probably the rank: it was measured on rank 0, and vramfit counts the one that needs most.",
-    "cpt-002": "Probably Unsloth's loss, which is counted uncompiled and at its largest chunk. It is in no mean.",
+    "cpt-002": "Probably the embedding's 32-bit moments, which this hand-written loop lacks, and the compiled loss.",
 }
 
 

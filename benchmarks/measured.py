@@ -1,6 +1,7 @@
 """vramfit's answer beside each measurement in measurements/."""
 
 import csv
+import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import vramfit
 from vramfit.options.declared import RUN_OPTIONS
 
+os.environ["HF_HUB_OFFLINE"] = "1"
 FOLDER = Path(__file__).parents[1] / "measurements"
 
 

@@ -6,6 +6,7 @@ import pytest
 
 # Answers must not depend on what the machine has installed. Subprocesses, and tests' modules as they load, see it too.
 os.environ["VRAMFIT_VERSIONS"] = "latest"
+os.environ["HF_HUB_OFFLINE"] = "1"  # nor on the Hub, which is asked about the checkpoints that Unsloth swaps in
 for activated in ("VIRTUAL_ENV", "CONDA_PREFIX"):
     os.environ.pop(activated, None)
 # Many tests start vramfit as a process, which would otherwise compile it each time.

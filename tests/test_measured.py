@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import accuracy, measured
+from benchmarks import accuracy, measured, unsloth
 from vramfit.units import MIB
 
 
@@ -41,6 +41,11 @@ def test_the_runs_under_liger_0_7_are_met_to_a_few_mib():
 @pytest.mark.xfail(strict=True, reason=accuracy.CAUSES["cpt-002"])
 def test_unsloths_measured_peak_is_within_12_percent():
     assert measured.mean_and_worst(measured.kernel_peaks(unsloth=True))[1] <= 0.12
+
+
+def test_unsloths_runs_on_a_dgx_spark_are_within_10_percent():
+    errors = [error for name, error in unsloth.known_lengths().items() if name.startswith("spark")]
+    assert len(errors) == 7 and max(map(abs, errors)) <= 0.1
 
 
 def test_a_breakdown_accounts_for_every_byte_of_its_peak():

@@ -114,9 +114,9 @@ def test_a_model_whose_trials_are_slow_gets_a_short_plan():
 
 
 def test_a_length_that_only_an_upper_bound_rules_out_is_shown_as_uncertain():
-    """The size of this model's dynamic checkpoint is not known, and the card cannot hold it all in 16 bits."""
-    cells = {(each.method, each.trainer): each for each in vramfit.plan("Qwen/Qwen3-8B", gpu="T4").longest}
-    assert cells["qlora", "unsloth"].uncertain and cells["qlora", "unsloth"].sequence_len > 2048
+    """The size of this model's dynamic checkpoint is not known, and the card cannot hold the largest that it may be."""
+    cells = {(each.method, each.trainer): each for each in vramfit.plan("Qwen/Qwen3-8B", gpu="RTX 4060 Ti 8GB").longest}
+    assert cells["qlora", "unsloth"].uncertain and cells["qlora", "unsloth"].sequence_len > 1024
     assert not cells["qlora", "trl"].uncertain and cells["lora", "trl"].sequence_len is None
 
 
@@ -126,5 +126,6 @@ def test_unsloths_checkpoint_is_not_carried_over_to_the_other_trainers():
 
 
 def test_a_plan_that_only_a_doubt_empties_does_not_say_that_nothing_fits(capsys):
-    assert main.run(["Qwen/Qwen3-8B", "--gpu", "T4", "--trainer", "unsloth"]) == 1
+    assert main.run(["Qwen/Qwen3-8B", "--gpu", "T4", "--trainer", "unsloth"]) == 0
+    assert main.run(["Qwen/Qwen3-8B", "--gpu", "RTX 4060 Ti 8GB", "--trainer", "unsloth"]) == 1
     assert "Nothing is certain to fit." in capsys.readouterr().out

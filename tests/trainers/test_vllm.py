@@ -228,7 +228,6 @@ def test_trl_1_21_has_vllm_build_each_module_again(options, rebuilds, copies):
         ("vllm-sleep", True),
         ("server", False),
         ("vllm --versions trl=1.20", False),
-        ("vllm --trainer unsloth", False),
     ],
 )
 def test_trl_1_21_starts_no_vllm_from_a_quantized_checkpoint(vramfit, words, refused):

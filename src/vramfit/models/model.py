@@ -21,6 +21,7 @@ class Model:
     warnings: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
     dataset_bytes: int | None = None  # a data set that the file mentions; it sits in host memory
+    offline: bool = field(default=False, compare=False)  # the Hub is not asked about a trainer's swap of it
     stands_for: "Model | None" = field(default=None, compare=False)  # what the user named, where a trainer swapped it
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import replace
 from vramfit.errors import VramfitError
 from vramfit.models.catalog import find_model, own_name
 from vramfit.models.model import Model
+from vramfit.models.spec import ModelSpec
 
 _ENDING = re.compile(
     r"(?P<base>.+?)(?P<linear>-linearized)?-(?P<kind>awq|gptq|fp8|(unsloth-)?bnb-(4bit|nf4)|bf16|dequantized)"
@@ -15,16 +16,32 @@ _ENDING = re.compile(
 # On another machine. Two parts alone could be a Hub id, unless the first is a usual folder's name.
 _PATH = re.compile(r"[/~.$\\]|[A-Za-z]:|(\w*models?|checkpoints?|ckpts?|pretrained\w*|weights|hf|llms?)[/\\]|.*/.*/")
 _GROUPS = "in groups of 128"
+_REPUBLISHED_AS = {
+    **dict.fromkeys(("phi-4", "phi-3.5-mini-instruct"), "llama"),
+    **dict.fromkeys(("phi-3-mini-4k-instruct", "phi-3-medium-4k-instruct"), "mistral"),
+}
+
+
+def as_republished(model: Model) -> ModelSpec:
+    """Unsloth's copies of some Phi models have their fused projections split, and belong to another family."""
+    assert model.spec
+    if not (family := _REPUBLISHED_AS.get(own_name(model.name))):
+        return model.spec
+    window = model.spec.sliding_window if family == "mistral" else None
+    return replace(
+        model.spec, model_type=family, fused_qkv=False, fused_gate_up=False, rotary_dim=None, sliding_window=window
+    )
 
 
 def variant_named(name: str) -> Model | None:
     found = _ENDING.fullmatch(name[-200:])
     if not found and name.lower().startswith("unsloth/") and (copied := _base(name)) and copied.spec:
-        return replace(copied, name=name, spec=replace(copied.spec, name=name, hub_id=name))
+        return replace(copied, name=name, spec=replace(as_republished(copied), name=name, hub_id=name))
     base = found and _base(found["base"])
     if not (found and base and base.spec):
         return None
-    kind, spec = found["kind"].lower(), replace(base.spec, name=name, hub_id=name, aliases=())
+    spec = as_republished(base) if name.lower().startswith("unsloth/") else base.spec
+    kind, spec = found["kind"].lower(), replace(spec, name=name, hub_id=name, aliases=())
     run: dict[str, object] = {"method": "qlora", "quant": kind}
     if kind in ("bf16", "dequantized"):
         run, words, spec = {}, "bf16", replace(spec, checkpoint_dtype="bf16")

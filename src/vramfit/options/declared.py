@@ -237,8 +237,8 @@ class Options(Generic[Unset]):
         integer(1, 2**24), "N", "Inputs that share a scale in GPTQ, AWQ or FP8.", "the checkpoint's; else 128",
         PRECISION, methods=_QLORA)
     quantize_experts: bool | None = option(
-        boolean, "BOOL", "Axolotl's quantize_moe_experts: bitsandbytes takes the stacked experts too.", "false",
-        PRECISION, methods=_QLORA)
+        boolean, "BOOL", "Axolotl's quantize_moe_experts: bitsandbytes takes the stacked experts too.",
+        "false; true for unsloth", PRECISION, methods=_QLORA)
     kbit_prep: str | None = option(
         choice("all", "norms", "none"), "WHAT", "What is upcast to fp32 after quantizing: all, norms or none.",
         "all; otherwise by trainer and version", PRECISION, methods=_QLORA)
@@ -263,6 +263,8 @@ class Options(Generic[Unset]):
         _checkpointing, "MODE",
         "Gradient checkpointing: true, false, reentrant, nonreentrant, or offloaded to host RAM.",
         "true, in the version's mode", LOOP)
+    checkpoint_skip_layers: int | None = option(
+        integer(0, 2**16), "N", "Layers that Unsloth leaves without a checkpoint.", "0", LOOP, methods=_PEFT)
     optimizer: str | Unset = option(
         _optimizer, "NAME", "adamw_torch, adamw_torch_fused, adamw_8bit, paged_adamw_32bit, "
         "paged_adamw_8bit, torchao's adamw_torch_8bit or adamw_torch_4bit, adafactor or sgd.", "by version", LOOP)
@@ -324,7 +326,7 @@ class Options(Generic[Unset]):
     completion_len: int | None = option(
         values.length, "N", "Tokens in the longest completion.", "the rest of --sequence-len; else 512", SAMPLING)
     num_generations: int | None = option(integer(2, 2**16), "N", "Completions of each prompt.", "8", SAMPLING)
-    kl: bool | None = option(boolean, "BOOL", "beta is not 0, so a reference scores too.", "true for unsloth", SAMPLING)
+    kl: bool | None = option(boolean, "BOOL", "beta is not 0, so a reference scores too.", "by version", SAMPLING)
     generation: str | None = option(
         choice("transformers", "vllm", "vllm-sleep", "server", aliases={"vllm_sleep": "vllm-sleep"}), "NAME",
         "What samples: transformers, vllm on the same card, vllm-sleep, or a server.", "transformers", SAMPLING)
@@ -333,6 +335,8 @@ class Options(Generic[Unset]):
     vllm_max_model_length: int | str | None = option(
         _context, "N", "Tokens of one sequence that vLLM's cache must hold. `sequence` is a prompt and its completion.",
         "the model's whole context; sequence with --emit", SAMPLING)
+    vllm_lora_rank: int | None = option(
+        integer(1, 2**16), "N", "Unsloth's max_lora_rank, for which its vLLM keeps room.", "--lora-r", SAMPLING)
     vllm_gpus: int | None = option(integer(1, 2**10), "N", "vLLM's tensor_parallel_size.", "1", SAMPLING)
     top_p: float | None = option(values.positive(1), "P", "Below 1, sampling sorts the logits.", "1", SAMPLING)
     gather_for_generation: bool | None = option(

@@ -56,7 +56,7 @@ def resolve_quantization(draft: Draft) -> None:
         vars(run).update({name: None for name, each in RUN_OPTIONS.items() if each.methods == ("qlora",)})
         run.method = "lora"
         return
-    if not is_within(run.versions.transformers, format.trains_since):
+    if not (is_within(run.versions.transformers, format.trains_since) or draft.behaviours.trainer_has_fp8_backward):
         raise VramfitError(
             f"transformers {run.versions.transformers} cannot train on {format.name} weights. "
             f"Use {format.trains_since} or later, or name the unquantized model."

@@ -22,7 +22,7 @@ VERIFIED_THROUGH = {
     "llamafactory": "0.9.5",
     "unsloth": "2026.10.9",
     # No answer depends on which release of these a run has.
-    "unsloth-zoo": "2026.10.9",
+    "unsloth-zoo": "2026.12.13",
     "vllm": "0.36.0",
     "fla-core": "0.5.2",
     "cut-cross-entropy": "25.1.1",
@@ -161,6 +161,7 @@ class Behaviours:
     trl_mixes_datasets: bool = _holds("trl", since="0.22")  # DatasetMixtureConfig
     orpo_is_experimental: bool = _holds("trl", since="0.29")
     # TRL's GRPO
+    grpo_has_dapo: bool = _holds("trl", since="0.22")
     grpo_has_reference: bool = _holds("trl", before="0.19")  # by default, as are the next two
     grpo_colocates_vllm: bool = _holds("trl", since="1.0")
     grpo_completions_are_longer: bool = _holds("trl", since="1.10")
@@ -212,6 +213,19 @@ class Behaviours:
     llamafactory_checks_mixing: bool = _holds("llamafactory", since="0.8.3")
     llamafactory_refuses_quantized_dora: bool = _holds("llamafactory", since="0.9.3")
     llamafactory_refuses_sharded_4bit_checkpoints: bool = _holds("llamafactory", since="0.8.3")
+
+    # Unsloth, with the unsloth-zoo of the same month. Each month's last release was read, and the costlier way is
+    # taken in between.
+    trainer_has_fp8_backward: bool = _holds("unsloth", since="2025.10.12")
+    adaptive_loss_is_uncapped: bool = _holds("unsloth", before="2026.7.6")
+    adaptive_loss_budgets_compiled_chunk: bool = _holds("unsloth", before="2026.9.14")  # 4 bytes a logit, not 16
+    adaptive_loss_is_kept_for_evaluation: bool = _holds("unsloth", since="2026.10.9")  # unless metrics need logits
+    four_bit_experts_are_grouped: bool = _holds("unsloth", since="2026.7")  # gpt-oss's, as are the next two
+    four_bit_experts_take_adapters: bool = _holds("unsloth", since="2026.7")  # get_moe_target_modules
+    four_bit_experts_infer_densely: bool = _holds("unsloth", before="2026.10.9")
+    unsloth_quantizes_stacked_experts: bool = _holds("unsloth", since="2026.6.9")
+    unsloth_drops_kl: bool = _holds("unsloth", since="2026.9.14")  # with the losses dapo and dr_grpo
+    unsloth_has_fsdp2: bool = _holds("unsloth", since="2026.10")
 
 
 @lru_cache(maxsize=64)

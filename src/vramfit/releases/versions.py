@@ -19,6 +19,7 @@ DEFAULT_VARIABLE = "VRAMFIT_VERSIONS"
 _PACKAGES = (*RELEASES, *TITLES)
 _OTHER_NAMES = {"bnb": "bitsandbytes", "pytorch": "torch", "llama-factory": "llamafactory", "liger-kernel": "liger"}
 _KEPT_APART = ("torch", "deepspeed", "liger")
+_FIRST_YEAR = 2000  # a release that is named by its date has no major number
 _INSTALLED, _LATEST, _DEFAULT = "installed", "latest", "default"
 
 Pairs = tuple[tuple[str, str], ...]
@@ -84,8 +85,22 @@ class Versions:
         return {
             package: version
             for package, version in (asked | dict(self.request.named)).items()
-            if release_of(version)[0] > release_of(_newest_known(package))[0]
+            if release_of(_newest_known(package))[0] < release_of(version)[0] < _FIRST_YEAR
         }
+
+    def conflict(self, used: Collection[str]) -> str | None:
+        """Where the trainer's pins refuse some of these libraries. Those of a newer release are not known."""
+        if not (trainer := self.pinning_trainer):
+            return None
+        own = trainer_release(trainer, self.trainer)
+        refused = [
+            f"{library} {getattr(self, library)}"
+            for library, pin in own.pins.items()
+            if library in used and not pin.takes(getattr(self, library))
+        ]
+        if not refused or numbers_of(self.trainer, 0) > numbers_of(_newest_known(trainer)):
+            return None
+        return f"{TITLES[trainer]} {self.trainer} does not install with {' or '.join(refused)}."
 
     def notices(self, used: Collection[str] = _PACKAGES) -> list[str]:
         found = []
@@ -101,12 +116,8 @@ class Versions:
             own = trainer_release(trainer, version)
             if not numbers_of(version, 0) <= numbers_of(own.version) <= numbers_of(version):
                 found.append(f"vramfit does not know {TITLES[trainer]} {version}, and treats it as {own.version}.")
-            elif refused := [
-                f"{library} {getattr(self, library)}"
-                for library, pin in own.pins.items()
-                if library in used and not pin.takes(getattr(self, library))
-            ]:
-                found.append(f"{TITLES[trainer]} {version} does not install with {' or '.join(refused)}.")
+            elif conflict := self.conflict(used):
+                found.append(conflict)
         return found
 
 

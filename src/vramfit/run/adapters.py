@@ -28,7 +28,8 @@ def resolve_adapters(draft: Draft, given: Mapping[str, Any]) -> None:
     run, model, behaviours = draft.run, draft.model, draft.behaviours
     if run.method == "full":
         return
-    asked = {**given, "versions": run.versions, "trainer": run.trainer, "images": run.images}
+    chosen = {name: value for name in ("lora_targets", *SWITCHES) if (value := getattr(run, name)) is not None}
+    asked = {**given, **chosen, "versions": run.versions, "trainer": run.trainer, "images": run.images}
     vars(run).update(resolve_targets(model.spec, asked))
     draft.default(lora_r=16, lora_dropout=0.0, dora=False, modules_to_save=())
     quantized = run.method == "qlora"

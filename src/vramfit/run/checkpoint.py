@@ -3,6 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
+from vramfit.gpus.figures import figure
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
 from vramfit.options.targets import modules_built
@@ -123,20 +124,22 @@ def stored_bytes(job: Job, dtype: str) -> int:
 
 
 def unknown_skipped_bytes(job: Job) -> tuple[int, bool]:
-    """The extra bytes of the modules that a dynamic checkpoint leaves in 16 bits without naming them.
-
-    Also returns whether the figure is known. If it is not, every module is counted in 16 bits.
-    """
+    """What a dynamic checkpoint's unnamed 16-bit modules add, and whether that is known or only a bound."""
     spec = job.model.spec
     if not (spec and spec.dynamic and job.format) or spec.unquantized:
         return 0, True
     if spec.published_bytes:
         return max(0, spec.published_bytes - stored_bytes(job, "bf16")), True
+    return int(figure("dynamic_kept_share") * saved_by_quantizing(job)), False
+
+
+def saved_by_quantizing(job: Job) -> int:
     whole = sum(count * module.parameters for module, count in _counted(job)) * ITEM_BYTES["bf16"]
-    return whole - stored_bytes(job, "bf16"), False
+    return whole - stored_bytes(job, "bf16")
 
 
 def adapter_slot_bytes(job: Job) -> int:
     """vLLM keeps room for a 16-bit adapter on every linear layer."""
     linears = [(module, count) for module, count in _counted(job) if module.kind == "linear" and module.group != "head"]
-    return (job.run.lora_r or 0) * sum(count * sum(module.shape) for module, count in linears) * ITEM_BYTES["bf16"]
+    rank = max(job.run.vllm_lora_rank or 0, job.run.lora_r or 0)
+    return rank * sum(count * sum(module.shape) for module, count in linears) * ITEM_BYTES["bf16"]

@@ -45,6 +45,8 @@ def release_doubts(job: Job) -> list[Doubt]:
             used if job.trainer.bare_loop else [*used, "accelerate"]
         ).items()
     ]
+    if job.trainer.rewrites_libraries and (conflict := job.run.versions.conflict(used)):
+        found.append(Doubt("versions", f"{conflict} Name releases that go together."))
     return found + _looped_experts(job) + (_untraced_releases(job, used) if job.run.engine == "trace" else [])
 
 

@@ -11,9 +11,15 @@ _INSIDE = ("gate", "up", "activation", "product")
 _CLAMPED_INSIDE = (*_INSIDE, "clamped gate", "clamped up", "scaled gate", "shifted up")
 
 
+def has_four_bit_experts(job: Job) -> bool:
+    """A gpt-oss that was saved by bitsandbytes has linear layers for experts, and code of its own to run them."""
+    spec = job.model.spec
+    return bool(spec and spec.model_type == "gpt_oss" and spec.prequantized and job.run.quantize_experts)
+
+
 def experts_run_one_by_one(job: Job) -> bool:
     """transformers 5 multiplies all the sorted tokens at once, or slice by slice into one output."""
-    if (spec := job.model.spec) and (spec.routing == "every" or not spec.num_experts):
+    if (spec := job.model.spec) and (spec.routing == "every" or not spec.num_experts or has_four_bit_experts(job)):
         return False
     return not job.behaviours.experts_are_fused or (spec.linear_experts if spec else job.run.trust_remote_code)
 

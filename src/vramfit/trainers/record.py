@@ -60,6 +60,7 @@ class Trainer:
     optimizations: tuple[str, ...] = ()  # the keys of OPTIMIZATIONS that it has
     takes_target_parameters: bool = True  # LoraConfig's, through which peft adapts stacked experts
     memory_efficient_loss: Callable[[Behaviours], str] = lambda behaviours: "liger"  # the --loss that a fix offers
+    rewrites_libraries: bool = False  # it edits their source as they load, so only the releases that it pins work
 
     # How it resolves options.
     # Runs before the general defaults, once the method, task, strategy, precision and releases are known.
@@ -88,6 +89,7 @@ class Trainer:
     bare_loop: bool = False
     replaces_layers: Callable[[Workload], bool] = lambda job: False  # hand-written ones run in place of transformers'
     upcasts_residual: Callable[[Workload], bool] = lambda job: False  # the hidden states between layers are fp32
+    infers_sinks_eagerly: bool = False  # its fused attention for gpt-oss runs only in training
     checkpoints_force_gradients: bool = False  # a trained layer's input needs one, even in a vision tower
     mlp_tile_tokens: Callable[[ModelSpec], int] = lambda spec: 2**15  # in one slice of a tiled MLP
     turns_cache_off: Callable[[Behaviours], bool] = lambda behaviours: behaviours.trainer_disables_cache

@@ -1,15 +1,18 @@
 """Two more losses that never hold all the logits: Cut Cross Entropy, and chunks sized by the free memory."""
 
 from vramfit.memory.lifetimes import briefly, keep_alive
-from vramfit.memory.timeline import Dim, Shape
+from vramfit.memory.timeline import Dim
+from vramfit.options.declared import SHARDS_WEIGHTS
 from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import at_most, blocks_of, product
 from vramfit.peak_model.core.tape import Storage, Tape, Tensor
 from vramfit.peak_model.layers.network import Network
-from vramfit.run.checkpoint import stored_bytes
+from vramfit.run.checkpoint import stored_bytes, unknown_skipped_bytes
+from vramfit.run.job import Job
 from vramfit.units import GIB, ITEM_BYTES
 
 _MOST_BUDGET = 4 * GIB
+_NO_LIMIT = 2**60
 _ROW_CHUNKS = 4  # at least, for each row of GRPO's log-probabilities
 
 
@@ -45,16 +48,24 @@ def _chunk_tensors(tape: Tape) -> list[tuple[str, str]]:
     return [("logits", narrow), *wide, ("logits gradient", narrow)]
 
 
-def _one_chunk(tape: Tape, rows: int | Dim, words: int) -> list[Storage]:
-    return [tape.hold(f"{name} of one chunk", (rows, words), dtype) for name, dtype in _chunk_tensors(tape)]
+def _loss_chunk_tensors(tape: Tape) -> list[tuple[str, str]]:
+    """What the budget allows for. Compiled, the steps between the logits and their gradient are never stored."""
+    tensors = _chunk_tensors(tape)
+    return [tensors[0], tensors[-1]] if tape.behaviours.adaptive_loss_budgets_compiled_chunk else tensors
 
 
-def _rows_within_budget(tape: Tape, tokens: Shape, words: int) -> Dim:
+def _one_chunk(tape: Tape, rows: int | Dim, words: int, tensors: list[tuple[str, str]]) -> list[Storage]:
+    return [tape.hold(f"{name} of one chunk", (rows, words), dtype) for name, dtype in tensors]
+
+
+def _most_chunk_bytes(job: Job) -> int:
     """The budget is half of what is free at the first call, which is at most all that the weights leave."""
-    free = tape.job.capacity.free_bytes
-    left = 2 * _MOST_BUDGET if free is None else free - stored_bytes(tape.job, tape.run.dtype)
-    each = words * sum(ITEM_BYTES[dtype] for _, dtype in _chunk_tensors(tape))
-    return at_most(product(*tokens), max(1, min(_MOST_BUDGET, left // 2) // each))
+    run, free = job.run, job.capacity.free_bytes
+    skipped, _ = unknown_skipped_bytes(job)  # where that is a bound, the run is judged with it
+    weights = (stored_bytes(job, run.dtype) + skipped) // (run.gpus if run.strategy in SHARDS_WEIGHTS else 1)
+    left = _NO_LIMIT if free is None else free - weights
+    # get_chunk_size once rounded to the nearest count, so a single chunk could take twice the budget.
+    return left if job.behaviours.adaptive_loss_is_uncapped else min(_MOST_BUDGET, left // 2)
 
 
 def chunks_by_free_memory(network: Network, hidden: Tensor) -> Tensor:
@@ -63,8 +74,13 @@ def chunks_by_free_memory(network: Network, hidden: Tensor) -> Tensor:
     assert head
     wanted = [each for each in (hidden, head) if each.wants_gradient]
     saved = [tape.hold(f"{each.label} gradient, unscaled", each.shape, each.dtype, "activations") for each in wanted]
-    rows = _rows_within_budget(tape, hidden.shape[:-1], words)
-    with tape.grad_mode(False), keep_alive(ops.cast(head, tape.autocast or head.dtype), _one_chunk(tape, rows, words)):
+    tensors = _loss_chunk_tensors(tape)
+    row_bytes = words * sum(ITEM_BYTES[dtype] for _, dtype in tensors)
+    rows = at_most(product(*hidden.shape[:-1]), max(1, _most_chunk_bytes(tape.job) // row_bytes))
+    with (
+        tape.grad_mode(False),
+        keep_alive(ops.cast(head, tape.autocast or head.dtype), _one_chunk(tape, rows, words, tensors)),
+    ):
         briefly(head in wanted and tape.hold("head gradient of one chunk", head.shape, head.dtype))
     tape.multiplies(tape.autocast or hidden.dtype, *hidden.shape, words, times=1 + len(wanted))
     return tape.apply("loss", (1,), "fp32", [hidden, head, _bias(network)], selection.zeros_for, saved)
@@ -78,10 +94,10 @@ def chunked_log_probabilities(network: Network, hidden: Tensor) -> Tensor:
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
         tape.multiplies(dtype, *sizes, times=1 + sum(map(bool, edges[:2])))
-        with keep_alive(_one_chunk(tape, rows, words)):
+        with keep_alive(_one_chunk(tape, rows, words, _chunk_tensors(tape))):
             return selection.zeros_for(edges, gradient)
 
     tape.multiplies(dtype, *sizes)
-    briefly(_one_chunk(tape, rows, words))
+    briefly(_one_chunk(tape, rows, words, _chunk_tensors(tape)))
     inputs = [hidden, head, _bias(network)]
     return tape.apply("log-probabilities of the labels", hidden.shape[:-1], "fp32", inputs, backward, [hidden])

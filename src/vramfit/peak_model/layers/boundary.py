@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Leaf, Tensor
 from vramfit.peak_model.layers.blocks import Ports
-from vramfit.peak_model.layers.network import Group, Network
+from vramfit.peak_model.layers.network import Group, Network, skips_checkpoint
 
 _ARGUMENTS = ("memory", "bias", "cross_bias", "layer_input")
 _RESULTS = ("bias", "cross_bias", "attention_weights")
@@ -25,7 +25,7 @@ def run_with_ports(
 ) -> tuple[Tensor, Ports]:
     """`release` is called once a reentrant checkpoint has run its backward."""
     tape = x.tape
-    reentrant = tape.run.checkpointing == "reentrant" and tape.grad_enabled
+    reentrant = tape.run.checkpointing == "reentrant" and tape.grad_enabled and not skips_checkpoint(tape, layer)
     arguments: dict[str, Tensor] = {name: each for name in _ARGUMENTS if (each := getattr(previous, name))}
     first_run = [Ports(**arguments)]
     results = first_run[0]

@@ -70,8 +70,19 @@ def begin_last_projection(layer: Group, x: Tensor) -> None:
         x.tape.region = ("backward_bottom_mid", layer.layers)
 
 
+def skips_checkpoint(tape: Tape, layer: Group) -> bool:
+    """skip_checkpointing spaces such layers evenly."""
+    if not (tape.run.checkpoint_skip_layers and tape.job.model.spec) or layer.in_tower:
+        return False
+    total = tape.job.model.spec.num_layers
+    count = min(tape.run.checkpoint_skip_layers, total)
+    return any(layer.layers[0] == (index + 1) * total // count - 1 for index in range(count))
+
+
 def checkpointed(layer: Group, function: LayerFunction, x: Tensor) -> Tensor:
     tape = x.tape
+    if skips_checkpoint(tape, layer):
+        return function(x)
     if not (tape.offload_buffers and tape.grad_enabled) or layer.in_tower:
         return checkpoint(function, x, tape.run.checkpointing)
     # The input waits in host RAM, and returns into one of a few buffers that stay on the card.
@@ -166,6 +177,8 @@ def _representatives(tape: Tape, spec: ModelSpec, modules: Modules) -> list[Laye
     turns = _turning_points(tape, layers, modules)
     eras = [sum(turn <= index for turn in turns) for index in range(spec.num_layers)]
     kinds: list[object] = list(zip(layers, modules.stack, eras, strict=True))
+    if tape.run.checkpoint_skip_layers:  # whether a layer's output lasts then depends on the layer above
+        ends = set(range(spec.num_layers))
     if tape.run.fsdp_wrap == "layers":  # a layer runs while its neighbours are gathered or reduced
         beside = [(), *(each.modules for each in modules.stack), ()]
         kinds = list(zip(beside, kinds, beside[2:], strict=False))

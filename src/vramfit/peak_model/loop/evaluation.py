@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vramfit.memory.lifetimes import keep_alive
 from vramfit.memory.timeline import LENGTH
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.peak_model.core.tape import Storage, Tape, Tensor
 from vramfit.peak_model.layers.stack import decode
 from vramfit.peak_model.loop.sharding.replica import Replica
@@ -31,10 +32,11 @@ def evaluate(policy: Replica, reference: Replica | None) -> None:
 
 
 def _loss(tape: Tape) -> str:
-    """Liger's forward makes whole logits outside training, unless the trainer tells it that none are wanted."""
+    """These two make whole logits outside training, unless the trainer tells them that none are wanted."""
     run, behaviours = tape.run, tape.behaviours
     told = behaviours.trainer_skips_liger_logits or (tape.trainer.uses_trl_loss and behaviours.trl_skips_liger_logits)
-    return "full" if run.loss == "liger" and (run.eval_samples or not told) else run.loss
+    told = behaviours.adaptive_loss_is_kept_for_evaluation if run.loss == ADAPTIVE_LOSS else told
+    return "full" if run.loss in ("liger", ADAPTIVE_LOSS) and (run.eval_samples or not told) else run.loss
 
 
 def _predict(policy: Replica, reference: Replica | None) -> Tensor | None:

@@ -24,7 +24,7 @@ def attend(
     """The output as tokens, and the attention weights where they exist, which the layer keeps bound."""
     if mask.segments and q.tape.run.attention not in FLASH:
         return _by_segment(spec, q, k, v, mask.segments), None
-    if q.tape.run.attention == "eager":
+    if q.tape.run.attention == "eager" or (sinks and q.tape.trainer.infers_sinks_eagerly and not q.tape.training):
         return eager_attention(spec, q, k, v, (bias, mask.tensor), sinks)
     if q.tape.run.attention in FLASH:
         return _with_sinks(_flash(q, k, v, mask), sinks), None
