@@ -82,7 +82,8 @@ def _fsdp1(model, run):
 def _fsdp2(model, run):
     """A loop of one's own calls fully_shard as PyTorch's tutorial does, and Trainer leaves it to accelerate."""
     half = None if run.autocast == "none" else torch.bfloat16
-    policy = MixedPrecisionPolicy(half, torch.float32 if run.reduce_dtype == "fp32" else half)
+    unnamed = None if run.trainer == "manual" else half
+    policy = MixedPrecisionPolicy(half, {"fp32": torch.float32, "bf16": half, None: unnamed}[run.reduce_dtype])
     by_layer = run.fsdp_wrap == "layers"
     if run.trainer == "manual":
         layers = [each for each in model.modules() if by_layer and isinstance(each, LlamaDecoderLayer)]
@@ -190,6 +191,7 @@ def cases():
     for change, grad_accum in product(({}, {"fsdp_wrap": "model"}, {"fsdp_reshard": False}), (1, 2)):
         options = change | {"grad_accum": grad_accum}
         yield "fsdp", options | {"autocast": "none", "fsdp_forward_prefetch": not change}
+        yield "fsdp2", options | {"autocast": "bf16"}
         for trainer, reduce_dtype in product(("manual", "transformers"), ("bf16", "fp32")):
             yield "fsdp2", options | {"autocast": "bf16", "trainer": trainer, "reduce_dtype": reduce_dtype}
 

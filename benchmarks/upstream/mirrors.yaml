@@ -10,8 +10,8 @@ torch:
     torch/distributed/fsdp/_optim_utils.py: _allgather_orig_param_states
   peak_model/loop/sharding/fsdp2.py:
     torch/distributed/fsdp/_fully_shard/_fsdp_collectives.py: foreach_all_gather foreach_all_gather_copy_out foreach_reduce
-    torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py: FSDPParamGroup.wait_for_unshard FSDPParamGroup.post_backward
-    torch/distributed/fsdp/_fully_shard/_fsdp_param.py: FSDPParam.to_accumulated_grad_if_needed
+    torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py: FSDPParamGroup.wait_for_unshard FSDPParamGroup.post_backward FSDPParamGroup._set_unsharded_grad_dtypes
+    torch/distributed/fsdp/_fully_shard/_fsdp_param.py: FSDPParam.unsharded_grad_dtype FSDPParam.init_dtype_attrs
   peak_model/core/autograd.py:
     torch/utils/checkpoint.py: CheckpointFunction _checkpoint_hook _recomputation_hook
 transformers:
@@ -100,7 +100,10 @@ liger:
     liger_kernel/transformers/monkey_patch.py: MODEL_TYPE_TO_APPLY_LIGER_FN
 fla-core:
   peak_model/kernels/linear_attention.py:
-    fla/ops/gated_delta_rule/chunk.py: ChunkGatedDeltaRuleFunction chunk_gated_delta_rule_fwd chunk_gated_delta_rule_bwd
+    fla/ops/gated_delta_rule/chunk.py: ChunkGatedDeltaRuleFunction
+    fla/ops/gated_delta_rule/chunk_fwd.py: chunk_gated_delta_rule_fwd
+    fla/ops/gated_delta_rule/chunk_bwd.py: chunk_gated_delta_rule_bwd
+    fla/ops/gated_delta_rule/chunk_bwd_wy.py: chunk_gated_delta_rule_bwd_wy_dqkg
 cut-cross-entropy:
   peak_model/kernels/lean_losses.py:
     cut_cross_entropy/cce.py: LinearCrossEntropyFunction

@@ -47,6 +47,7 @@ def vramfit(capsys, monkeypatch):
 
     def call(line, *words, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsys.readouterr()  # what the test printed before, as DeepSpeed does on import
         code = run([*line.split(), *map(str, words)])
         return Outcome(code, *capsys.readouterr())
 

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 
@@ -99,3 +100,27 @@ def test_nccl_takes_its_memory_from_the_capacity():
         "oom",
         "fits",
     ]
+
+
+def test_from_torch_2_15_a_loop_of_ones_own_accumulates_in_the_shards_dtype():
+    def peak(torch, **options):
+        options |= {"trainer": "manual", "dtype": "fp32", "autocast": "bf16", "grad_accum": 4}
+        return full("fsdp2", versions=f"latest torch={torch}", **options).peak_bytes
+
+    assert peak("2.15") == peak("2.14", reduce_dtype="fp32") > peak("2.14") + LLAMA_PARAMETERS
+    assert peak("2.15", reduce_dtype="bf16") == peak("2.14")
+
+
+@pytest.mark.parametrize(
+    ("window", "job_of"),
+    [
+        ("forward", partial(distributed.job_for, "fsdp2", autocast="none", tied=True)),
+        ("backward_middle", partial(distributed.job_for, "fsdp2", autocast="bf16", reduce_dtype="fp32", grad_accum=2)),
+        ("backward_middle", partial(scenario, "llama", 4)),
+    ],
+    ids=["the last all-gather buffer", "gradients that wait to be widened", "the norms' spread gradient"],
+)
+def test_what_torch_2_16_frees_is_still_counted_under_2_15(window, job_of):
+    jobs = (job_of(versions=f"latest torch={release}") for release in ("2.14", "2.15", "2.16"))
+    before, unread, after = (Pricer(simulate(job)[1]).peaks(job.point)[window] for job in jobs)
+    assert before == unread > after

@@ -157,8 +157,8 @@ def test_an_unknown_major_release_is_a_doubt(package):
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        ("torch=2.15", ["torch 2.15 is not yet verified, and is treated as 2.14.1."]),
-        ("torch=2.14", []),
+        ("torch=2.16.9", ["torch 2.16.9 is not yet verified, and is treated as 2.16.0."]),
+        ("torch=2.16", []),
         ("torch=2.14 trl=1.21.9", ["trl 1.21.9 is not yet verified, and is treated as 1.21.0."]),
         ("torch=2.14 deepspeed=0.20.9", []),  # which this run does not use
     ],

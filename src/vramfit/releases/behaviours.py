@@ -10,7 +10,7 @@ from vramfit.releases.versions import Versions
 
 # The newest release of each package that vramfit has been compared with. benchmarks/upstream reviews later ones.
 VERIFIED_THROUGH = {
-    "torch": "2.14.1",
+    "torch": "2.16.0",
     "transformers": "5.27.1",
     "peft": "0.22.0",
     "trl": "1.21.0",
@@ -24,7 +24,7 @@ VERIFIED_THROUGH = {
     # No answer depends on which release of these a run has.
     "unsloth-zoo": "2026.12.13",
     "vllm": "0.36.0",
-    "fla-core": "0.5.2",
+    "fla-core": "0.6.2",
     "cut-cross-entropy": "25.1.1",
 }
 
@@ -49,6 +49,11 @@ class Behaviours:
     addmm_takes_output_dtype: bool = _holds("torch", since="2.8")
     blackwell_has_large_workspace: bool = _holds("torch", since="2.11")
     cublaslt_has_own_workspace: bool = _holds("torch", before="2.11")
+    fsdp2_reduces_in_shard_dtype: bool = _holds("torch", since="2.15")  # where its policy names no reduce_dtype
+    # 2.15 was not read, so it is given the costlier side of these three.
+    fsdp2_frees_last_buffer_early: bool = _holds("torch", since="2.16")  # release_all_gather_state_for_comm_reuse
+    fsdp2_accumulates_in_place: bool = _holds("torch", since="2.16")  # in a wider dtype too
+    mean_gradient_is_a_view: bool = _holds("torch", since="2.16")
 
     # transformers: loading
     loading_warms_allocator: bool = _holds("transformers", since="4.50")

@@ -1,6 +1,8 @@
 """flash-linear-attention's ChunkGatedDeltaRuleFunction, after fla/ops/gated_delta_rule/chunk.py in 0.5.2.
 
 It saves its inputs and one small matrix for each chunk, and makes the states again in backward.
+0.6.2 saves the same. Its fused backward needs neither the corrections' gradients nor a second one for the keys, so
+for that release this is an upper bound.
 """
 
 from vramfit.memory.lifetimes import keep_alive

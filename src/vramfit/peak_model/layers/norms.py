@@ -38,7 +38,7 @@ def normalize_unscaled(x: Tensor) -> Tensor:
 
 
 def _inverse_rms(x: Tensor) -> Tensor:
-    return ops.saving_output("norm inverse root", ops.reduce_last("norm variance", ops.power("norm squares", x)))
+    return ops.saving_output("norm inverse root", ops.mean_of_squares("norm", x))
 
 
 def divide_by_rms(x: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def _written_out_layer_norm(label: str, x: Tensor, weight: Tensor, bias: Tensor)
     """DebertaLayerNorm."""
     hidden = ops.cast(x, "fp32")
     mean = ops.reduce_last("norm mean", hidden)
-    variance = ops.reduce_last("norm variance", ops.power("norm squares", ops.subtract("centred input", hidden, mean)))
+    variance = ops.mean_of_squares("norm", ops.subtract("centred input", hidden, mean))
     hidden = ops.divide(
         "normalized input", ops.subtract("centred input", hidden, mean), ops.saving_output("norm root", variance)
     )

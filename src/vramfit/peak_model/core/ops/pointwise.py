@@ -115,6 +115,20 @@ def reduce_last(label: str, x: Tensor) -> Tensor:
     return x.tape.apply(label, (*x.shape[:-1], 1), x.dtype, [x], backward, layout=layout)
 
 
+def mean_of_squares(label: str, x: Tensor) -> Tensor:
+    """x.pow(2).mean(-1). Where mean_backward divides before it expands, pow reads one number for each row."""
+    squares = power(f"{label} squares", x)
+    if not x.tape.behaviours.mean_gradient_is_a_view:
+        return reduce_last(f"{label} variance", squares)
+
+    def backward(edges: Sequence[Edge], gradient: Tensor) -> Gradients:
+        by_row = gradient.tape.new(f"{label} squares gradient", gradient.shape, gradient.dtype)
+        return [by_row.alias(shape, layout)]
+
+    shape, layout = x.shape, x.layout
+    return x.tape.apply(f"{label} variance", (*shape[:-1], 1), squares.dtype, [squares], backward, layout=layout)
+
+
 def soft_cap(label: str, x: Tensor) -> Tensor:
     """tanh(x / cap) * cap, for a caller that holds x throughout."""
     return scale(label, saving_output(label, scale(label, x)))

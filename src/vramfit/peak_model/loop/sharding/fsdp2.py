@@ -69,8 +69,10 @@ class Fsdp2(FullySharded):
             return [flat.whole(_BUFFER, "weights") for flat in unit]
 
     def _unshard_in_forward(self, unit: Unit) -> list[Storage]:
-        """A local of wait_for_unshard holds the last unit's buffer until this one's has been copied out."""
-        _last, self._buffer = self._buffer, self._all_gather(unit)
+        """wait_for_unshard drops the last unit's buffer before it copies this one's out, unless a local holds it."""
+        last, self._buffer = self._buffer, self._all_gather(unit)
+        if self.tape.behaviours.fsdp2_frees_last_buffer_early:
+            last.clear()
         return _copied_out(unit)
 
     @contextmanager
@@ -157,12 +159,19 @@ class Fsdp2(FullySharded):
             self._post_backward(unit, [])
             self._reduce_input = []
 
+    def reduce_dtype(self, flat: Flat) -> str:
+        """FSDPParam.unsharded_grad_dtype. accelerate's policy always names a dtype, and one's own need not."""
+        tape = self.tape
+        if tape.trainer.bare_loop and tape.behaviours.fsdp2_reduces_in_shard_dtype and flat.trained:
+            return tape.run.reduce_dtype or self.shards[flat].dtype
+        return super().reduce_dtype(flat)
+
     def _reduce_inputs(self, unit: Unit) -> list[Storage]:
         reduced = [flat for flat in unit if flat.trained and self.reduces]
         return [flat.whole("reduce-scatter buffer", "gradients", self.reduce_dtype(flat)) for flat in reduced]
 
     def _post_backward(self, unit: Unit, gathered: list[Storage]) -> None:
-        """Gradients that wait for a reduction in another dtype are kept in it: to_accumulated_grad_if_needed."""
+        """Gradients that wait for a reduction in another dtype are kept in it: FSDPParamGroup.post_backward."""
         arrived = [flat for flat in unit if any(leaf_of(each).grad for each in flat.trained)]
         for flat in arrived:
             if flat in self._accumulated:
@@ -176,8 +185,17 @@ class Fsdp2(FullySharded):
                 self._accumulated.pop(flat, None)
                 self.keep_reduced(flat)
             elif self.reduce_dtype(flat) != flat.dtype:
-                self._accumulated[flat] = flat.whole("accumulated gradient", "gradients", self.reduce_dtype(flat))
-                flat.drop_gradients()
+                self._keep_unreduced(flat, self.reduce_dtype(flat))
+
+    def _keep_unreduced(self, flat: Flat, dtype: str) -> None:
+        """After _set_unsharded_grad_dtypes, autograd adds each later gradient to the wider one as it arrives."""
+        if not self.tape.behaviours.fsdp2_accumulates_in_place:
+            self._accumulated[flat] = flat.whole("accumulated gradient", "gradients", dtype)
+            flat.drop_gradients()
+            return
+        for leaf in map(leaf_of, flat.trained):
+            if leaf.grad and leaf.grad.dtype != dtype:
+                leaf.grad = self.tape.new(f"{leaf.grad.label}, accumulated", leaf.grad.shape, dtype, "gradients")
 
     def gather_for_vllm(self, window: str) -> None:
         """One full_tensor at a time."""
