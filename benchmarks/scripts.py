@@ -1,63 +1,78 @@
-"""How many of a folder's scripts and notebooks get a verdict with no flag but --gpu, and why the others do not.
+"""How many of other projects' entry points get a definite verdict with no option but --gpu, and which are misread.
 
-python -m benchmarks.scripts FOLDER [--gpu NAME] [--only REGEX]
+python -m benchmarks.scripts ENTRIES.csv CHECKOUTS [--gpu NAME] [--only REGEX]
+
+Each row has `repo`, a folder under CHECKOUTS, and `path`, a file in it. Where `true_settings` holds a JSON object of
+options, the run is compared with it. A row whose `cause` says that no reader could answer it offline is counted apart.
 """
 
 import argparse
+import csv
+import io
+import json
 import os
 import re
-import sys
-import time
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
-from vramfit.errors import VramfitError
-from vramfit.estimator import assess
-from vramfit.gpus.capacity import capacity_for
-from vramfit.options.declared import parse_options
-from vramfit.readers.scripts.opening import open_script
-from vramfit.readers.scripts.script_file import Request
+from vramfit.cli.main import main as vramfit
 
-# Each of these is outside what the reader is for, and is counted apart.
-_OUTSIDE = {
-    "no training": "starts no training",
-    "another objective": "is not modelled. vramfit models only",
-    "another model": "not in the catalog|is not modelled|not a built-in",
-}
+_UNANSWERABLE = ("undetermined", "other framework", "Hub id")
+_SHOWN = ("method", "dtype", "batch_size", "sequence_len", "grad_accum", "eval_batch_size", "checkpointing", "loss")
 
 
-def outcome_of(path, gpu):
-    """The kind of outcome, and its causes."""
-    capacity = capacity_for(gpu, None)
-    try:
-        files = open_script(path, Request(parse_options({"gpu": gpu}), capacity.half_dtype), capacity)
-        estimates = [assess(file.job) for file in files]
-    except VramfitError as error:
-        return next((kind for kind, words in _OUTSIDE.items() if re.search(words, str(error))), "refused"), [str(error)]
-    doubts = [reason for each in estimates for reason in each.uncertain]
-    return "uncertain" if doubts else "verdict", doubts or [each.verdict for each in estimates]
+def checked(checkout, path, gpu):
+    """The answer of `check`, or the text of its refusal."""
+    out, err = io.StringIO(), io.StringIO()
+    words = ["vramfit", "check", path, "--gpu", gpu, "--format", "json"]
+    os.chdir(checkout)
+    with patch("sys.argv", words), redirect_stdout(out), redirect_stderr(err), suppress(SystemExit):
+        vramfit()
+    answer = json.loads(out.getvalue() or "{}")
+    return answer if "verdict" in answer else " ".join(err.getvalue().split())
+
+
+def differences(run, truth):
+    def unordered(value):
+        return sorted(value) if isinstance(value, list) else value
+
+    return [
+        f"{name} is read as {run[name]}, and labelled {value}"
+        for name, value in truth.items()
+        if unordered(run[name]) != unordered(value)
+    ]
+
+
+def outcome_of(row, checkouts, gpu):
+    """The kind of outcome, and what there is to say of it."""
+    answer = checked(checkouts / row["repo"], row["path"], gpu)
+    if isinstance(answer, str):
+        return "refused", [answer]
+    if answer["uncertain"] and answer["verdict"] != "oom":
+        return "not certain", answer["uncertain"]
+    read = ", ".join(f"{name}={answer['run'][name]}" for name in _SHOWN)
+    wrong = differences(answer["run"], json.loads(row.get("true_settings") or "{}"))
+    return "definite, but differs" if wrong else "definite", [f"{answer['verdict']}: {answer['model']}, {read}", *wrong]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("entries", type=Path)
+    parser.add_argument("checkouts", type=Path)
     parser.add_argument("--gpu", default="A100-80GB")
-    parser.add_argument("--only", default="", help="a regular expression for the files' names")
+    parser.add_argument("--only", default="", help="a regular expression for repo/path")
     arguments = parser.parse_args()
-    os.environ |= {"HF_HUB_OFFLINE": "1", "VRAMFIT_VERSIONS": "latest"}
-    sys.modules["torch"] = None
-    counts, seconds = Counter(), []
-    for path in sorted(arguments.folder.rglob("*")):
-        if path.suffix in (".py", ".ipynb", ".sh") and re.search(arguments.only, path.name):
-            start = time.perf_counter()
-            kind, causes = outcome_of(path, arguments.gpu)
-            counts[kind] += 1
-            seconds += [time.perf_counter() - start] * (kind == "verdict")
-            print(f"{kind}: {path.name}: {' '.join(causes).replace(f'{path}, ', '')}")
-    within = sum(counts[kind] for kind in ("verdict", "uncertain", "refused"))
-    print(f"{counts['verdict']} of {within} get a certain verdict: {dict(counts)}")
-    if seconds:
-        print(f"Reading and estimating one takes {sorted(seconds)[len(seconds) // 2] * 1000:.0f} ms at the median")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    counts, checkouts = Counter(), arguments.checkouts.resolve()
+    for row in csv.DictReader(arguments.entries.read_text(encoding="utf-8").splitlines()):
+        if re.search(arguments.only, name := f"{row['repo']}/{row['path']}"):
+            kind, remarks = outcome_of(row, checkouts, arguments.gpu)
+            is_counted = not row.get("cause", "").startswith(_UNANSWERABLE)
+            counts[kind] += is_counted
+            print(f"{name}: {kind}{'' if is_counted else ' (counted apart)'}", *remarks, sep="\n    ", flush=True)
+    print(f"Of {counts.total()} that can be answered offline: {dict(+counts)}")
 
 
 if __name__ == "__main__":
