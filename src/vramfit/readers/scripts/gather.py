@@ -36,13 +36,8 @@ from vramfit.trainers.python.keywords import (
     extensions,
     keywords_of,
 )
+from vramfit.trainers.python.optimizers import optim_of
 from vramfit.trainers.trl.tasks import SUBCOMMAND
-
-_OPTIMIZERS = {
-    **{"AdamW": "adamw_torch", "Adam": "adamw_torch", "SGD": "sgd", "Adafactor": "adafactor"},
-    **{"AdamW8bit": "adamw_8bit", "Adam8bit": "adamw_8bit", "PagedAdamW8bit": "paged_adamw_8bit"},
-    **{"PagedAdamW": "paged_adamw_32bit", "PagedAdamW32bit": "paged_adamw_32bit", "AdamW4bit": "adamw_torch_4bit"},
-}
 
 
 def _put(found: Found, call: str, given: Mapping[str, Value], keywords: Keywords = PYTHON) -> None:
@@ -120,10 +115,7 @@ def _take_checkpointing(found: Found, model: Thing) -> None:
 
 def _take_optimizer(found: Found, optimizer: Thing) -> None:
     kind = optimizer.fields["class"]
-    name = _OPTIMIZERS.get(kind.data.rpartition(".")[2], kind.data)
-    name = "adamw_torch_8bit" if name == "adamw_8bit" and "torchao" in kind.data else name
-    name = "adamw_torch_fused" if name == "adamw_torch" and optimizer.get("fused") is True else name
-    name = "sgd with momentum" if name == "sgd" and optimizer.get("momentum") else name
+    name = optim_of(kind.data, optimizer.get)
     found.put("optim", kind._replace(data=name), "the optimizer")
     found.put("foreach", optimizer.fields.get("foreach"))
 

@@ -12,6 +12,7 @@ from vramfit.models.media import has_tower
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers import trainer_named
 from vramfit.trainers.common.adapters import note_initialization
+from vramfit.trainers.common.arguments import read_optimizer
 from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, known_keys
 from vramfit.trainers.common.reading import Reading
@@ -97,8 +98,12 @@ class Script:
         # A script hands these over itself, whichever spelling this release of TRL reads.
         values |= {older: values[key] for key, older in OLDER_SPELLINGS.items() if key in values}
         known = known_keys("training_arguments") | known_keys("trl") | known_keys(f"trl_{task}") | {SUBCOMMAND}
-        known -= {"use_cache"}
+        # An optimizer that the script builds need not be one that `optim` could name.
+        is_built = bool(re.search(r"[. ]", keys.text("optim")))
+        known -= {"use_cache", "optim"} if is_built else {"use_cache"}
         TRL.read(replace(keys, values={key: value for key, value in values.items() if key in known}), reading)
+        if is_built:
+            read_optimizer(reading, keys, "optim")
         self.read_own(keys, reading)
         _read_loading(keys, reading)
         if has_tower(reading.model) and (keys.has("images") or self.implies_images(keys)):

@@ -5,6 +5,7 @@ from typing import Any
 from vramfit.options.objectives import ON_THE_CARD
 from vramfit.trainers.common.key_lists import LOW
 from vramfit.trainers.python.keywords import (
+    ARGUMENTS,
     ENVIRONMENT,
     LOADER,
     LORA,
@@ -77,6 +78,7 @@ KEYWORDS = _Keywords(
     loader="FastLanguageModel",
     loaders=r"Fast\w*Model",
     harmless={
+        ARGUMENTS: "embedding_learning_rate max_seq_length vllm_sampling_params",
         LOADER: """
             device_map_planner_kwargs disable_log_stats fix_tokenizer float8_kv_cache fullgraph max_lora_rank
             offload_embedding on_model_resolved random_state text_only tokenizer_name tokenizer_revision

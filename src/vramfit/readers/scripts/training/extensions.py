@@ -5,7 +5,7 @@ import re
 from vramfit.readers.scripts.python.machine import Call, Machine
 from vramfit.readers.scripts.training.data import Tokenizer, rows_of
 from vramfit.readers.scripts.training.models import loaded, model_in
-from vramfit.readers.scripts.training.script import MODEL, Script
+from vramfit.readers.scripts.training.script import MODEL, Script, with_doubts
 from vramfit.readers.scripts.training.settings import Settings
 from vramfit.readers.scripts.values import NONE, Items, Unknown, Value
 from vramfit.trainers.python.keywords import LOADER, LORA, extension_for, extensions
@@ -23,6 +23,7 @@ def of_extension(py: Machine, script: Script, dotted: str, call: Call) -> Value 
     if extension and last == "get_peft_model":
         named = call.named(*extension.positional[LORA])
         model = model_in(py, script, named.pop(MODEL, NONE), call.spot)
+        named = with_doubts(LORA, named, call.spot, [extension])
         return model.adapt(py, Value(Settings("LoraConfig", named, call.spot), call.spot), call)
     if not (extension := next((each for each in extensions() if dotted.startswith(each.name)), None)):
         return None

@@ -4,6 +4,7 @@ import ast
 import math
 import re
 
+from vramfit.options.objectives import OBJECTIVES
 from vramfit.readers.scripts.python.machine import Call, Library, Machine
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.surroundings import formats
@@ -32,7 +33,7 @@ from vramfit.readers.scripts.training.models import (
     model_in,
 )
 from vramfit.readers.scripts.training.passes import Output, computed_from
-from vramfit.readers.scripts.training.script import MODEL, Script, given, members_in, within
+from vramfit.readers.scripts.training.script import MODEL, Script, given, members_in, with_doubts, within
 from vramfit.readers.scripts.training.settings import Settings, from_model_config, is_arguments, saved_adapters
 from vramfit.readers.scripts.training.trainers import TRAINERS, built
 from vramfit.readers.scripts.values import (
@@ -51,7 +52,15 @@ from vramfit.readers.scripts.values import (
     truth,
     wrapped,
 )
-from vramfit.trainers.python.keywords import extension_names
+from vramfit.trainers.python.keywords import (
+    ARGUMENTS,
+    LOADER,
+    LORA,
+    PYTHON,
+    QUANTIZATION,
+    extension_for,
+    extension_names,
+)
 from vramfit.units import MIB
 
 _INSTALLED = ("torch", "transformers", "peft", "trl", "datasets", "accelerate", "numpy", "yaml", "tqdm")
@@ -76,6 +85,13 @@ _HARMLESS = (
     *("yaml", "toml", "jsonlines", "orjson", "requests", "psutil", "pynvml", "GPUtil", "packaging", "torchinfo"),
     *("kaggle_secrets", "qwen_vl_utils", "torchvision", "torchmetrics", "codecarbon", "openai", "boto3", "gradio"),
 )
+# By class: its call in the table of keywords, and its task.
+_CONFIGS = {
+    "BitsAndBytesConfig": (QUANTIZATION, "sft"),
+    "LoraConfig": (LORA, "sft"),
+    **dict.fromkeys(("TrainingArguments", "Seq2SeqTrainingArguments"), (ARGUMENTS, "sft")),
+    **{f"{each.title}Config": (ARGUMENTS, task) for task, each in OBJECTIVES.items()},
+}
 _LOADERS = re.compile(r"Auto(Liger\w+|Model\w*|PeftModel\w*)|\w+(For[A-Z]\w+|LMHeadModel)")
 _PIPELINES = re.compile(r"transformers\.pipeline|sentence_transformers\.(\w+\.)?(SentenceTransformer|CrossEncoder)")
 _TAKES_THE_CARD = re.compile(
@@ -194,7 +210,10 @@ class Training(Library):
         if dotted.startswith("torch.nn.") and last == "Module" and call.subclass:
             return Value(Wrapper(call=call.spot, owner=Value(call.subclass)))
         if (last.endswith("Config") and last not in ("GenerationConfig", "HfDeepSpeedConfig")) or is_arguments(last):
-            return Value(Settings(last, call.named(*["output_dir"] * is_arguments(last)), call.spot))
+            named = call.named(*["output_dir"] * is_arguments(last))
+            if last in _CONFIGS and not call.subclass:  # a subclass has fields of its own
+                named = with_doubts(_CONFIGS[last][0], named, call.spot, task=_CONFIGS[last][1])
+            return Value(Settings(last, named, call.spot))
         if last in ("get_peft_config", "get_quantization_config") and dotted.startswith("trl."):
             return from_model_config(py, call.first("model_args"), call.spot, adapters="peft" in last)
         if last.startswith("apply_liger_kernel_to"):
@@ -224,6 +243,7 @@ class Training(Library):
             return Value(config)
         if not _LOADERS.fullmatch(loader):
             return None
+        named = with_doubts(LOADER, named, spot, [extension_for(loader) or PYTHON])
         if own := given(name, Config):  # from_config
             named, name = named | {"config": name}, own.fields.get("model_name", UNKNOWN)
         if "Peft" in loader:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from vramfit.readers.scripts.python.objects import library_part
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import (
     NONE,
+    REST,
     Function,
     Instance,
     Partial,
@@ -25,12 +26,26 @@ from vramfit.readers.scripts.values import (
     guessed,
     held_by,
     reached,
+    truth,
 )
+from vramfit.trainers.python.keywords import PYTHON, Keywords, extensions
+from vramfit.trainers.python.signatures import doubtful
 
 MODEL, TRAINER, LOOP = "model", "trainer", "loop"
 DOUBT = "doubt "  # begins the key of a field that says what was done to the object, and is not followed
 _ON_THE_CARD = re.compile(r"(?i)from_pretrained|pipeline|transformer|encoder|cuda|device|^evaluate$|bert|llm|^load")
 Kind = TypeVar("Kind")
+
+
+def with_doubts(
+    call: str, named: dict[str, Value], spot: Spot, libraries: Sequence[Keywords] = (), task: str = "sft"
+) -> dict[str, Value]:
+    """A call's keywords, and a doubt for each that none of the libraries' tables settles. By default, of all."""
+    # A keyword that is off asks for nothing, except that a head which is not tied is a weight of its own.
+    given = [key for key, each in named.items() if key != REST and (truth(each) is not False or "tie_" in key)]
+    first, *others = (doubtful(call, given, each, task) for each in libraries or (PYTHON, *extensions()))
+    unsettled = (name for name in first if all(name in each for each in others))
+    return named | {DOUBT + name: Value(first[name], named[name].site or spot) for name in unsettled}
 
 
 @dataclass(eq=False, repr=False)

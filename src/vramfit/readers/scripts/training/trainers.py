@@ -29,6 +29,7 @@ from vramfit.readers.scripts.training.script import (
     members_in,
     origin_of,
     own_functions,
+    with_doubts,
     within,
 )
 from vramfit.readers.scripts.training.settings import BATCH, EVAL_BATCH, PLAIN_ARGUMENTS, Settings
@@ -311,6 +312,7 @@ def _only_delegates(function: object, name: str) -> bool:
 
 def built(py: Machine, script: Script, environment: dict[str, Value], name: str, call: Call) -> Trainer:
     named, spot = call.named(*_POSITIONS.get(name, (MODEL, "args", "data_collator", *_DATA))), call.spot
+    named = with_doubts(TRAINER, named, spot)
     if named.get("model_init", NONE).data is not None:
         named[MODEL] = py.call(named["model_init"], Call([], {}, spot))
     if named.get("args", NONE).data is None:
