@@ -1,0 +1,18 @@
+"""How a live trainer was launched, as accelerate's file would say it."""
+
+import os
+from typing import Any
+
+
+def launcher_of(trainer: Any) -> dict[str, Any] | None:
+    """`accelerate launch` hands its fsdp_config on as variables of the same names."""
+    processes, state = trainer.args.world_size, trainer.accelerator.state
+    found = {"distributed_type": "MULTI_GPU", "num_processes": processes}
+    found["num_machines"] = -(-processes // int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+    if plugin := getattr(state, "deepspeed_plugin", None):
+        section = {"deepspeed_config_file": plugin.deepspeed_config, "zero3_init_flag": bool(plugin.zero3_init_flag)}
+        return found | {"distributed_type": "DEEPSPEED", "deepspeed_config": section}
+    if trainer.is_fsdp_enabled and not trainer.args.fsdp:
+        section = {name.lower(): value for name, value in os.environ.items() if name.startswith("FSDP_")}
+        return found | {"distributed_type": "FSDP", "fsdp_config": section}
+    return found if processes > 1 else None
