@@ -11,6 +11,7 @@ from vramfit.options.targets import ALL_LINEAR, modules_for
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.axolotl.checks import note_refusals, note_unmodelled
 from vramfit.trainers.axolotl.data import boilerplate, data_steps, local_data, read_rows
+from vramfit.trainers.axolotl.deepspeed import STOCK_DEEPSPEED
 from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels, write_kernels, write_plugins
 from vramfit.trainers.axolotl.rules import embedding_upcast, prefers_reentrant
 from vramfit.trainers.common import arguments
@@ -505,5 +506,6 @@ CONFIG_FORMAT = ConfigFormat(
     config_key="base_model_config",
     gpu_count_keys=("dp_shard_size",),  # it must equal their number where nothing else divides them
     takes_launchers_precision=False,
+    stock_deepspeed=STOCK_DEEPSPEED,
     fsdp=FSDP,
 )

@@ -1,7 +1,7 @@
 """The record of a trainer's config format. Each trainer that has one fills it in, in its keys.py."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vramfit.documents.keys import Conversion, Keys
@@ -44,4 +44,8 @@ class ConfigFormat:
     gpu_count_keys: tuple[str, ...] = ()
     takes_launchers_precision: bool = True
     sets_environment: bool = False  # the file can hold environment variables
+    # The DeepSpeed configs that come with the trainer, each by its name or by the end of its path.
+    stock_deepspeed: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    launcher_expands_segments: bool = False  # its command sets PYTORCH_CUDA_ALLOC_CONF where it starts processes
+    for_zero_on_one_gpu: str = ""  # what must be done before its command takes DeepSpeed there
     fsdp: FsdpSpelling = TRAINERS_FSDP

@@ -39,6 +39,17 @@ def is_deepspeed(document: Document) -> bool:
     return any(key in document.values for key in signs)
 
 
+def find_file(keys: Keys, key: str) -> Path | None:
+    """Trainers look in the working directory.
+
+    People also check a file from elsewhere, so its own folder and those above it come next, and last the bare name
+    beside it.
+    """
+    written, folder = Path(os.path.expanduser(keys.text(key))), keys.document.path.parent
+    places = (written, *(above / written for above in (folder, *folder.resolve().parents)), folder / written.name)
+    return next(filter(os.path.isfile, places), None)
+
+
 class LauncherConfigs:
     """A run's launcher configs. Each file is read once, however many fixes are tried."""
 
@@ -52,17 +63,10 @@ class LauncherConfigs:
         return self.documents[path]
 
     def named(self, keys: Keys, key: str, remedy: str = "Correct the path, or write its keys here.") -> Keys:
-        """A section, or the file that `key` names.
-
-        Trainers look in the working directory. People also check a file from elsewhere, so its own folder and those
-        above it come next, and last the bare name beside it.
-        """
+        """A section, or the file that `key` names."""
         if not isinstance(keys.get(key), str):
             return keys.section(key)
-        written, folder = Path(os.path.expanduser(keys.text(key))), keys.document.path.parent
-        places = (written, *(above / written for above in (folder, *folder.resolve().parents)), folder / written.name)
-        path = next(filter(os.path.isfile, places), None)
-        if path is None:
+        if (path := find_file(keys, key)) is None:
             raise keys.refuse(key, f"there is no such file, here or beside {keys.document.path.name}. {remedy}")
         return Keys.of(self._read(path), "pydantic")
 

@@ -1,6 +1,7 @@
 """How many GPUs a run uses and what is sharded, from a training file and its launcher configs."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from vramfit.documents.keys import Keys
@@ -9,7 +10,7 @@ from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.launch.accelerate import engine_of, read_launcher
-from vramfit.trainers.launch.configs import LauncherConfigs
+from vramfit.trainers.launch.configs import LauncherConfigs, blank_document, find_file
 from vramfit.trainers.launch.deepspeed import read_deepspeed, write_deepspeed
 from vramfit.trainers.launch.fsdp import (
     note_wrapped_classes,
@@ -33,6 +34,15 @@ def _read_own_fsdp(reading: Reading, keys: Keys, launchers: LauncherConfigs, con
         reading.take("strategy", keys, keys.first("fsdp_version", "fsdp", "fsdp_config"), reading.options["strategy"])
 
 
+def _stock_deepspeed(keys: Keys, config_format: ConfigFormat) -> Keys | None:
+    """The trainer's own DeepSpeed config of that name, unless there is such a file here."""
+    written = keys.get("deepspeed")
+    for name, values in config_format.stock_deepspeed.items():
+        if isinstance(written, str) and f"/{written}".endswith(f"/{name}") and not find_file(keys, "deepspeed"):
+            return Keys(blank_document(f"{config_format.title}'s {Path(name).name}"), values, "pydantic")
+    return None
+
+
 def read_sharding(reading: Reading, keys: Keys, launchers: LauncherConfigs, config_format: ConfigFormat) -> None:
     if keys.is_on("deepspeed") and config_format.fsdp.is_on(keys):
         raise keys.refuse("deepspeed", "FSDP is set too, and a run takes one engine. Keep one.")
@@ -42,7 +52,11 @@ def read_sharding(reading: Reading, keys: Keys, launchers: LauncherConfigs, conf
         read_launcher(reading, launcher, launchers, sets_precision=config_format.takes_launchers_precision)
     if count := next((key for key in config_format.gpu_count_keys if keys.get(key) not in (None, "auto", "gpu")), None):
         reading.take("gpus", keys, count, keys.integer(count))
-    if config := launchers.deepspeed(keys):
+    if stock := _stock_deepspeed(keys, config_format):
+        reading.warnings.append(
+            f"The DeepSpeed config is taken to be {stock.document.path}. If yours differs, give --deepspeed FILE."
+        )
+    if config := stock or launchers.deepspeed(keys):
         reading.options.pop("cpu_offload", None)
         read_deepspeed(reading, config)
     elif config_format.fsdp.is_on(keys):
@@ -73,7 +87,7 @@ def write_sharding(
         return edits
     engine = options.get("strategy", "fsdp" if fsdp else "zero" if keys.is_on("deepspeed") else "")[:4]
     if engine == "zero":
-        edits |= write_deepspeed(options, launchers.deepspeed(keys))
+        edits |= write_deepspeed(options, _stock_deepspeed(keys, config_format) or launchers.deepspeed(keys))
     elif keys.is_on("deepspeed"):
         edits["deepspeed"] = None
     if engine == "fsdp":
