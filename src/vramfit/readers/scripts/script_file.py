@@ -39,7 +39,7 @@ from vramfit.units import round_up
 
 # The option that makes up for each key whose value could not be worked out.
 _SUPPLIED_BY = settling_options() | {"use_peft": "method", "adapter": "method"}
-_IDLE = ("device_map", "trust_remote_code", "do_eval", "model_name_or_path", "base_model", "dataset_name")
+_IDLE = ("device_map", "do_eval", "model_name_or_path", "base_model", "dataset_name")
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ class ScriptFile(TrainingFile):
         if request.flags.get("trainer", found.trainer) not in (found.trainer, *config_format.hosts):
             raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {config_format.title}.")
         self._bound_completion()
+        if (trusts := found.entries.get("trust_remote_code")) and not trusts.is_known:  # on is the costlier reading
+            found.put("trust_remote_code", Value(True, trusts.spot))
         document = found.document(found.start.source.path)
         config_format.refuse_task(Keys.of(document, config_format.conversion))
         model, flags = self._model(config_format), said | dict(request.flags)

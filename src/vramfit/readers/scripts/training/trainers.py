@@ -188,7 +188,8 @@ class Trainer(Tracked):
                 extension_names()
             )
             foreign = known_keys("trl") - known_keys("training_arguments") | {"model_max_length"}
-            kept = {key: each for key, each in arguments.fields.items() if key not in foreign or key == "max_length"}
+            foreign -= {"max_length", "trust_remote_code"}
+            kept = {key: each for key, each in arguments.fields.items() if key not in foreign}
             defaults = PLAIN_ARGUMENTS | {BATCH: 8, "gradient_accumulation_steps": 1}
             usual = {key: Value(each) for key, each in defaults.items() if is_plain and not self.is_plain}
             if "activation_checkpointing" in kept:
