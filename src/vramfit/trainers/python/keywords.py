@@ -289,8 +289,12 @@ def unmodelled() -> Unmodelled:
 @cache
 def options_by_keyword() -> dict[str, str]:
     """The option to suggest to whoever types a keyword. One that is only read has other values than its option."""
-    rows = (row for rows in _TABLE.values() for row in rows.items())
-    return {name: row.option for name, row in rows if row.option and row.settled and row.write is not _left_out}
+    rows = (row for each in (*extensions(), PYTHON) for rows in each.table.values() for row in rows.items())
+    return {
+        name: row.option
+        for name, row in rows
+        if row.option and (row.settled or not row.write) and row.write is not _left_out
+    }
 
 
 def settling_options() -> dict[str, str]:
