@@ -101,7 +101,7 @@ class choice:
 
     def __call__(self, value: object) -> str:
         written = str(value).strip().lower()
-        for key in (written, written.replace("-", "_"), written.replace("_", "-")):
+        for key in (written, written.replace("-", "_"), written.replace("_", "-"), re.sub("[-_]", "", written)):
             if key in self._known:
                 return self._known[key]
         raise ValueError(f"use one of {', '.join(self.names)}.{did_you_mean(written, self.names)}")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from vramfit.search.fixes.advice import Advice, Vary
 EMIT = Option(
     "emit",
-    values.choice(*EMIT_TARGETS, aliases={"llama_factory": "llamafactory"}),
+    values.choice(*EMIT_TARGETS),
     "NAME",
     f"Estimate for {either(EMIT_TARGETS)}, and print its file.",
     "",

@@ -23,10 +23,11 @@ from vramfit.cli.command import (
     file_path,
 )
 from vramfit.cli.pasted import OOM, card_of, pasted
-from vramfit.errors import NoTraining, VramfitError
+from vramfit.errors import NoTraining, VramfitError, either
 from vramfit.files import refuse_input, refuse_other_than_page
 from vramfit.options.declared import CARD, DATA, HARMLESS, RUN_OPTIONS, Option
 from vramfit.readers.folder import PYTHON, SHELL, candidates_in
+from vramfit.trainers import CONFIG_FORMATS
 
 if TYPE_CHECKING:
     from vramfit.oom.message import Message
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
 
 _FILE = "The file"
 _WORST_FIRST = ("oom", "tight", "fits")
-_trainer = values.choice("trl", "axolotl", "llamafactory", "peft", aliases={"llama_factory": "llamafactory"})
-FROM = Option("from", _trainer, "NAME", "trl, axolotl, llamafactory or peft.", "recognised from the keys", _FILE)
+_trainer = values.choice(*CONFIG_FORMATS)
+FROM = Option("from", _trainer, "NAME", f"{either(CONFIG_FORMATS)}.", "recognised from the keys", _FILE)
 OTHER_MODEL = Option("model", values.text, "MODEL", MODEL.help, "the file's", _FILE)
 ACCELERATE = Option("accelerate", file_path, "FILE", "The accelerate config that launches it.", "", _FILE)
 DEEPSPEED = Option("deepspeed", file_path, "FILE", "Its DeepSpeed config.", "the one that the file names", _FILE)
@@ -203,7 +204,7 @@ COMMAND = Command(
     check,
     Argument(
         "FILE",
-        "A TRL, Axolotl or LLaMA-Factory file, a peft adapter_config.json, a Python script, a notebook or a shell "
+        f"A file of {either(CONFIG_FORMATS)}, a Python script, a notebook or a shell "
         "script. Or put a launch command after --. Several files, or a folder's, are each checked.",
         repeats=True,
     ),

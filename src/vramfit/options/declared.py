@@ -114,9 +114,12 @@ _attention = choice(
     aliases={"flash": FLASH[0], "flex": "flex_attention", **{f"fa{name[-1]}": name for name in FLASH}},
 )
 # Each trainer is a folder, and its record lies above this module.
-TRAINER_NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parents[1].glob("trainers/*/rules.py")))
-EMIT_TARGETS = ("trl", "axolotl", "llamafactory", "unsloth", "python", "accelerate", "deepspeed")
-_trainer = choice(*TRAINER_NAMES, aliases={"llama_factory": "llamafactory"})
+_TRAINERS = sorted(path.parent for path in Path(__file__).parents[1].glob("trainers/*/rules.py"))
+TRAINER_NAMES = tuple(each.name for each in _TRAINERS)
+# One with keys of its own has a file, and one with keywords a script.
+_WRITTEN = (each.name for each in _TRAINERS if (each / "keys.py").exists() or (each / "keywords.py").exists())
+EMIT_TARGETS = (*_WRITTEN, "python", "accelerate", "deepspeed")
+_trainer = choice(*TRAINER_NAMES)
 SHARDS_WEIGHTS = ("fsdp", "fsdp2", "zero3")
 _strategy = choice("single", "ddp", "fsdp", "fsdp2", "zero0", "zero1", "zero2", "zero3", aliases={"fsdp1": "fsdp"})
 _names = list_of(values.text)

@@ -13,7 +13,7 @@ from vramfit.options.targets import ALL_LINEAR
 from vramfit.releases.behaviours import behaviours_of
 from vramfit.releases.versions import versions_for
 from vramfit.run.optimizations import OPTIMIZATIONS
-from vramfit.trainers import trainer_named
+from vramfit.trainers import CONFIG_FORMATS, config_format_named, trainer_named
 from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.launch.accelerate import accelerate_config
 from vramfit.trainers.launch.configs import LauncherConfigs, blank_document
@@ -86,6 +86,6 @@ def instructions(unsaid: Mapping[str, Any], before: Run, after: Run) -> tuple[st
     elif "gpus" in unsaid:
         found.append(f"launch {after.gpus:,} processes, one on each GPU")
     newly_zero = after.strategy.startswith("zero") and not before.strategy.startswith("zero")
-    if after.trainer == "llamafactory" and newly_zero and after.gpus == 1:  # it refuses DeepSpeed without torchrun
-        found.append("export FORCE_TORCHRUN=1")
-    return tuple(found)
+    if after.trainer in CONFIG_FORMATS and newly_zero and after.gpus == 1:
+        found.append(config_format_named(after.trainer).for_zero_on_one_gpu)
+    return tuple(filter(None, found))

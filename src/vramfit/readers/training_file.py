@@ -271,7 +271,7 @@ def _recognise(document: Document) -> ConfigFormat:
         return config_format_named("trl")
     cause = f"its keys could be those of {either(each.title for each in naming)}" if naming else "no key names a model"
     raise VramfitError(
-        f"{document.path} is not recognised as a file of TRL, Axolotl, LLaMA-Factory or peft: {cause}. "
+        f"{document.path} is not recognised as a file of {either(each.title for each in formats)}: {cause}. "
         "Name the trainer with --from."
     )
 

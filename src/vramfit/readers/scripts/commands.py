@@ -13,7 +13,9 @@ from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.surroundings.parsers import after_equals, config_file, options_of, split_options, typed
 from vramfit.readers.scripts.values import REST, Value, plain_or
 from vramfit.trainers.common.reading import MODELLED_TASKS
-from vramfit.trainers.launch.commands import BY_TASK, PROGRAMS, Program
+from vramfit.trainers.launch.commands import PROGRAMS
+from vramfit.trainers.launch.program import Program
+from vramfit.trainers.trl.command import PROGRAM as BY_TASK
 from vramfit.trainers.trl.tasks import SUBCOMMAND
 
 

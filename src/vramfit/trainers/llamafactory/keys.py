@@ -388,4 +388,6 @@ CONFIG_FORMAT = ConfigFormat(
     local_data=local_data,
     read_rows=read_rows,
     command=lambda run: "FORCE_TORCHRUN=1 " * run.strategy.startswith("zero") + "llamafactory-cli train",
+    launcher_expands_segments=True,
+    for_zero_on_one_gpu="export FORCE_TORCHRUN=1",
 )
