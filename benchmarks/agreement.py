@@ -15,15 +15,15 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
 from vramfit.memory.moments import live_at_peak
 from vramfit.memory.peaks import Pricer
-from vramfit.memory.timeline import WINDOWS, live_counts
+from vramfit.memory.timeline import OUTLIERS, ROUTING, WINDOWS, live_counts
 from vramfit.models.families import FAMILIES as MODEL_TYPES
 from vramfit.models.presets import presets
 from vramfit.options.declared import parse_options
 from vramfit.peak_model.engine import simulate
-from vramfit.run.doubts import doubts_of
+from vramfit.run.doubts import unbounded
 from vramfit.trace.engine import trace
 
-_PLACES = ("paged", "bound")
+_PLACES = ("paged", OUTLIERS, ROUTING)
 
 
 def without(timeline, *endings):
@@ -117,7 +117,7 @@ def main():
             print(f"{name}: not compared: {refusal}")
             continue
         found = errors(job, *timelines)
-        highest += [] if doubts_of(job) else [highest_peak_error(job.point, *timelines)]
+        highest += [] if unbounded(job) else [highest_peak_error(job.point, *timelines)]
         worst.append(max(map(abs, found.values())))
         agreeing += not misses(found)
         if misses(found):

@@ -14,8 +14,10 @@ def estimate(model: str | PathLike[str], **options: object) -> Estimate:
     >>> estimate("google/gemma_2b", gpu="T4", sequence_len=512).verdict
     'fits'
     """
+    from vramfit.search.recipe import with_longest_fitting
+
     given = parse_options(options)
-    return estimator.assess(estimator.prepare(load_model(fspath(model)), given))
+    return with_longest_fitting(estimator.assess(estimator.prepare(load_model(fspath(model)), given)))
 
 
 def plan(model: str | PathLike[str], **options: object) -> Plan:

@@ -1,9 +1,50 @@
-"""A reason why an estimate could be too low. While a run has one, its verdict is never `fits`."""
+"""A reason why an estimate could be too low, and the most that it could cost."""
 
-from typing import NamedTuple
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Extra(NamedTuple):
+    """Tensors that only a worst case has. They count on top of the run's highest peak, or of that of loading."""
+
+    label: str
+    bytes: int
+    while_loading: bool = False
+
+
+@dataclass(frozen=True)
+class Worst:
+    """A doubt's costliest reading. The run is estimated again with those of all its doubts."""
+
+    since: str  # ends the sentence "5.2 GiB at worst, since ..."
+    options: Mapping[str, Any] = field(default_factory=dict)  # parsed; of two numbers, the larger holds
+    change: Callable[[Any], Any] | None = None  # from a `Workload` to one with another model or other data
+    tensors: Callable[[Any], Iterable[Extra]] | None = None  # from the `RunSizes` of the run after both
 
 
 class Doubt(NamedTuple):
-    about: str  # the trainer's key, the option or the part of the model that raised it
+    about: str  # the trainer's key, the option or the part of the model that raised it; its name for --harmless
     reason: str  # one or two whole sentences, ending with the remedy where there is one
+    worst: Worst | None = None  # without one, the verdict is never `fits`
     is_fatal: bool = False  # the run runs out of memory for this reason, however much of the card is free
+
+    def is_named_by(self, names: Sequence[str]) -> bool:
+        return not self.is_fatal and (self.about in names or self.about.rpartition(".")[2] in names)
+
+    def with_name(self, words: str) -> str:
+        is_said = self.is_fatal or "--harmless" in words
+        return words if is_said else f"{words} [--harmless {shlex.quote(self.about)}]"
+
+    @property
+    def words(self) -> str:
+        return self.with_name(self.reason)
+
+
+def unmatched_names(names: Sequence[str] | None, doubts: Sequence[Doubt]) -> list[str]:
+    """A warning for each name of --harmless that waives nothing."""
+    known = ", ".join(dict.fromkeys(doubt.about for doubt in doubts if not doubt.is_fatal))
+    hint = f" Its doubts are {known}." if known else ""
+    idle = [name for name in names or () if not any(doubt.is_named_by([name]) for doubt in doubts)]
+    return [f"--harmless {name} matches no doubt of this run.{hint}" for name in idle]

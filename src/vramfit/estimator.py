@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from vramfit.data.lengths import Lengths
-from vramfit.doubt import Doubt
+from vramfit.doubt import Doubt, unmatched_names
 from vramfit.errors import VramfitError
 from vramfit.gpus.capacity import capacity_for
 from vramfit.memory.moments import live_at_peak
@@ -17,11 +17,12 @@ from vramfit.options.layering import with_model_defaults
 from vramfit.peak_model import engine as peak_model
 from vramfit.result import Estimate, Verdict, Workings
 from vramfit.run.caveats import caveats
-from vramfit.run.doubts import beyond_bound, doubts_of, racing_loader
+from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
 from vramfit.timing import timing_of
 from vramfit.trial import Trial, usable_bytes
+from vramfit.worst_case import WorstCase
 
 
 def prepare(model: Model, given: Mapping[str, Any], doubts: Iterable[Doubt] = ()) -> Job:
@@ -77,9 +78,13 @@ def worst_trial(job: Job) -> Trial:
     return max(trials, key=lambda trial: trial.step_peak_bytes)
 
 
+def worst_case(job: Job, trial: Trial | None = None) -> WorstCase:
+    return WorstCase(job, trial or worst_trial(job), worst_trial)
+
+
 def fits(job: Job) -> bool:
     """Whether `assess` would say fits, without the rest of its work."""
-    return not doubts_of(job) and worst_trial(job).fits(job.lengths_vary)
+    return not unbounded(job) and worst_case(job).survives
 
 
 def _cache_figures(job: Job, trial: Trial) -> tuple[int, int | None]:
@@ -87,7 +92,11 @@ def _cache_figures(job: Job, trial: Trial) -> tuple[int, int | None]:
     capacity, vary = job.capacity.free_bytes, job.lengths_vary
     reserved = trial.reserved_bytes(capacity or UNLIMITED_BYTES, vary)
     # Where the tensors alone are too large, or there is room to spare, the cache's size is not worth a replay.
-    if capacity is None or trial.least_bytes > capacity or (not trial.is_near(capacity) and trial.fits(vary)):
+    if (
+        capacity is None
+        or trial.least_bytes > capacity
+        or (not trial.is_near(capacity) and trial.holds(usable_bytes(job), vary))
+    ):
         return reserved, None
     return reserved, trial.needed_bytes(vary) - trial.least_bytes
 
@@ -97,11 +106,10 @@ def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) 
     trial = trial or worst_trial(job)
     capacity, vary = job.capacity.free_bytes, job.lengths_vary
     reserved_bytes, cache_bytes = (0, None) if verdict_only else _cache_figures(job, trial)
-    doubts, fitting = doubts_of(job), trial.fits(vary)
-    survives = fitting or (bool(trial.bound_bytes or trial.racing_bytes) and trial.holds(usable_bytes(job), vary))
-    if survives and not fitting:
-        races = trial.racing_bytes > usable_bytes(job)
-        doubts += (racing_loader(trial.racing_bytes) if races else beyond_bound(job, trial.bound_bytes),)
+    worst, survives = worst_case(job, trial), trial.holds(usable_bytes(job), vary)
+    # What a doubt could add does not make it less certain that a run fails.
+    too_costly = worst.too_costly() if survives else []
+    doubts, assumed = [*worst.unbounded, *too_costly], [each for each in worst.bounded if each not in too_costly]
     failure = None if survives or capacity is None else trial.failure(capacity, vary)
     obstacle = None if failure else next((doubt.reason for doubt in doubts if doubt.is_fatal), None)
     verdict: Verdict = "oom" if failure or obstacle else "tight" if doubts or not survives else "fits"
@@ -121,7 +129,9 @@ def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) 
         capacity_bytes=capacity,
         utilization=trial.peak_bytes / capacity if capacity else None,
         verdict=None if capacity is None else verdict,
-        uncertain=tuple(doubt.reason for doubt in doubts),
+        uncertain=tuple(doubt.words for doubt in doubts),
+        assumed_worst=tuple(map(worst.assumption, assumed)),
+        worst_case_bytes=worst.peak_bytes,
         failed_allocation_bytes=failure.bytes if failure else None,
         failed_allocation=failure.label if failure else None,
         failed_in=failure.window if failure else None,
@@ -134,6 +144,8 @@ def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) 
         dataset=job.data.summary(job.run.sequence_len) if job.data else None,
         **timing_of(job, trial.timeline)._asdict(),
         breakdown=live_at_peak(trial.timeline, trial.point, peak_name, trial.unsplit_bytes),
-        warnings=(*caveats(settled), *trial.timeline.warnings),
-        made_from=Workings(job, trial.timeline, trial.point, trial.unsplit_bytes, survives and not obstacle, obstacle),
+        warnings=(*caveats(settled), *trial.timeline.warnings, *unmatched_names(job.run.harmless, worst.raised)),
+        made_from=Workings(
+            job, trial.timeline, trial.point, trial.unsplit_bytes, survives and not obstacle, obstacle, tuple(assumed)
+        ),
     )

@@ -5,6 +5,7 @@ from dataclasses import InitVar, dataclass
 from typing import Any, Literal, cast
 
 from vramfit.data.lengths import Summary
+from vramfit.doubt import Doubt
 from vramfit.memory.moments import LiveTensors
 from vramfit.memory.timeline import Point, Timeline
 from vramfit.options.declared import Run
@@ -23,6 +24,7 @@ class Workings:
     unsplit_bytes: int
     survives: bool  # with the headroom held back, doubts aside
     obstacle: str | None = None  # the reason of a fatal doubt
+    assumed: tuple[Doubt, ...] = ()  # those of `assumed_worst`
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Estimate(_Result):
     utilization: float | None
     verdict: Verdict | None
     uncertain: tuple[str, ...]  # why it could be too low; with any, the verdict is never fits
+    assumed_worst: tuple[str, ...] = ()  # the other doubts, which were judged at their worst
+    worst_case_bytes: int | None = None  # the peak with every doubt that has a worst case at it
+    # For a run that does not fit at its full length and has no data set: the longest sample with which it would.
+    longest_fitting_len: int | None = None
     failed_allocation_bytes: int | None
     failed_allocation: str | None  # the label of that tensor
     failed_in: str | None  # the name of the peak in whose window it fails

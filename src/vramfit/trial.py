@@ -12,10 +12,9 @@ from vramfit.memory.moments import first_request_over
 from vramfit.memory.peaks import pricer_of
 from vramfit.memory.replay import NEVER, UNLIMITED_BYTES, Levels, Replay, replay, unsplit_bytes
 from vramfit.memory.timeline import WINDOWS, Point, Timeline
-from vramfit.run.checkpoint import loading_outruns_quantization
 from vramfit.run.job import Job
-from vramfit.units import ITEM_BYTES
 
+_BETWEEN_PASSES = (WINDOWS[0], "optimizer_step")
 # A plan's rows and its table of trainers make trials of their own, and ask some of the same questions.
 _cached_replay = lru_cache(maxsize=64)(replay)
 
@@ -50,16 +49,12 @@ class Trial:
             places = ["driver", "paged", "host", "node"]
         return sum(map(self.elsewhere_bytes, places))
 
-    @cached_property
-    def bound_bytes(self) -> int:
-        """The most that tensors whose size depends on the data can add."""
-        return self.elsewhere_bytes("bound")
-
     @property
-    def racing_bytes(self) -> int:
-        """The size of the unquantized model, if loading can outrun quantization and so hold all of it."""
-        races = loading_outruns_quantization(self.job)
-        return races * self.timeline.parameters * ITEM_BYTES[self.job.run.dtype]
+    def passing_bytes(self) -> int:
+        """The most that the forward and backward passes hold beyond what stays between steps."""
+        pricer = pricer_of(self.timeline)
+        highest = max(size for name, size in self.peaks.items() if name not in _BETWEEN_PASSES)
+        return highest - self.unsplit_bytes - pricer.resident_bytes(pricer.sizes(self.point))
 
     @property
     def least_bytes(self) -> int:
@@ -132,10 +127,6 @@ class Trial:
         order = (self._squeezed, NEVER) if self.is_near(limit_bytes) else (NEVER, self._squeezed)
         outcomes = (self._replay(release, lengths_vary, limit_bytes, stranded) for release in order)
         return any(each.failure is None and self._need(each.used, stranded) <= limit_bytes for each in outcomes)
-
-    def fits(self, lengths_vary: bool) -> bool:
-        usable = usable_bytes(self.job)
-        return self.racing_bytes <= usable and self.holds(usable - self.bound_bytes, lengths_vary)
 
     def failure(self, capacity_bytes: int, lengths_vary: bool) -> Failure | None:
         """The request that fails even without an unlucky order of lengths."""

@@ -48,7 +48,7 @@ def test_a_doubt_that_a_row_raises_again_is_said_once(vramfit, doubted):
     (own,) = vramfit("batch - --format json", stdin=json.dumps(row).encode()).json["uncertain"]
     row["uncertain"] = f"A key is not modelled. {own}"
     answer = vramfit("batch - --format json", stdin=json.dumps(row).encode()).json
-    assert answer["uncertain"] == ["A key is not modelled.", own]
+    assert answer["uncertain"] == ["A key is not modelled. [--harmless uncertain]", own]
 
 
 def test_a_run_that_failed_never_fits(vramfit):

@@ -75,7 +75,9 @@ def test_the_bound_on_int8_outliers_is_every_column_of_every_saved_input():
     options = {"quant": "int8", "kbit_prep": "none", "checkpointing": False, "lora_embed": True, "lora_targets": None}
     jobs = [scenario("llama", 0, **QLORA | SHORT | options | {"layers": layers}) for layers in (2, 3)]
     spec = jobs[0].model.spec
-    assert modelled(jobs[1])["bound"] - modelled(jobs[0])["bound"] == 128 * (6 * spec.model_dim + spec.mlp_dim) * 2
+    assert (
+        modelled(jobs[1])["outliers"] - modelled(jobs[0])["outliers"] == 128 * (6 * spec.model_dim + spec.mlp_dim) * 2
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -90,11 +92,11 @@ def test_the_bound_on_routing_covers_an_expert_that_gets_every_token(family, see
 
     monkeypatch.setattr(experts, "shares_of", last_gets_all)
     uneven = modelled(job)
-    assert 0 < max(uneven[name] - even[name] for name in even if name != "bound") <= even["bound"]
+    assert 0 < max(uneven[name] - even[name] for name in even if name != "routing") <= even["routing"]
 
 
 def test_grouped_experts_need_no_bound():
-    assert modelled(scenario("mixtral", 0, **QLORA | {"gpu": "T4"}, versions="transformers=5.27"))["bound"] == 0
+    assert modelled(scenario("mixtral", 0, **QLORA | {"gpu": "T4"}, versions="transformers=5.27"))["routing"] == 0
 
 
 def test_each_layers_rotary_tables_grow_past_the_models_limit():
@@ -117,7 +119,7 @@ def test_a_run_fits_only_with_room_for_its_bound(model, options, cause):
         return estimate(model, gpu="H200", test_set_gpu_mem_capacity=capacity, **sizes, **options)
 
     roomy = on("130GiB")
-    bound = levels(roomy.workings.timeline, roomy.workings.point)["bound"]
+    bound = roomy.worst_case_bytes - roomy.peak_bytes
     assert (roomy.verdict, roomy.uncertain) == ("fits", ())
     close = on(roomy.peak_bytes + bound - 1)
     assert close.verdict == "tight" and cause in close.uncertain[0]

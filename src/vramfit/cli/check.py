@@ -25,7 +25,7 @@ from vramfit.cli.command import (
 from vramfit.cli.pasted import OOM, card_of, pasted
 from vramfit.errors import NoTraining, VramfitError, either
 from vramfit.files import refuse_input, refuse_other_than_page
-from vramfit.options.declared import CARD, DATA, HARMLESS, RUN_OPTIONS, Option
+from vramfit.options.declared import CARD, DATA, RUN_OPTIONS, Option
 from vramfit.readers.folder import PYTHON, SHELL, candidates_in
 from vramfit.trainers import CONFIG_FORMATS
 
@@ -83,8 +83,7 @@ def _files(call: Call, flags: dict[str, Any]) -> "Sequence[TrainingFile]":
     from vramfit.readers.scripts.script_file import Request
 
     capacity = capacity_for(flags.get("gpu"), flags.get("test_set_gpu_mem_capacity"))
-    harmless = call.value(HARMLESS, ())
-    request = Request(flags, capacity.half_dtype, model, call.overrides, harmless, accelerate, deepspeed)
+    request = Request(flags, capacity.half_dtype, model, call.overrides, (), accelerate, deepspeed)
     return open_script(path or launch, request, capacity)
 
 
@@ -92,7 +91,7 @@ def _examined(call: Call, file: "TrainingFile", message: "Message | None", notes
     from vramfit.estimator import assess
     from vramfit.report.advice import Findings
     from vramfit.search.fixes.advice import Advice
-    from vramfit.search.recipe import known_capacity
+    from vramfit.search.recipe import known_capacity, with_longest_fitting
 
     known_capacity(file.job)
     try:
@@ -105,6 +104,8 @@ def _examined(call: Call, file: "TrainingFile", message: "Message | None", notes
 
         estimate = held_to_the_failure(estimate, message, vars(estimate.run))
         diagnosis = diagnose(message, estimate)
+    elif estimate.verdict != "fits" and not file.fills_rows:
+        estimate = with_longest_fitting(estimate)
     uncounted, advised = file.reading.lacks_gpu_count, call.format != "csv" or call.value(WRITE) or call.value(HTML)
     advice = advice_for(call, estimate, file.vary, diagnosis, lacks_gpu_count=uncounted) if advised else Advice()
     source = f"{file.document.path.name}, read as {file.trainer.title} reads it"
@@ -209,7 +210,7 @@ COMMAND = Command(
         repeats=True,
     ),
     (
-        *(FROM, OTHER_MODEL, ACCELERATE, DEEPSPEED, HARMLESS),
+        *(FROM, OTHER_MODEL, ACCELERATE, DEEPSPEED),
         # What has no default of its own here takes the file's value, or its trainer's default.
         *(replace(each, default="") if each.group not in (CARD, DATA) else each for each in RUN_OPTIONS.values()),
         *(OOM, SET, FORMAT, VERBOSE, HTML, WRITE),

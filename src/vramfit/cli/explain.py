@@ -20,6 +20,7 @@ def explain(call: Call) -> int:
     from vramfit.readers.described import varying
     from vramfit.report.advice import Findings
     from vramfit.search.fixes.advice import Advice
+    from vramfit.search.recipe import with_longest_fitting
 
     given, output = options_to_emit(call, call.options()), call.format
     model, message, emits = call.model(), pasted(call), call.value(EMIT)
@@ -35,6 +36,8 @@ def explain(call: Call) -> int:
             estimate, notes = assess(prepare(model, given)), [size.words, *notes]
         estimate = held_to_the_failure(estimate, message, {**model.defaults, **given})
         diagnosis = diagnose(message, estimate)
+    else:
+        estimate = with_longest_fitting(estimate)
     advised = call.value(HTML) or (output != "csv" and not emits)
     vary = varying(estimate.workings.job, given, worded=estimate.verdict != "fits")
     findings = Findings(advice_for(call, estimate, vary, diagnosis) if advised else Advice(), notes, diagnosis)

@@ -16,6 +16,7 @@ from vramfit.cluster.parallel.options import (
     training_of,
 )
 from vramfit.cluster.parallel.patterns import parse_name
+from vramfit.doubt import unmatched_names
 from vramfit.errors import VramfitError, quoted
 from vramfit.report.streams import note
 
@@ -69,7 +70,9 @@ def parallel(call: Call) -> int:
     warnings = model_warnings(model, options["sequence_len"]) + (history.warnings if history else [])
     warnings += caveats(search, outcome) + rate_warnings(given, capacity)
 
-    uncertain = [doubt.reason for doubt in model.doubts]
+    harmless = options.get("harmless") or ()
+    uncertain = [doubt.words for doubt in model.doubts if not doubt.is_named_by(harmless)]
+    warnings += unmatched_names(harmless, model.doubts)
     warnings += [f"Not certain. {reason}" for reason in uncertain]
     if asked:
         answer = why(asked, search, outcome)

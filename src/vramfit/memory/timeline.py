@@ -29,6 +29,8 @@ WINDOWS = (
     "generation",
 )
 CATEGORIES = ("weights", "adapters", "optimizer", "activations", "gradients", "temporaries")
+# In a place's stead: tensors at the largest that the data can make them. Only the doubt of that name counts them.
+OUTLIERS, ROUTING = "outliers", "routing"
 DEFAULT_STREAM = "default"
 OWN_POOL = "own pool"  # in a stream's place: memory that no other tensor can settle in, as a sleeping vLLM's is
 

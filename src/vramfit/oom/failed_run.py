@@ -64,4 +64,4 @@ def held_to_the_failure(estimate: Estimate, message: Message, given: Mapping[str
         reason += f" Give the run's {' and '.join(missing)}, and its other settings."
     else:
         reason += " Compare them with the run's own."
-    return assess(replace(job, doubts=(*job.doubts, Doubt("--oom", reason))))
+    return assess(replace(job, doubts=(*job.doubts, Doubt("oom", reason))))

@@ -79,6 +79,11 @@ def _context(value: object) -> int | str:
     return RUN_LENGTH if value == RUN_LENGTH else values.length(value)
 
 
+def _doubt_names(value: object) -> tuple[str, ...]:
+    """A repeated flag gives a list of lists."""
+    return _names([name for each in values.items(value) for name in values.items(each)])
+
+
 def _image_size(value: object) -> str:
     try:
         sides = [integer(1, 2**16)(side) for side in re.split(r"[x×]", str(value).lower(), maxsplit=1)]
@@ -401,6 +406,9 @@ class Options(Generic[Unset]):
         "model (built in), trace (runs the installed libraries) or auto.", Is("auto"), ENGINE)
     trust_remote_code: bool = option(
         boolean, "BOOL", "Let the tracer run code from the model's repository.", Is(False), ENGINE)
+    harmless: tuple[str, ...] | None = option(
+        _doubt_names, "NAMES", "Doubts that you know to leave memory alone, by the names printed with them.", "none",
+        ENGINE, repeats=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -432,7 +440,7 @@ class Run(Options[Never]):
 
 
 RUN_OPTIONS = declared_options(Run)
-HARMLESS = Option("harmless", _names, "NAMES", "Calls of a script that leave memory alone.", "", "The file")
+HARMLESS = RUN_OPTIONS["harmless"]
 RANKING_OPTIONS = declared_options(Ranking)
 OTHER_NAMES = {alias[2:]: name for name, each in RUN_OPTIONS.items() for alias in each.aliases}
 

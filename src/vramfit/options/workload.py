@@ -1,9 +1,11 @@
 """What a trainer's rules are shown of a run."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vramfit.data.lengths import Lengths
 from vramfit.gpus.capacity import Capacity
+from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
 from vramfit.options.declared import Run
 from vramfit.options.formats import FORMATS, Format
@@ -36,3 +38,14 @@ class Workload:
     @property
     def history(self) -> History:
         return history_of(self.model.spec.model_type if self.model.spec else "", self.run.versions.transformers)
+
+
+class RunSizes(NamedTuple):
+    """What a worst case sizes its extra tensors by."""
+
+    job: Workload
+    point: Point
+    parameters: int
+    trainable_parameters: int
+    loading_bytes: int  # the peak of loading
+    passing_bytes: int  # the most that forward and backward hold beyond what stays between steps

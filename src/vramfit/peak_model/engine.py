@@ -32,7 +32,7 @@ _NOT_STRUCTURAL: dict[str, Any] = dict.fromkeys(
     (
         *("batch_size", "sequence_len", "lora_r"),
         *("gpu", "test_set_gpu_mem_capacity", "headroom", "expandable_segments", "platform"),
-        *("dataset", "tokenizer", "keep_thinking", "full_rows", "epochs", "price", "effective_batch"),
+        *("dataset", "tokenizer", "keep_thinking", "full_rows", "epochs", "price", "effective_batch", "harmless"),
     )
 )
 

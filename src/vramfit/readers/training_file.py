@@ -27,18 +27,16 @@ from vramfit.readers.described import under_another_trainer
 from vramfit.releases.versions import versions_for
 from vramfit.releases.written_for import Choice, written_for
 from vramfit.run.adapters import resolve_targets
-from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.trainers import CONFIG_FORMATS, config_format_named
 from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import known_keys
 from vramfit.trainers.common.reading import Reading, Resizing
+from vramfit.trainers.common.worst_cases import RESIZED
 from vramfit.trainers.launch.configs import LauncherConfigs, is_accelerate, is_deepspeed
 from vramfit.trainers.launch.sharding import read_sharding
 from vramfit.trainers.python.keywords import PYTHON
-from vramfit.trial import usable_bytes
-from vramfit.units import ITEM_BYTES, format_bytes
 
 _OF_THE_LAUNCH = frozenset((*SHARDING, "expandable_segments", "async_load", "gpu", "scan_kernels", "image_size"))
 _OF_THE_ENGINE = ("zero_", "fsdp_", "cpu_offload", "sync_", "efficient_loading", "saving", "reduce_dtype")
@@ -58,15 +56,11 @@ def holds(run: Run, name: str, value: object) -> bool:
 
 
 def resizing_doubts(job: Job, resizing: Resizing | None) -> tuple[Doubt, ...]:
-    """Whether the card has room for resize_token_embeddings, which runs once, before training."""
-    if not (resizing and (spec := job.model.spec) and job.capacity.free_bytes):
+    """resize_token_embeddings runs once, before training."""
+    if not (resizing and job.model.spec):
         return ()
-    # The new table, and the two fp32 copies of the old one from which its new rows' covariance is taken.
-    copies = spec.vocab_size * spec.model_dim * (ITEM_BYTES[job.run.dtype] + 2 * ITEM_BYTES["fp32"])
-    if not 0 <= usable_bytes(job) - stored_bytes(job, job.run.dtype) < copies:
-        return ()
-    reason = f"{resizing.cause} resizing the embeddings takes {format_bytes(copies)} more. {resizing.remedy}"
-    return (Doubt(resizing.about, reason),)
+    reason = f"{resizing.cause} resizing the embeddings copies them while loading. {resizing.remedy}"
+    return (Doubt(resizing.about, reason, RESIZED),)
 
 
 class TrainingFile:
@@ -170,6 +164,11 @@ class TrainingFile:
         }
         keys = [f"--{flag} is {each.key} ({each.place or 'a default'})" for flag, each in named.items()]
         return VramfitError(f"{error} Here {'; '.join(keys)}.") if keys else error
+
+    @property
+    def fills_rows(self) -> bool:
+        """Whether shorter samples could leave the rows as long. A file's keys for that are read only with data."""
+        return self._read(self.flags | {"dataset": "any"})[0].fills_rows
 
     @property
     def place(self) -> str:

@@ -31,7 +31,7 @@ class Findings:
 
 
 def verdict(estimate: Estimate, findings: Findings) -> tuple[str, str]:
-    headline, numbers = wording.verdict(estimate)
+    headline, numbers = (wording.only_if_shorter if estimate.longest_fitting_len else wording.verdict)(estimate)
     if findings.lacks_gpu_count:
         headline = f"{headline.removesuffix('.')} on one GPU."
     if gpus := findings.advice.fewest_gpus:

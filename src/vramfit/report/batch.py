@@ -6,6 +6,7 @@ from typing import Any
 
 from vramfit.report.data import ESTIMATE_COLUMNS, as_json, estimate_row, print_csv
 from vramfit.report.settings import libraries
+from vramfit.report.wording import only_if_shorter
 from vramfit.result import Estimate
 from vramfit.units import format_bytes
 
@@ -13,7 +14,7 @@ Records = Iterable[tuple[int, dict[str, Any]]]  # each with its row number
 
 
 def _summary(estimate: Estimate) -> dict[str, Any]:
-    run = estimate.run
+    run, shorter = estimate.run, only_if_shorter(estimate)[:1] if estimate.longest_fitting_len else ()
     return {
         "model": estimate.model,
         "run": f"{run.method}{f' r{run.lora_r}' if run.lora_r else ''}",
@@ -21,7 +22,12 @@ def _summary(estimate: Estimate) -> dict[str, Any]:
         "peak_bytes": format_bytes(estimate.peak_bytes),
         "utilization": "" if estimate.utilization is None else f"{estimate.utilization:.0%}",
         "verdict": estimate.verdict,
-        "warnings": (*(f"Not certain. {reason}" for reason in estimate.uncertain), *estimate.warnings),
+        "warnings": (
+            *(f"Not certain. {reason}" for reason in estimate.uncertain),
+            *shorter,
+            *estimate.assumed_worst,
+            *estimate.warnings,
+        ),
         "versions": libraries(run),
     }
 

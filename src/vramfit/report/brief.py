@@ -35,7 +35,11 @@ Line = tuple[str, RenderableType]
 def _answer(estimate: Estimate, findings: Findings) -> Text:
     headline, numbers = advice.verdict(estimate, findings)
     fails_to_start = wording.loading_fails(estimate) or estimate.workings.obstacle
-    if estimate.capacity_bytes and not findings.advice.fewest_gpus and not fails_to_start:
+    if (
+        estimate.capacity_bytes
+        and not findings.advice.fewest_gpus
+        and not (fails_to_start or estimate.longest_fitting_len)
+    ):
         numbers = wording.tensors_and_cache(estimate)
         if estimate.verdict == "tight" and not estimate.workings.survives:
             numbers += f" {estimate.run.headroom:.0%} must stay free."
@@ -98,12 +102,13 @@ def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes:
     doubts = uncertain[: max(1, most_notes)]
     lines += [("Doubt", text(reason, "yellow")) for reason in doubts]
     lines += [("Windows", text(wording.SPILLING))] if wording.spills(estimate) else []
+    lines += [("At worst", text(words)) for words in estimate.assumed_worst[:most_notes]]
     lines += fix_lines(estimate, findings, most_fixes)
     lines += [("Note", text(words)) for words in notes[:most_notes]]
     lines += [("Read", text(_read(findings), "dim"))] if findings.settings and extras else []
     lines.append(("Assumed", text(in_short(estimate), "dim")))
     hidden = {
-        "doubt": len(uncertain) - len(doubts),
+        "doubt": len(uncertain) - len(doubts) + len(estimate.assumed_worst[most_notes:]),
         "fix": len(findings.advice.fixes[most_fixes:]),
         "note": len(notes[most_notes:]),
     }

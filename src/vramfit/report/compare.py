@@ -47,6 +47,7 @@ def print_comparison(comparison: Comparison) -> None:
         ("Assumed", f"{trainer_named(run.trainer).title}, each card's own 16-bit type. Times and costs are rough."),
         ("Versions", libraries(run)),
     ]
+    assumed += [("At worst", words) for words in first.assumed_worst]
     if any(each.verdict == "oom" and wording.loading_fails(each) and each.run.quant for each in comparison.cards):
         assumed.insert(0, ("Loading", "This trainer loads all 4-bit weights on each GPU. --trainer axolotl does not."))
     show(

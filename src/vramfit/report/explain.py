@@ -88,6 +88,9 @@ def verdict(estimate: Estimate, findings: Findings) -> list[RenderableType]:
     # A file's own settings have a table.
     assumed = assumptions(estimate)[bool(findings.settings) :]
     doubts = [("Doubt", reason) for reason in estimate.uncertain]
+    doubts += [("At worst", words) for words in estimate.assumed_worst]
+    if estimate.longest_fitting_len:
+        doubts.insert(0, ("If full", " ".join(wording.verdict(estimate))))
     limits = [] if findings.advice.searched else advice.outlook(estimate, findings.advice)
     return [
         Text.assemble((headline, f"bold {VERDICT_STYLES[estimate.verdict]}"), " ", text(numbers)),

@@ -115,7 +115,8 @@ def spills(estimate: Estimate) -> bool:
 
 def peak_of_capacity(estimate: Estimate) -> str:
     peak, free = format_bytes(estimate.peak_bytes), format_bytes(estimate.capacity_bytes or 0)
-    return f"The peak is {peak} of {free} ({percent(estimate.utilization or 0)}), {moment(estimate.peak_name)}."
+    share = percent(estimate.utilization or 0)
+    return f"The peak is {peak} of {free} ({share}), {moment(estimate.peak_name)}{_at_worst(estimate)}."
 
 
 def tensors_and_cache(estimate: Estimate) -> str:
@@ -125,7 +126,30 @@ def tensors_and_cache(estimate: Estimate) -> str:
     parts += [f"{gibibytes(outside)} outside PyTorch"] * bool(outside)
     parts += [f"{gibibytes(estimate.cache_bytes or 0)} of allocator cache"] * bool(estimate.cache_bytes)
     listed = f"{', '.join(parts[:-1])} and {parts[-1]}," if parts[1:] else parts[0]
-    return f"{listed} in {gibibytes(estimate.capacity_bytes or 0)}."
+    return f"{listed} in {gibibytes(estimate.capacity_bytes or 0)}{_at_worst(estimate)}."
+
+
+def _at_worst(estimate: Estimate) -> str:
+    worst = gibibytes(estimate.worst_case_bytes or estimate.peak_bytes)
+    if worst == gibibytes(estimate.peak_bytes) or not estimate.workings.survives:
+        return ""
+    causes = list(dict.fromkeys(doubt.worst.since for doubt in estimate.workings.assumed if doubt.worst))
+    since = f", since {causes[0]}{', among other doubts' * bool(causes[1:])}" if estimate.verdict == "fits" else ""
+    return f"; {worst} at worst{since}"
+
+
+def only_if_shorter(estimate: Estimate) -> tuple[str, str]:
+    """The verdict of a run that has a `longest_fitting_len`."""
+    most = max(
+        estimate.peak_bytes + (estimate.cache_bytes or 0) + estimate.driver_bytes, estimate.worst_case_bytes or 0
+    )
+    capacity, verb = estimate.capacity_bytes or 0, "can need" if estimate.workings.survives else "needs"
+    spare = f", and {estimate.run.headroom:.0%} must stay free" * (most <= capacity)
+    return (
+        f"Fits only if no sample is over {estimate.longest_fitting_len:,} tokens.",
+        f"At the full {estimate.run.sequence_len:,} it {verb} {most / GIB:,.1f} of {capacity / GIB:,.1f} GiB{spare}. "
+        "Check yours with --dataset.",
+    )
 
 
 def verdict(estimate: Estimate) -> tuple[str, str]:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
-from vramfit.doubt import Doubt
+from vramfit.doubt import Doubt, Extra, Worst
 from vramfit.errors import quoted
 from vramfit.models.families import FAMILIES
 from vramfit.models.files.foreign import own_classes
@@ -12,20 +13,23 @@ from vramfit.models.media import TOWER_PATH, has_tower
 from vramfit.models.weights.modules import modules_of
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import modules_for
-from vramfit.run.checkpoint import unknown_skipped_bytes
+from vramfit.options.workload import RunSizes
+from vramfit.run.checkpoint import loading_outruns_quantization, unknown_skipped_bytes
 from vramfit.run.job import Job
 from vramfit.run.packages import release_doubts
-from vramfit.run.vllm import vllm_doubts, vllm_graph_bytes
-from vramfit.units import ITEM_BYTES, format_bytes
+from vramfit.run.vllm import vllm_doubts
+from vramfit.units import ITEM_BYTES
 
 # Config keys of position encodings that have no maximum length.
 _UNBOUNDED_POSITIONS = re.compile(r"rope|rotary|alibi|relative|mamba|ssm")
 
 
-def doubts_of(job: Job) -> tuple[Doubt, ...]:
+def raised_by(job: Job) -> tuple[Doubt, ...]:
+    """All that are known before an engine runs, with those that --harmless names."""
     own = (
         *_of_code(job),
         *release_doubts(job),
+        *_of_loading(job),
         *_of_images(job),
         *_of_trace(job),
         *_of_fsdp(job),
@@ -36,34 +40,37 @@ def doubts_of(job: Job) -> tuple[Doubt, ...]:
     return tuple({doubt.reason: doubt for doubt in found}.values())
 
 
-def beyond_bound(job: Job, bound_bytes: int) -> Doubt:
-    """The doubt of a run that fits as estimated, but not with its data-dependent tensors at their largest."""
-    has_outliers = job.format and job.format.has_outliers
-    about, cause = ("quant", f"{job.run.quant}'s outlier columns") if has_outliers else ("experts", "Uneven routing")
-    if not unknown_skipped_bytes(job)[1]:
-        return Doubt(
+def doubts_of(job: Job) -> tuple[Doubt, ...]:
+    return tuple(doubt for doubt in raised_by(job) if not doubt.is_named_by(job.run.harmless or ()))
+
+
+def unbounded(job: Job) -> tuple[Doubt, ...]:
+    """Those with no worst case. While a job has one, no card is large enough for the verdict `fits`."""
+    return tuple(doubt for doubt in doubts_of(job) if doubt.worst is None)
+
+
+def _waiting_weights(sizes: RunSizes) -> Iterator[Extra]:
+    whole = sizes.parameters * ITEM_BYTES[sizes.job.run.dtype]
+    yield Extra("weights that wait to be quantized", whole - sizes.loading_bytes, while_loading=True)
+
+
+def _of_loading(job: Job) -> Iterator[Doubt]:
+    if loading_outruns_quantization(job):
+        yield Doubt(
+            "async_load",
+            "transformers 5.0 to 5.3 read weights faster than they quantize them, so loading can hold the whole "
+            "unquantized model. Use 5.4 or later, or set HF_DEACTIVATE_ASYNC_LOAD=1 and pass --async-load false.",
+            Worst("loading can outrun quantization", tensors=_waiting_weights),
+        )
+    skipped_bytes, is_known = unknown_skipped_bytes(job)
+    if not is_known:
+        skipped = [Extra("modules left in 16 bits", skipped_bytes)]
+        yield Doubt(
             "dynamic",
             "Unsloth's dynamic checkpoint leaves some modules in 16 bits, and the card has no room for all of them to "
             "be. Name a -bnb-4bit repository, which leaves none, or give the checkpoint's own config.json.",
+            Worst("this dynamic checkpoint's size is not known", tensors=lambda _: skipped),
         )
-    if vllm_graph_bytes(job):
-        return Doubt(
-            "versions",
-            f"Before vLLM 0.21 its CUDA graphs lie outside its share, so the run can need {format_bytes(bound_bytes)} "
-            "more. The card has less to spare. Lower the share, or use TRL 1.7 or later with its newest vLLM.",
-        )
-    return Doubt(
-        about, f"{cause} can add up to {format_bytes(bound_bytes)}, depending on the data. The card has less to spare."
-    )
-
-
-def racing_loader(racing_bytes: int) -> Doubt:
-    return Doubt(
-        "async_load",
-        f"transformers 5.0 to 5.3 read weights faster than they quantize them, so loading can need "
-        f"{format_bytes(racing_bytes)}. Use 5.4 or later, or set HF_DEACTIVATE_ASYNC_LOAD=1 and pass "
-        "--async-load false.",
-    )
 
 
 def _of_code(job: Job) -> Iterator[Doubt]:
@@ -184,4 +191,9 @@ def _of_data(job: Job) -> Iterator[Doubt]:
             "dataset",
             f"The lengths leave out the data's {quoted(', '.join(data.unused))}, with which a sample has up to "
             f"{whole.longest:,} tokens. Join that to the sample, or remove it if it is not trained on.",
+            Worst(
+                "the data's unused columns may be trained on",
+                {"prompt_len": whole.longest, "completion_len": job.run.completion_len} if sets_prompt else {},
+                change=partial(replace, data=whole),
+            ),
         )

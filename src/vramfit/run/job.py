@@ -1,7 +1,7 @@
 """A resolved run with its trainer's rules: all that an engine needs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vramfit.data.lengths import Preparation
@@ -16,11 +16,14 @@ from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Cast, Trainer
 from vramfit.units import round_up
 
+_SIZES = ("batch_size", "sequence_len", "lora_r", "prompt_len", "completion_len")
+
 
 @dataclass(frozen=True)
 class Job(Workload):
-    doubts: tuple[Doubt, ...] = ()  # raised while reading the user's file; `doubts_of` adds the rest
+    doubts: tuple[Doubt, ...] = ()  # raised while reading the user's file; `raised_by` adds the rest
     notes: tuple[str, ...] = ()  # what the trainer quietly changes
+    given: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the options that it was resolved from
 
     @property
     def trainer(self) -> Trainer:
@@ -69,7 +72,8 @@ class Job(Workload):
             run = replace(run, completion_len=max(1, point.length - run.prompt_len))
         if self.run.vllm_max_model_length == self.run.sequence_len:
             run = replace(run, vllm_max_model_length=point.length)
-        return replace(self, run=run)
+        sizes = {name: size for name in _SIZES if (size := getattr(run, name))}
+        return replace(self, run=run, given={**self.given, **sizes})
 
     @property
     def follows_capacity(self) -> bool:

@@ -57,7 +57,7 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
 
     trainer.finish(draft)
 
-    job = Job(draft.model, Run(**vars(draft.run)), capacity, notes=tuple(draft.notes))
+    job = Job(draft.model, Run(**vars(draft.run)), capacity, notes=tuple(draft.notes), given=given)
     require_a_start(job)
     return job
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
 
-from vramfit.doubt import Doubt
+from vramfit.doubt import Doubt, Extra, Worst
 from vramfit.models.layers import LayerSpec, layers_of
 from vramfit.models.model import is_saved_quantized
 from vramfit.options.objectives import ON_THE_CARD
@@ -192,6 +192,14 @@ def _context_doubts(job: Job) -> Iterator[Doubt]:
 
 def vllm_doubts(job: Job) -> Iterator[Doubt]:
     yield from _context_doubts(job)
+    if graph_bytes := vllm_graph_bytes(job):
+        graphs = [Extra("vLLM's CUDA graphs", graph_bytes)]
+        yield Doubt(
+            "vllm_graphs",
+            f"Before vLLM 0.21 its CUDA graphs lie outside its share, so the run can need {format_bytes(graph_bytes)} "
+            "more. Lower the share, or use TRL 1.7 or later with its newest vLLM.",
+            Worst("vLLM's CUDA graphs lie outside its share", tensors=lambda _: graphs),
+        )
     if _holds_too_little(job):
         yield Doubt("vllm_share", _about_share(job), is_fatal=_surely_fails(job))
     if job.run.generation in ON_THE_CARD and _is_unquantized(job) and job.behaviours.grpo_sends_packed_weights:

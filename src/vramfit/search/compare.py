@@ -6,7 +6,7 @@ from typing import Any
 
 from vramfit import values
 from vramfit.errors import VramfitError, quoted
-from vramfit.estimator import assess, prepare, worst_trial
+from vramfit.estimator import assess, prepare, worst_case, worst_trial
 from vramfit.gpus.cards import COMMON_CARDS, find_card
 from vramfit.models.model import Model
 from vramfit.options.declared import RUN_OPTIONS
@@ -77,7 +77,7 @@ def _on_fewest(model: Model, options: Mapping[str, Any], most: int) -> Estimate 
         last_bytes = 0
         for job in filter(weights_could_fit, jobs[:-1]):
             trial = worst_trial(job)
-            if trial.fits(job.lengths_vary):
+            if worst_case(job, trial).survives:
                 return assess(job, trial)
             # Each doubling saves half of what the last one did, so all that follow save as much again at most.
             if job.run.gpus > 2 and last_bytes and 2 * trial.peak_bytes - last_bytes > usable_bytes(job):

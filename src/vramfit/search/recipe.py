@@ -2,14 +2,15 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from vramfit.errors import VramfitError
-from vramfit.estimator import assess, paddings, sweep_timelines_of, timeline_of
+from vramfit.estimator import assess, paddings, sweep_timelines_of, timeline_of, worst_case
 from vramfit.memory.timeline import Point
 from vramfit.models.weights.modules import count_parameters
 from vramfit.result import Estimate
-from vramfit.run.doubts import doubts_of
+from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
 from vramfit.trial import Trial, usable_bytes
 from vramfit.units import ITEM_BYTES
@@ -47,7 +48,7 @@ def _round_lengths(limit: int) -> Sequence[int]:
 
 
 class Recipe:
-    """A job, estimated at any point. With `optimistic`, memory that is known only by an upper bound is left out."""
+    """A job, estimated at any point. With `optimistic`, its doubts' worst cases are left out."""
 
     def __init__(self, job: Job, preference: int = 0, *, optimistic: bool = False) -> None:
         self.job, self.preference, self.optimistic = job, preference, optimistic
@@ -69,15 +70,16 @@ class Recipe:
     def trial(self, point: Point) -> Trial:
         return max(self._each_trial(point), key=lambda trial: trial.step_peak_bytes)
 
-    def _passes(self, trial: Trial) -> bool:
-        vary = self.job.lengths_vary
-        return trial.holds(self.limit_bytes, vary) if self.optimistic else trial.fits(vary)
+    def _passes(self, point: Point, trial: Trial) -> bool:
+        if self.optimistic:
+            return trial.holds(self.limit_bytes, self.job.lengths_vary)
+        return worst_case(self.job.at(point), trial).survives
 
     def survives(self, point: Point) -> bool:
-        return self._passes(self.trial(point))
+        return self._passes(point, self.trial(point))
 
     def is_certain(self, point: Point) -> bool:
-        return not doubts_of(self.job.at(point))
+        return not unbounded(self.job.at(point))
 
     def fits(self, point: Point) -> bool:
         return self.is_certain(point) and self.survives(point)
@@ -91,7 +93,7 @@ class Recipe:
         return Trial(job, timeline_of(job), job.point)
 
     def survives_exactly(self, point: Point) -> bool:
-        return self.within_limit(point) and self.survives(point) and self._passes(self.exact_trial(point))
+        return self.within_limit(point) and self.survives(point) and self._passes(point, self.exact_trial(point))
 
     def estimate(self, point: Point, *, verdict_only: bool = False) -> Estimate:
         return assess(self.job.at(point), self.exact_trial(point), verdict_only=verdict_only)
@@ -99,9 +101,8 @@ class Recipe:
     def _room(self, point: Point) -> int:
         """The bytes left for the allocator's cache, without a replay. One padding is enough to bound a search."""
         trial = next(self._each_trial(point))
-        return (
-            self.limit_bytes - (0 if self.optimistic else trial.bound_bytes) - trial.least_need(self.job.lengths_vary)
-        )
+        extra_bytes = 0 if self.optimistic else worst_case(self.job.at(point), trial).lasting_bytes
+        return self.limit_bytes - extra_bytes - trial.least_need(self.job.lengths_vary)
 
     def longest(self, batch: int, rank: int, limit: int) -> int | None:
         """The longest round length that survives, to within a few percent."""
@@ -125,3 +126,14 @@ class Recipe:
             else:
                 probe = (low + high) // 2
         return lengths[low] if low >= 0 else None
+
+
+def with_longest_fitting(estimate: Estimate) -> Estimate:
+    """Without data every sample is taken to be full, and most are not. This adds the length at which that matters."""
+    job, run = estimate.workings.job, estimate.run
+    # A sampled completion runs to its limit whatever the data, and each trial of the tracer takes seconds.
+    is_full = run.packing or job.preparation.fills_rows or not job.lengths_vary or job.objective.generates
+    if estimate.verdict in (None, "fits") or job.data or is_full or run.engine != "model" or unbounded(job):
+        return estimate
+    length = Recipe(job).longest(run.batch_size, job.point.rank, run.sequence_len)
+    return replace(estimate, longest_fitting_len=length, made_from=estimate.workings)

@@ -13,7 +13,7 @@ from vramfit.options.declared import RUN_OPTIONS
 from vramfit.options.layering import applies, with_model_defaults
 from vramfit.options.targets import DEFAULT_SWITCHES
 from vramfit.result import Estimate, Grid, LargestBatch, LongestLength, Plan
-from vramfit.run.doubts import doubts_of
+from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
 from vramfit.search.grid import doublings, length_limit
 from vramfit.search.recipe import SHORTEST_USEFUL_LENGTH, Recipe, known_capacity, weights_could_fit
@@ -140,6 +140,7 @@ def _rows(planner: _Planner, most: int | None, verdict_only: bool) -> Plan:
     miss = None if configs else planner.nearest_miss()
     lengths = tuple(each.length for each in points) or (job.run.sequence_len,)
     warnings = [warning for each in ([miss] if miss else configs) for warning in each.warnings]
+    warnings += (miss or configs[0]).assumed_worst
     if _is_slow(job):
         warnings.append(_SHORTENED)
     return Plan(
@@ -165,7 +166,7 @@ def _longest_length(job: Job, options: Mapping[str, Any], method: str, trainer: 
         for optimistic in (False, True) if weights_could_fit(own) else ():
             recipe = Recipe(own, optimistic=optimistic)
             if length := recipe.longest(own.run.batch_size, own.point.rank, length_limit(job.model)):
-                return LongestLength(method, trainer, length, optimistic or bool(doubts_of(own)))
+                return LongestLength(method, trainer, length, optimistic or bool(unbounded(own)))
     except VramfitError:
         pass  # this trainer or method cannot take the other options
     return LongestLength(method, trainer, None)

@@ -137,7 +137,7 @@ def plan(model: Model, given: Mapping[str, Any], ranking: Mapping[str, Any]) -> 
         frontier=tuple(sweep.largest_batch(usual, rank, length) for length in grid.lengths),
         frontier_run=usual.job.at(Point(grid.batches[0], grid.lengths[0], rank)).run,
         nearest_miss=nearest_miss,
-        warnings=tuple(dict.fromkeys(warning for each in shown for warning in each.warnings)),
+        warnings=tuple(dict.fromkeys(warning for each in shown for warning in each.warnings)) + shown[0].assumed_worst,
         sort=ranking["sort"],
         made_from=grid,
     )

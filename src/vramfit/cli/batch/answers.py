@@ -1,5 +1,6 @@
 """From the rows of a batch file to their answers, in the file's order."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,14 +15,18 @@ from vramfit.cli.batch.pool import Writer, answer_all
 from vramfit.doubt import Doubt
 from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
+from vramfit.memory.timeline import OUTLIERS, ROUTING
 from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
 from vramfit.options.declared import parse_options
 from vramfit.options.layering import layered
-from vramfit.run.doubts import doubts_of
+from vramfit.run.doubts import raised_by
 from vramfit.run.job import Job
+from vramfit.trainers.common.worst_cases import WORST_CASES
 
 _WINDOW = 1000  # rows that are worked on together, so that those which share a timeline can
+# The words of a doubt and its name, as `Doubt.with_name` writes them. A CSV cell has several in a row.
+_NAMED_DOUBT = re.compile(r"\s*(.+?)(?: \[--harmless '?([^\]']*)'?\]|$)", re.DOTALL)
 Loader = Callable[[str, tuple[str, ...]], Model | str]
 
 
@@ -42,20 +47,24 @@ def _job(row: Row, flags: Mapping[str, Any], overrides: tuple[str, ...], load: L
         raise VramfitError("`model` must hold a model's name. `vramfit models` lists them.")
     if not isinstance(changes, str):
         raise VramfitError("`set` must hold text, such as num_layers=16 model_dim=2048.")
-    uncertain = cells.pop("uncertain", [])
+    earlier = [cells.pop(column, []) for column in ("uncertain", "assumed_worst")]
     given = layered(flags, parse_options(cells))
     model = load(name, (*overrides, *changes.split()))
     if isinstance(model, str):
         raise VramfitError(model)
-    return _with_doubts(prepare(model, given), uncertain)
+    return _with_doubts(prepare(model, given), earlier)
 
 
-def _with_doubts(job: Job, cell: object) -> Job:
-    """Carries over an earlier answer's `uncertain` cell, less the doubts that the job raises itself."""
-    reasons = [str(each) for each in cell] if isinstance(cell, list) else [str(cell)]
-    for own in doubts_of(job) if reasons else ():
-        reasons = [reason.replace(own.reason, "").strip() for reason in reasons]
-    return replace(job, doubts=tuple(Doubt("uncertain", reason) for reason in reasons if reason))
+def _with_doubts(job: Job, cells: Sequence[object]) -> Job:
+    """Carries over the doubts of an earlier answer, less those that the job raises itself."""
+    texts = [str(each) for cell in cells for each in (cell if isinstance(cell, list) else [cell])]
+    own = raised_by(job) if texts else ()
+    for doubt in own:
+        texts = [text.replace(doubt.words, "").replace(doubt.reason, "").strip() for text in texts]
+    judged_again = {OUTLIERS, ROUTING, *(doubt.about for doubt in own if doubt.worst)}
+    found = [(name or "uncertain", words) for text in texts for words, name in _NAMED_DOUBT.findall(text)]
+    doubts = [Doubt(name, words, WORST_CASES.get(name)) for name, words in found if name not in judged_again]
+    return replace(job, doubts=tuple(doubts))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from vramfit.trainers import options_by_key
 from vramfit.trainers.common.key_lists import key_files, key_list
 from vramfit.trainers.python.keywords import options_by_keyword
 
-INPUTS = ("model", "set", "uncertain", *RUN_OPTIONS, *OTHER_NAMES)
+INPUTS = ("model", "set", "uncertain", "assumed_worst", *RUN_OPTIONS, *OTHER_NAMES)
 # What explain and check add to an estimate in JSON.
 _FINDINGS = (*(each.name for each in fields(Advice)), "settings", "unmodelled", "oom")
 _RESULTS = {*ESTIMATE_KEYS, *ESTIMATE_COLUMNS, *_FINDINGS, "error"}

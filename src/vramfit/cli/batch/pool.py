@@ -11,6 +11,7 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import assess
 from vramfit.result import Estimate
 from vramfit.run.job import Job
+from vramfit.search.recipe import with_longest_fitting
 
 # It runs in the worker, because an estimate holds its timeline, which cannot leave the process.
 Writer = Callable[[Estimate], dict[str, Any]]
@@ -25,7 +26,7 @@ def _answer(chunk: list[tuple[int, Job]], write: Writer) -> Answers:
     answers = []
     for index, job in chunk:
         try:
-            answer = write(assess(job))
+            answer = write(with_longest_fitting(assess(job)))
         except VramfitError as error:
             answer = {"error": str(error)}
         except Exception as error:  # one row must not cost the answers to the others

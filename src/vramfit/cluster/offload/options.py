@@ -31,7 +31,7 @@ class _Options:
 # Those that the activation peak depends on.
 PEAK_MODEL_OPTIONS = (
     *("gpu", "test_set_gpu_mem_capacity", "headroom", "sequence_len", "batch_size", "padded", "dtype"),
-    *("trainer", "checkpointing", "attention", "loss", "versions"),
+    *("trainer", "checkpointing", "attention", "loss", "versions", "harmless"),
 )
 OFFLOAD_OPTIONS = {
     **{name: RUN_OPTIONS[name] for name in PEAK_MODEL_OPTIONS},

@@ -12,12 +12,13 @@ from vramfit.cluster.offload.options import OFFLOAD_OPTIONS, PEAK_MODEL_OPTIONS
 from vramfit.cluster.offload.placement import Budget
 from vramfit.cluster.offload.rates import Rates, elixir_rates, state_factor
 from vramfit.cluster.offload.sizing import LEAST_CHUNK_BYTES, Sizing, choose
+from vramfit.doubt import unmatched_names
 from vramfit.errors import VramfitError
 from vramfit.gpus.figures import figure
 from vramfit.models.model import Model
 from vramfit.models.weights.modules import count_parameters
 from vramfit.options.declared import fixed_defaults
-from vramfit.run.doubts import doubts_of
+from vramfit.run.doubts import doubts_of, raised_by
 from vramfit.run.resolve import resolve
 from vramfit.trial import usable_bytes
 from vramfit.units import ITEM_BYTES, format_bytes, round_up
@@ -149,7 +150,8 @@ def plan_offload(model: Model, given: Mapping[str, Any]) -> Offload:
     plan = _chunk_plan(sizing, budget, fixed) if sizing else None
 
     warnings = model_warnings(model, job.run.sequence_len)
-    uncertain = tuple(doubt.reason for doubt in doubts_of(job))
+    warnings += unmatched_names(job.run.harmless, raised_by(job))
+    uncertain = tuple(doubt.words for doubt in doubts_of(job))
     verdict: Literal["fits", "tight", "oom", "host_oom"] = "tight" if uncertain else "fits"
     problem = None
     if plan is None:

@@ -145,7 +145,7 @@ class _Options:
 
 
 PARALLEL_OPTIONS = {
-    **{name: RUN_OPTIONS[name] for name in ("gpu", "test_set_gpu_mem_capacity", "headroom")},
+    **{name: RUN_OPTIONS[name] for name in ("gpu", "test_set_gpu_mem_capacity", "headroom", "harmless")},
     "sequence_len": replace(RUN_OPTIONS["sequence_len"], value=1024),
     "gpus": replace(RUN_OPTIONS["gpus"], default="required", group=CARD),
     "attention": replace(RUN_OPTIONS["attention"], default="flash attention, on a card that has it", group=SHAPE),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from vramfit.memory.lifetimes import keep_alive
-from vramfit.memory.timeline import Shape
+from vramfit.memory.timeline import OUTLIERS, Shape
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Edge, Storage, Tape, Tensor
 from vramfit.peak_model.formats.record import Quantized, WeightFormat
@@ -48,7 +48,7 @@ def _linear(label: str, x: Tensor, weight: Quantized, bias: Tensor | None) -> Te
 
 def _outlier_columns(x: Tensor, weight: Quantized, output_shape: Shape) -> Storage:
     """int8_mixed_scaled_mm multiplies them apart. The data decides how many there are, and at worst it is all."""
-    hold = partial(x.tape.hold, place="bound")
+    hold = partial(x.tape.hold, place=OUTLIERS)
     columns = hold("outlier columns of an int8 layer's input", x.shape, x.dtype)
     # int8_vectorwise_dequant multiplies twice.
     with keep_alive(

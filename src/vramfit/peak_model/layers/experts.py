@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from vramfit.memory.lifetimes import keep_alive
-from vramfit.memory.timeline import Dim, Shape
+from vramfit.memory.timeline import ROUTING, Dim, Shape
 from vramfit.models.spec import ModelSpec
 from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import blocks_of, count_at, over_tokens
@@ -228,7 +228,7 @@ def _one_by_one(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Te
     assert count
     run_expert = (_separate_experts if spec.has_separate_experts else _stacked_experts)(spec, layer, x)
     column = (*weights.shape, 1)
-    bound = [tape.hold(label, (*x.shape[:-1], n), "fp32", place="bound") for label, n in busiest_expert(tape.job)]
+    bound = [tape.hold(label, (*x.shape[:-1], n), "fp32", place=ROUTING) for label, n in busiest_expert(tape.job)]
     total = tape.new("MLP output", x.shape, x.dtype)
     with keep_alive(bound, tape.hold("choices of experts, one-hot", (*weights.shape, count), "int64", "activations")):
         for expert, share in enumerate(shares_of(weights.shape, count)):

@@ -13,7 +13,7 @@ from vramfit.peak_model.core.tape import Storage, Tape
 from vramfit.peak_model.layers.network import Network, empty_network
 from vramfit.peak_model.loop.loading import load_weights
 from vramfit.peak_model.loop.sharding.replica import Replica
-from vramfit.run.vllm import vllm_bytes, vllm_graph_bytes, vllm_weight_bytes
+from vramfit.run.vllm import vllm_bytes, vllm_weight_bytes
 
 _ROTARY_START, _ROTARY_STEP = 32768, 8192  # positions in the tables of a hand-written LlamaRotaryEmbedding
 _BLOCK = 64
@@ -26,8 +26,6 @@ def colocated_models(model: Replica) -> list[object]:
         found += _own_buffers(model.network)
     if tape.run.generation == "vllm":
         found.append(vllm_share(tape))
-    if graph_bytes := vllm_graph_bytes(tape.job):
-        found.append(tape.hold("vLLM's CUDA graphs", (graph_bytes,), "uint8", "weights", place="bound"))
     if tape.run.reward_model:
         model.judge = _reward_model(tape, tape.run.reward_model)
     return found

@@ -123,7 +123,6 @@ def load_weights(network: Network, *, trainable: bool) -> None:
         if weights.module.tied:
             weights.weight = network.before["embed"].weight
     extra_bytes, is_known = unknown_skipped_bytes(tape.job)
-    if extra_bytes and spec is tape.job.model.spec:
-        place = None if is_known else "bound"
-        network.buffers.append(tape.hold("modules left in 16 bits", (extra_bytes,), "uint8", "weights", place=place))
+    if extra_bytes and is_known and spec is tape.job.model.spec:
+        network.buffers.append(tape.hold("modules left in 16 bits", (extra_bytes,), "uint8", "weights"))
     load_buffers(network, _WINDOW)

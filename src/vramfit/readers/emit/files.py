@@ -23,7 +23,7 @@ from vramfit.readers.emit.checkpoint import checkpoint_name, other_tokenizer, re
 from vramfit.readers.emit.refusals import refuse_other_rows, refuse_other_weights
 from vramfit.readers.emit.script import python_script
 from vramfit.readers.training_file import TrainingFile
-from vramfit.run.doubts import doubts_of
+from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
 from vramfit.run.sampling import VLLM_OPTIONS, generation_of
 from vramfit.run.sharding import ZERO_SIZES
@@ -37,7 +37,7 @@ from vramfit.trainers.launch.deepspeed import deepspeed_config
 _CIRCUMSTANCES = (
     *(name for name, option in RUN_OPTIONS.items() if option.group == CARD),
     *("versions", "padded", "gpus", "gpus_per_node", "engine", "trust_remote_code", "tokenizer"),
-    *("images", "image_size", "scan_kernels"),
+    *("images", "image_size", "scan_kernels", "harmless"),
 )
 
 
@@ -139,7 +139,7 @@ def _trainer_file(
     if "async_load" in given and not run.async_load:
         header.append("First: export HF_DEACTIVATE_ASYNC_LOAD=1")
     header += [_about_shards(run)] * (run.saving == "sharded")
-    header += [doubt.reason for doubt in doubts_of(file.job)]
+    header += [doubt.words for doubt in unbounded(file.job)]
     return "".join(as_comment(line) + "\n" for line in header) + body
 
 

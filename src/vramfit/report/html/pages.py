@@ -134,7 +134,7 @@ def write_estimate_page(path: Path, estimate: Estimate, findings: Findings) -> N
     body = (
         _header(title, subtitle, estimate.verdict, *advice.verdict(estimate, findings)),
         _section("The pasted error", _pairs(advice.diagnosis_lines(findings.diagnosis))) if findings.diagnosis else "",
-        _sentences("Doubts", list(estimate.uncertain)),
+        _sentences("Doubts", [*estimate.uncertain, *estimate.assumed_worst]),
         _fixes(estimate, findings),
         _sentences("Notes", list(dict.fromkeys((*estimate.warnings, *findings.notes)))),
         _settings(findings),

@@ -8,11 +8,11 @@ from math import prod
 from typing import Any
 
 from vramfit.errors import VramfitError
-from vramfit.estimator import timeline_of, worst_trial
+from vramfit.estimator import timeline_of, worst_case, worst_trial
 from vramfit.memory.moments import LiveTensors, live_at_peak
 from vramfit.options.declared import Run
 from vramfit.result import Estimate
-from vramfit.run.doubts import doubts_of
+from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
 from vramfit.search.fixes.adjustments import (
     EXPANDABLE,
@@ -43,9 +43,13 @@ def samples_per_update(run: Run) -> int:
 
 
 class Trials:
-    """Tries sets of adjustments on one run, simulating as few of them as it can."""
+    """Tries sets of adjustments on one run, simulating as few of them as it can.
 
-    def __init__(self, estimate: Estimate, vary: Vary) -> None:
+    With `optimistic`, the doubts' worst cases are left out.
+    """
+
+    def __init__(self, estimate: Estimate, vary: Vary, *, optimistic: bool = False) -> None:
+        self.optimistic = optimistic
         self.estimate, self.job, self._vary = estimate, estimate.workings.job, vary
         self.limit_bytes = usable_bytes(self.job)
         self._variants: dict[frozenset[Any], Variant | None] = {}
@@ -106,7 +110,7 @@ class Trials:
             trial = Trial(job, timeline_of(job), job.point)
         except VramfitError:  # the engine does not model this combination
             return None
-        return trial.least_bytes + trial.bound_bytes
+        return trial.least_bytes if self.optimistic else worst_case(job, trial).least_bytes
 
     def within(self, chosen: Chosen) -> bool:
         variant = self.variant(chosen) if self.could_do(chosen) else None
@@ -123,7 +127,10 @@ class Trials:
 
     def fits(self, chosen: Chosen) -> bool:
         variant = self.variant(chosen)
-        return variant is not None and self.within(chosen) and self.exact(chosen).fits(variant.job.lengths_vary)
+        if variant is None or not self.within(chosen):
+            return False
+        job, trial = variant.job, self.exact(chosen)
+        return trial.holds(usable_bytes(job), job.lengths_vary) if self.optimistic else worst_case(job, trial).survives
 
 
 def _smallest(trials: Trials, adjustments: Sequence[Adjustment], kept: int = 0) -> Chosen | None:
@@ -256,7 +263,7 @@ def _fix(trials: Trials, chosen: Chosen) -> tuple[tuple[bool, ...], Fix]:
         launch=variant.launch,
         options=change,
         flags=variant.flags,
-        verdict="tight" if doubts_of(variant.job) else "fits",
+        verdict="fits" if worst_case(variant.job, trial).fits else "tight",
         peak_bytes=trial.peak_bytes,
         peak_name=max(trial.peaks, key=trial.peaks.__getitem__),
         host_bytes=trial.elsewhere_bytes("host"),
@@ -296,15 +303,21 @@ def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True, lacks_g
     """Fixes, or how far a run that fits can grow. `may_fragment` is false if a real run ruled fragmentation out."""
     job = estimate.workings.job
     built_in = job.run.engine == "model"
-    if estimate.verdict is None or (estimate.workings.survives and (doubts_of(job) or not built_in)):
+    if estimate.verdict is None or (estimate.workings.survives and (unbounded(job) or not built_in)):
         return Advice()
     if estimate.verdict == "fits":
         length, batch = growth(estimate, vary)
         return Advice(longest_sequence_len=length, largest_batch_size=batch)
     gpus = fewest_gpus(estimate, vary) if lacks_gpu_count and built_in else None
     barred = {*[EXPANDABLE.name] * (not may_fragment), *["gpus"] * bool(gpus)}
-    trials = Trials(estimate, lambda change: vary(change) if barred.isdisjoint(change) else None)
-    distinct = {frozenset(chosen.items()): chosen for chosen in _all_fixes(trials)}
+    # A fix that leaves no room for the worst case is offered, as not certain, only where there is no other.
+    for optimistic in (False, True):
+        trials = Trials(
+            estimate, lambda change: vary(change) if barred.isdisjoint(change) else None, optimistic=optimistic
+        )
+        distinct = {frozenset(chosen.items()): chosen for chosen in _all_fixes(trials)}
+        if distinct or estimate.workings.survives or not estimate.assumed_worst:
+            break
     fixes = [fix for _, fix in sorted((_fix(trials, each) for each in distinct.values()), key=lambda pair: pair[0])]
     return Advice(
         fixes=tuple(fixes),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vramfit.memory.lifetimes import keep_alive
+from vramfit.memory.timeline import OUTLIERS, ROUTING
 from vramfit.run.job import Job
 from vramfit.run.kernels import cublas_workspace_bytes, has_grouped_matmul
 from vramfit.run.routing import busiest_expert
@@ -43,16 +44,18 @@ def install(device: Device, patches: Patches, job: Job) -> None:
     device.kernels |= dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), partial(_product, device, job, workspaces))
 
 
-def bound(device: Device, label: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def bound(device: Device, label: str, shape: Sequence[int], dtype: torch.dtype, place: str = OUTLIERS) -> torch.Tensor:
     """A tensor at the largest that the data can make it."""
     tensor = device.new(label, shape, dtype)
     if block := block_of(tensor):
-        block.place = "bound"
+        block.place = place
     return tensor
 
 
 def _route(device: Device, busiest: list[tuple[str, int]], top_k: Kernel, op: Any, args: Any, kwargs: Any) -> Any:
-    with keep_alive([bound(device, label, (*args[0].shape[:-1], width), torch.float32) for label, width in busiest]):
+    with keep_alive(
+        [bound(device, label, (*args[0].shape[:-1], width), torch.float32, ROUTING) for label, width in busiest]
+    ):
         return top_k(op, args, kwargs)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from vramfit.documents.keys import Keys
-from vramfit.doubt import Doubt
+from vramfit.doubt import Doubt, Worst
 from vramfit.errors import VramfitError, did_you_mean
 from vramfit.models.model import Model
 from vramfit.options.declared import RUN_OPTIONS
@@ -14,6 +14,7 @@ from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.releases.versions import Versions
 from vramfit.trainers.common.key_lists import LOW, Unmodelled
 from vramfit.trainers.common.table import Table
+from vramfit.trainers.common.worst_cases import WORST_CASES
 
 MODELLED_TASKS = "vramfit models only SFT, DPO, GRPO, KTO, ORPO and reward models."
 
@@ -44,6 +45,7 @@ class Reading:
     doubts: list[Doubt] = field(default_factory=list)
     rejected: list[str] = field(default_factory=list)  # why the trainer would stop at this file
     resizing: Resizing | None = None
+    fills_rows: bool = False  # rows may be padded or joined to the limit, however short the samples
     lacks_gpu_count: bool = False  # it is set up for several GPUs, and nothing says how many
 
     @property
@@ -75,10 +77,12 @@ class Reading:
         """An option's value so far, a flag's included."""
         return self.flags.get(name, self.options.get(name, default))
 
-    def errs(self, key: str, way: str, what: str) -> None:
+    def errs(self, key: str, way: str, what: str, worst: Worst | None = None) -> None:
         """Report a key that is not modelled: as a doubt if the estimate could be too low, else as a warning."""
         if way == LOW:
-            self.doubts.append(Doubt(key, f"{key} {what}. That is not modelled, so the estimate could be too low."))
+            reason = f"{key} {what}. That is not modelled, so the estimate could be too low."
+            # Most worst cases are sized by the model's shapes.
+            self.doubts.append(Doubt(key, reason, (worst or WORST_CASES.get(key)) if self.model.spec else None))
         else:
             self.warnings.append(f"{key} {what}. That is not modelled, so the estimate errs high.")
 

@@ -16,8 +16,9 @@ JOINS = "joins samples into full rows"
 
 def hold_at_limit(reading: Reading, keys: Keys, reasons: Iterable[tuple[str, str]]) -> None:
     """Count every row at the full length if there is any reason to: a key, with what it does to the rows."""
-    if (reason := next(iter(reasons), None)) and "full_rows" not in reading.flags:
-        key, what = reason
+    found = list(reasons) if "full_rows" not in reading.flags else []
+    reading.fills_rows |= any(not what.endswith((REWORDS, OTHER_DATA)) for _, what in found)
+    for key, what in found[:1]:
         reading.take("full_rows", keys, key, True)
         reading.warnings.append(f"{key} {what}, so every row counts at the full length.")
 
