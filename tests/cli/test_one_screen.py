@@ -19,7 +19,8 @@ FAILURE = (
     ("line", "opening"),
     [
         (f"explain {EIGHT_B} --gpu 4090", "Fits."),
-        (f"explain {EIGHT_B} --gpu T4 -s 2k", "Too tight."),
+        (f"explain {EIGHT_B} --gpu T4 -s 2k --full-rows", "Too tight."),
+        (f"explain {EIGHT_B} --gpu T4 -s 2k", "Fits only if no sample is over 1,"),
         (f"explain {SEVENTY_B} --gpu H100 --method full", "Does not fit."),
         (f"check {EXAMPLES / 'axolotl.yaml'} --gpu 4080", "Does not fit."),
         (f"check {EXAMPLES / 'trl.yaml'} --oom -", "The pasted error"),
@@ -32,7 +33,7 @@ def test_the_answer_comes_first_on_one_screen(vramfit, line, opening):
 
 
 def test_too_tight_shows_the_cache(vramfit):
-    assert "of allocator cache, in 14.4 GiB" in vramfit(f"explain {EIGHT_B} --gpu T4 -s 2k").prose
+    assert "of allocator cache, in 14.4 GiB" in vramfit(f"explain {EIGHT_B} --gpu T4 -s 2k --full-rows").prose
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ _ARGUMENTS = [
     [f"per_device_train_batch_size: {size}" for size in (1, 6, 8)],
     ["", "gradient_accumulation_steps: 5"],
     ["", "eval_strategy: steps"],
-    ["", "optim: adamw_torch", "neftune_noise_alpha: 5", "torch_compile: true"],
+    ["", "optim: adamw_torch", "neftune_noise_alpha: 5", "full_determinism: true"],
 ]
 # One line of each list makes a file.
 CHOICES = {
@@ -75,7 +75,7 @@ def test_every_fix_written_and_checked_again_fits(saved):
             after = assess(fixed.job)
             assert (after.verdict, after.peak_bytes) == (fix.verdict, fix.peak_bytes), (seed, fix)
             assert after.workings.survives
-            assert fix.verdict == ("tight" if fixed.reading.too_low else "fits")
+            assert fix.verdict == ("tight" if after.uncertain else "fits")
             assert samples(after.run) == samples(before.run) or ("gpus" in fix.options and fix.alters_result)
             learned = ("sequence_len", "lora_r", "method", "quant", "double_quant", "modules_to_save", "autocast")
             assert fix.alters_result or all(getattr(after.run, each) == getattr(before.run, each) for each in learned)

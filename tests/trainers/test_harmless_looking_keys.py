@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from vramfit.estimator import assess
+
 LORA = "adapter: lora; lora_r: 8; lora_target_linear: true"
 TYING = f"{LORA}; peft_ensure_weight_tying: true; lora_modules_to_save"
 VISION = "base_model: Qwen/Qwen2.5-VL-7B-Instruct; image_size: 448"
@@ -96,7 +98,7 @@ def test_a_key_that_changes_the_run_is_counted(read, trainer, body, flags, optio
 def test_special_tokens_are_doubted_where_resizing_has_no_room(read, gpu, more, lacks_room):
     qlora = "base_model: meta-llama/Llama-3.1-8B; adapter: qlora; load_in_4bit: true; lora_r: 8"
     file = read("axolotl", f"{qlora}; lora_target_linear: true; special_tokens: {{pad_token: <pad>}}; {more}", gpu=gpu)
-    assert ("special_tokens" in doubted(file)) == lacks_room
+    assert any("special_tokens" in each for each in assess(file.job).uncertain) == lacks_room
 
 
 @pytest.mark.parametrize(("trainer", "key"), [("axolotl", "base_model"), ("trl", "model_name_or_path")])

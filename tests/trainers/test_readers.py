@@ -151,7 +151,7 @@ def test_an_older_trl_reads_the_older_keys(read):
         ("trl", "max_lenght: 9", "Did you mean max_length?", False),
         ("trl", "lora_r: 8", "lora_r does nothing without use_peft", False),
         ("trl", "max_length: 8; max_length: 9", "max_length is set more than once, and line 4 wins", False),
-        ("trl", "torch_compile: true", "torch_compile compiles", True),
+        ("trl", "full_determinism: true", "full_determinism selects", True),
         ("trl", "optim: galore_adamw", "optim is galore_adamw", True),
         ("trl", f"use_peft: true; load_in_4bit: true; {ZERO3}", "bnb_4bit_quant_storage is not", True),
         ("trl", "deepspeed: {zero_optimization: {stage: 1, stag: 2}}", "not among the keys of ZeRO", False),

@@ -31,7 +31,9 @@ class Findings:
 
 
 def verdict(estimate: Estimate, findings: Findings) -> tuple[str, str]:
-    headline, numbers = (wording.only_if_shorter if estimate.longest_fitting_len else wording.verdict)(estimate)
+    if estimate.longest_fitting_len and not findings.lacks_gpu_count:
+        return wording.only_if_shorter(estimate)
+    headline, numbers = wording.verdict(estimate)
     if findings.lacks_gpu_count:
         headline = f"{headline.removesuffix('.')} on one GPU."
     if gpus := findings.advice.fewest_gpus:

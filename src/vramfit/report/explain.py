@@ -89,7 +89,7 @@ def verdict(estimate: Estimate, findings: Findings) -> list[RenderableType]:
     assumed = assumptions(estimate)[bool(findings.settings) :]
     doubts = [("Doubt", reason) for reason in estimate.uncertain]
     doubts += [("At worst", words) for words in estimate.assumed_worst]
-    if estimate.longest_fitting_len:
+    if estimate.longest_fitting_len and not findings.lacks_gpu_count:
         doubts.insert(0, ("If full", " ".join(wording.verdict(estimate))))
     limits = [] if findings.advice.searched else advice.outlook(estimate, findings.advice)
     return [
