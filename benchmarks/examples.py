@@ -20,7 +20,7 @@ from vramfit.readers.training_file import open_training_file
 
 
 def outcome_of(path, options):
-    """The verdict, `uncertain`, `crashed`, or the error."""
+    """The verdict, `uncertain` for "Not certain", `crashed`, or the error."""
     try:
         estimate = assess(open_training_file(path, options).job)
     except VramfitError as error:
@@ -28,7 +28,10 @@ def outcome_of(path, options):
     except Exception:
         print(f"{path} crashes vramfit:", traceback.format_exc(), sep="\n")
         return "crashed"
-    return "uncertain" if estimate.uncertain else estimate.verdict
+    if estimate.uncertain and estimate.workings.survives:
+        print(f"{path.name}: Not certain.", *estimate.uncertain)
+        return "uncertain"
+    return estimate.verdict
 
 
 def main():

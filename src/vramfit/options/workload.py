@@ -7,6 +7,7 @@ from vramfit.data.lengths import Lengths
 from vramfit.gpus.capacity import Capacity
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
+from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import Run
 from vramfit.options.formats import FORMATS, Format
 from vramfit.options.objectives import OBJECTIVES, Objective
@@ -49,3 +50,13 @@ class RunSizes(NamedTuple):
     trainable_parameters: int
     loading_bytes: int  # the peak of loading
     passing_bytes: int  # the most that forward and backward hold beyond what stays between steps
+
+    @property
+    def spec(self) -> ModelSpec:
+        assert self.job.model.spec
+        return self.job.model.spec
+
+    @property
+    def tokens(self) -> int:
+        """Of one forward pass."""
+        return self.job.objective.rows * self.point.batch * self.point.length

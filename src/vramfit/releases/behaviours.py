@@ -179,6 +179,7 @@ class Behaviours:
     grpo_quantizes_vllm: bool = _holds("trl", since="0.26", before="1.18")
     grpo_gathers_model_to_merge: bool = _holds("trl", before="1.21", traced=False)  # under ZeRO-3, for vLLM
     grpo_reloads_vllm_by_module: bool = _holds("trl", since="1.21", traced=False)  # reload_weights, not load_weights
+    grpo_sends_through_buffers: bool = _holds("trl", since="1.11", traced=False)  # to a server
     grpo_refuses_quantized_checkpoints: bool = _holds("trl", since="1.21", traced=False)  # for a colocated vLLM
     # TRL's DPO
     dpo_selects_log_probabilities: bool = _holds("trl", since="0.15")

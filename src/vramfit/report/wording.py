@@ -143,12 +143,12 @@ def only_if_shorter(estimate: Estimate) -> tuple[str, str]:
     most = max(
         estimate.peak_bytes + (estimate.cache_bytes or 0) + estimate.driver_bytes, estimate.worst_case_bytes or 0
     )
-    capacity, verb = estimate.capacity_bytes or 0, "can need" if estimate.workings.survives else "needs"
+    capacity, doubted = estimate.capacity_bytes or 0, most == estimate.worst_case_bytes != estimate.peak_bytes
+    when = "At worst" if doubted else f"At the full {estimate.run.sequence_len:,}"
     spare = f", and {estimate.run.headroom:.0%} must stay free" * (most <= capacity)
     return (
         f"Fits only if no sample is over {estimate.longest_fitting_len:,} tokens.",
-        f"At the full {estimate.run.sequence_len:,} it {verb} {most / GIB:,.1f} of {capacity / GIB:,.1f} GiB{spare}. "
-        "Check yours with --dataset.",
+        f"{when} it needs {most / GIB:,.1f} of {capacity / GIB:,.1f} GiB{spare}. Check yours with --dataset.",
     )
 
 

@@ -73,6 +73,27 @@ def _of_loading(job: Job) -> Iterator[Doubt]:
         )
 
 
+def _broadcast_products(sizes: RunSizes) -> Iterator[Extra]:
+    """mamba2_chunk_scan before transformers 5.18 multiplies by broadcasting and then sums, where it now calls einsum.
+
+    Two such products stay bound in the forward pass, and the backward of one makes two more.
+    """
+    scan = sizes.spec.recurrent
+    assert scan
+    chunks, state = -(-sizes.point.length // scan.chunk), scan.value_size * scan.key_size
+    heads = sizes.tokens // sizes.point.length * scan.value_heads * ITEM_BYTES["fp32"]
+    scores, outputs, states = (
+        chunks * scan.chunk * each for each in (scan.chunk * scan.key_size, scan.chunk * scan.value_size, state)
+    )
+    yield Extra("the scan's scores and states before they are summed", heads * (scores + states))
+    yield Extra(
+        "the gradients of its largest product", 2 * heads * max(scores, outputs, states, (chunks + 1) ** 2 * state)
+    )
+
+
+_OLDER_SCAN = Worst("this release's scan is not followed", tensors=_broadcast_products)
+
+
 def _of_code(job: Job) -> Iterator[Doubt]:
     """Cases in which the run executes other modeling code than the estimate follows."""
     model, run = job.model, job.run
@@ -108,6 +129,7 @@ def _of_code(job: Job) -> Iterator[Doubt]:
             "versions",
             f"transformers {run.versions.transformers} writes {model_type} otherwise than the later releases that "
             "the built-in model follows, and can need more. Upgrade it, or use --engine trace where it is installed.",
+            _OLDER_SCAN if "m" in model.spec.mixer_pattern else None,
         )
 
 

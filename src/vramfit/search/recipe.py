@@ -10,7 +10,7 @@ from vramfit.estimator import assess, paddings, sweep_timelines_of, timeline_of,
 from vramfit.memory.timeline import Point
 from vramfit.models.weights.modules import count_parameters
 from vramfit.result import Estimate
-from vramfit.run.doubts import unbounded
+from vramfit.run.doubts import doubts_of, unbounded
 from vramfit.run.job import Job
 from vramfit.trial import Trial, usable_bytes
 from vramfit.units import ITEM_BYTES
@@ -135,5 +135,9 @@ def with_longest_fitting(estimate: Estimate) -> Estimate:
     is_full = run.packing or job.preparation.fills_rows or not job.lengths_vary or job.objective.generates
     if estimate.verdict in (None, "fits") or job.data or is_full or run.engine != "model" or unbounded(job):
         return estimate
-    length = Recipe(job).longest(run.batch_size, job.point.rank, run.sequence_len)
+    # Where nothing cuts the samples, the worst case is only another length.
+    lengths = {each.about: each.worst.options.get("sequence_len") for each in doubts_of(job) if each.worst}
+    cut = replace(job, doubts=tuple(each for each in job.doubts if not lengths.get(each.about)))
+    limit = max([run.sequence_len, *filter(None, lengths.values())])
+    length = Recipe(cut).longest(run.batch_size, job.point.rank, limit)
     return replace(estimate, longest_fitting_len=length, made_from=estimate.workings)

@@ -26,7 +26,7 @@ from vramfit.peak_model.objectives.forward import Output
 from vramfit.peak_model.objectives.losses import entropy_terms, fused_loss, logits_of, shifted
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.sampling import generated_rows
-from vramfit.units import ITEM_BYTES
+from vramfit.units import GIB, ITEM_BYTES
 
 _JOINED_BY_VLLM = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
@@ -100,12 +100,19 @@ def _sample_with_vllm(policy: Replica) -> None:
         tape.recorder.empty_cache()
     if not tape.trainer.shares_vllm_weights:
         woken = vllm_weights if tape.behaviours.grpo_wakes_vllm_weights_first else vllm_share
-        with keep_alive(sleeps and woken(tape), policy.gather_for_vllm(WINDOW)):
+        with keep_alive(sleeps and woken(tape), policy.gather_for_vllm(WINDOW), _sync_buffers(tape)):
             _send_weights(policy.network)
     if sleeps:
         tape.recorder.empty_cache()
         briefly(vllm_share(tape))
         tape.recorder.empty_cache()
+
+
+def _sync_buffers(tape: Tape) -> list[Storage]:
+    """vLLM's packed_nccl_broadcast_producer fills one buffer while it sends the other."""
+    if tape.run.generation != "server" or not tape.behaviours.grpo_sends_through_buffers:
+        return []
+    return [tape.hold("buffer of weights for vLLM's server", (GIB,), "uint8") for _ in range(2)]
 
 
 def _send_weights(network: Network) -> None:

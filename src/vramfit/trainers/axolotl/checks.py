@@ -211,8 +211,20 @@ def _note_patches(reading: Reading, keys: Keys) -> None:
         reading.errs(key, LOW, "takes histograms on the GPU, from an fp32 copy of each tensor")
 
 
+def _asks_for_what_is_counted(reading: Reading, keys: Keys) -> dict[str, bool]:
+    """The keys that are otherwise not modelled, and whether each has the one value that is."""
+    is_mxfp4 = bool(reading.model.spec and reading.model.spec.checkpoint_dtype == "mxfp4")
+    unpacks = keys.get("model_quantization_config_kwargs") == {"dequantize": True}
+    return {
+        "model_quantization_config": is_mxfp4 and unpacks and keys.get("model_quantization_config") == "Mxfp4Config",
+        "experts_implementation": keys.get("experts_implementation") == "grouped_mm",
+        "cls_model_config": str(keys.get("cls_model_config")).endswith("TextConfig"),  # which leaves the towers out
+    }
+
+
 def note_unmodelled(reading: Reading, keys: Keys) -> None:
-    reading.note_unmodelled(keys, key_list("axolotl").unmodelled)
+    counted, table = _asks_for_what_is_counted(reading, keys), key_list("axolotl").unmodelled
+    reading.note_unmodelled(keys, {key: each for key, each in table.items() if not counted.get(key)})
     _note_trained_weights(reading, keys)
     _note_vocabulary(reading, keys)
     _note_patches(reading, keys)

@@ -41,7 +41,7 @@ def _read_plugins(reading: Reading, keys: Keys) -> None:
         reading.take("loss", keys, "plugins", "cce")
         reading.options.setdefault("liger", False)
     for plugin in plugins[:20]:
-        if plugin not in ("LigerPlugin", "CutCrossEntropyPlugin"):
+        if plugin not in ("LigerPlugin", "CutCrossEntropyPlugin", "SwanLabPlugin"):  # the last only logs
             reading.errs("plugins", LOW, f"holds {plugin[:80]}, which can change anything")
 
 

@@ -42,6 +42,7 @@ from vramfit.trainers.common.table import (
     same,
     with_adapters,
 )
+from vramfit.trainers.common.worst_cases import reward_models
 from vramfit.trainers.launch.fsdp import (
     BY_LAYER,
     FsdpSpelling,
@@ -98,7 +99,7 @@ def _read_grpo(reading: Reading, keys: Keys) -> None:
     if models:
         reading.take("reward_model", section, "reward_funcs", models[0])
     if models[1:]:
-        reading.errs("trl.reward_funcs", LOW, "names more than one reward model")
+        reading.errs("trl.reward_funcs", LOW, "names more than one reward model", reward_models(models))
 
 
 def _read_vllm(reading: Reading, keys: Keys, section: Keys) -> None:

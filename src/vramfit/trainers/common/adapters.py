@@ -10,6 +10,7 @@ from vramfit.models.weights.modules import Module, modules_of
 from vramfit.options.targets import ALL_LINEAR, SWITCHES, matching
 from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.common.reading import Reading
+from vramfit.trainers.common.worst_cases import DECOMPOSED
 
 # peft's TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING, for decoders.
 DEFAULT_TARGETS = {
@@ -109,7 +110,10 @@ def read_saved_modules(reading: Reading, keys: Keys, key: str, names: list[str])
 
 def note_initialization(reading: Reading, keys: Keys, key: str) -> None:
     if keys.is_on(key) and str(keys.get(key)).lower() not in ("true", "gaussian", "orthogonal"):
-        reading.errs(key, LOW, "decomposes every weight in fp32 while loading")
+        from_weights_alone = str(keys.get(key)).lower().startswith(("pissa", "olora"))
+        reading.errs(
+            key, LOW, "decomposes every weight in fp32 while loading", DECOMPOSED if from_weights_alone else None
+        )
 
 
 def vocabulary_tables(reading: Reading) -> list[str]:

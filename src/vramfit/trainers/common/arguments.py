@@ -16,6 +16,7 @@ from vramfit.trainers.common.table import (
     Writing,
     same,
 )
+from vramfit.trainers.common.worst_cases import MUON
 
 _HUB_ARGUMENTS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "use_safetensors")
 
@@ -37,7 +38,7 @@ def read_optimizer(reading: Reading, keys: Keys, key: str) -> None:
     except ValueError:
         stand_in = _SMALLER_THAN.get(name, "adamw_8bit" if "8bit" in name and "torch" not in name else "adamw_torch")
         way = HIGH if name in _SMALLER_THAN else LOW
-        reading.errs(key, way, f"is {name[:80]}, estimated as {stand_in}")
+        reading.errs(key, way, f"is {name[:80]}, estimated as {stand_in}", MUON if name == "muon" else None)
     reading.take("optimizer", keys, key, stand_in)
 
 

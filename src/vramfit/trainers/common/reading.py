@@ -14,7 +14,7 @@ from vramfit.releases.behaviours import Behaviours, behaviours_of
 from vramfit.releases.versions import Versions
 from vramfit.trainers.common.key_lists import LOW, Unmodelled
 from vramfit.trainers.common.table import Table
-from vramfit.trainers.common.worst_cases import WORST_CASES
+from vramfit.trainers.common.worst_cases import WORST_CASES, worst_of
 
 MODELLED_TASKS = "vramfit models only SFT, DPO, GRPO, KTO, ORPO and reward models."
 
@@ -97,7 +97,7 @@ class Reading:
     def note_unmodelled(self, keys: Keys, table: Unmodelled) -> None:
         for key, (way, what) in table.items():
             if key.partition(".")[0] in keys.values and keys.is_on(key):
-                self.errs(keys.prefix + key, way, what)
+                self.errs(keys.prefix + key, way, what, worst_of(key, keys))
 
     def note_idle(self, keys: Keys, idle: tuple[str, ...], why: str) -> None:
         if found := [keys.prefix + key for key in idle if keys.has(key)]:

@@ -10,6 +10,7 @@ from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.table import Key, Writing
+from vramfit.trainers.common.worst_cases import whole_context
 
 COMPLETION, PROMPT, SHARE = "max_completion_length", "max_prompt_length", "vllm_gpu_memory_utilization"
 VLLM_KEYS = {
@@ -66,7 +67,8 @@ def read_vllm(reading: Reading, keys: Keys) -> None:
 
 
 def note_endless(reading: Reading, keys: Keys) -> None:
-    reading.errs(keys.prefix + COMPLETION, LOW, "has no value, so vLLM samples until its context is full")
+    what = "has no value, so vLLM samples until its context is full"
+    reading.errs(keys.prefix + COMPLETION, LOW, what, whole_context(reading.model.spec))
 
 
 def note_vllm_dtype(reading: Reading, keys: Keys, key: str) -> None:

@@ -30,6 +30,7 @@ from vramfit.trainers.common.table import (
     same,
     with_adapters,
 )
+from vramfit.trainers.common.worst_cases import orthogonal
 from vramfit.trainers.llamafactory.checks import note_refusals, refuse_interpolation
 from vramfit.trainers.llamafactory.data import boilerplate, data_steps, local_data, read_rows
 
@@ -109,7 +110,7 @@ def _read_method(reading: Reading, keys: Keys) -> None:
     if kind == "freeze":
         reading.errs("finetuning_type", HIGH, "is freeze, which trains only some layers, and is estimated as full")
     if kind == "oft":
-        reading.errs("finetuning_type", LOW, "is oft, estimated as LoRA")
+        reading.errs("finetuning_type", LOW, "is oft, estimated as LoRA", orthogonal(keys))
     full = kind in ("full", "freeze")
     reading.take("method", keys, "finetuning_type", "full" if full else "lora")
     if not keys.has("quantization_bit"):

@@ -25,6 +25,7 @@ from vramfit.trainers.common.table import (
     same,
     with_adapters,
 )
+from vramfit.trainers.common.worst_cases import ROUTER_LOSS
 from vramfit.trainers.trl.data import boilerplate, data_steps, local_data, read_rows
 from vramfit.trainers.trl.tasks import (
     MARKS,
@@ -170,7 +171,7 @@ def _note_router_loss(reading: Reading, keys: Keys) -> None:
     if spec and not spec.num_experts:
         reading.rejects("TRL", f"{key} for a model without experts")
     elif not (spec.router_loss if spec else (reading.model.config or {}).get(key)):
-        reading.errs(key, LOW, "adds a load-balancing loss, which keeps each router's softmax")
+        reading.errs(key, LOW, "adds a load-balancing loss, which keeps each router's softmax", ROUTER_LOSS)
 
 
 def _note_ignored(reading: Reading, keys: Keys, task: str) -> None:

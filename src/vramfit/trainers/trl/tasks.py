@@ -11,6 +11,7 @@ from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.key_lists import HIGH, LOW, known_keys
 from vramfit.trainers.common.reading import Reading, unsupported_task
 from vramfit.trainers.common.sampling import GATHER, read_sampling, read_vllm
+from vramfit.trainers.common.worst_cases import OWN_SOFTMAX, whole_context
 
 SFT_LOSSES = ("nll", "chunked_nll", "dft")
 SFT_LOSS_TYPES = {"full": "nll", "chunked": "chunked_nll"}  # by --loss, in the releases that offer both
@@ -104,7 +105,8 @@ def read_sft(reading: Reading, keys: Keys) -> None:
     if joins_unpacked and truncates and reading.behaviours.trl_cannot_truncate_joined_rows:
         reading.rejects("TRL", "padding_free without packing, unless max_length is null")
     if keys.section("dataset_kwargs").is_on("skip_prepare_dataset") and "sequence_len" not in reading.flags:
-        reading.errs("dataset_kwargs.skip_prepare_dataset", LOW, "turns truncation off, so your longest sample decides")
+        what = "turns truncation off, so your longest sample decides"
+        reading.errs("dataset_kwargs.skip_prepare_dataset", LOW, what, whole_context(reading.model.spec))
     _note_cloned_template(reading, keys)
 
 
@@ -129,7 +131,7 @@ def _read_sft_loss(reading: Reading, keys: Keys, behaviours: Behaviours) -> None
     elif kind == "dft" or (kind and not keys.boolean("use_liger_kernel")):
         reading.take("loss", keys, "loss_type", "full")
     if kind == "dft":
-        reading.errs("loss_type", LOW, "is dft, which takes its own softmax over the logits")
+        reading.errs("loss_type", LOW, "is dft, which takes its own softmax over the logits", OWN_SOFTMAX)
 
 
 def read_dpo(reading: Reading, keys: Keys) -> None:
@@ -143,7 +145,7 @@ def read_dpo(reading: Reading, keys: Keys) -> None:
         _note_refused_losses(reading, keys, set(losses))
     if not reading.behaviours.trl_fuses_head:
         if "sft" in losses:
-            reading.errs("loss_type", LOW, "holds sft, a second loss over the logits")
+            reading.errs("loss_type", LOW, "holds sft, a second loss over the logits", OWN_SOFTMAX)
         reading.note_unmodelled(keys, {"use_weighting": (LOW, "takes a second softmax over the logits")})
     _note_dropout(reading, keys)
 
