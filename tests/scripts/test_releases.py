@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.scripts.conftest import MODEL, SFT
-from vramfit.releases.accepted import Use, _table, needs_of
+from vramfit.releases.accepted import Use, _table, needs_of, required_by
 from vramfit.releases.behaviours import VERIFIED_THROUGH
-from vramfit.releases.dates import release_of
+from vramfit.releases.dates import numbers_of, release_of
+from vramfit.releases.requirements import wanted
 from vramfit.releases.versions import NEWEST, parse_versions
 from vramfit.releases.written_for import written_for
 
@@ -102,6 +103,28 @@ def test_installed_releases_come_before_the_projects(check, install):
 def test_pip_replaces_only_what_does_not_satisfy_it(check, install, asked, trl):
     install(transformers="5.27.0", trl="1.20.0")
     assert releases(check(notebook(f"!pip install '{asked}'", SFT), name="a.ipynb"), "trl") == (trl,)
+
+
+def test_installing_a_lesser_library_keeps_the_others(check, install):
+    install(transformers="5.27.0", trl="1.20.0", peft="0.22.0")
+    outcome = check(notebook("!pip install peft==0.21.0", SFT), name="a.ipynb")
+    assert releases(outcome, "trl", "peft") == ("1.20.0", "0.21.0")
+
+
+def test_a_trainer_that_is_not_installed_brings_its_own_libraries(install):
+    install(transformers="5.27.0")
+    save("requirements.txt", "axolotl==0.18.0")
+    assert chosen("axolotl").versions.transformers == "5.14.1"
+
+
+def test_whatever_is_chosen_has_the_keyword_and_installs_together():
+    for owner, rows in _table()["names"].items():
+        for names in rows.values() if owner.endswith("()") else ():
+            choice = written_for(None, "trl", Path("a.py"), uses=[Use(owner[:-2], names.split()[0], "")])
+            assert not choice.doubts + choice.warnings
+            for (each,) in (wanted(line, "") for line in required_by("trl", choice.versions.trl)):
+                version = choice.versions.packages()[each.package]
+                assert each.releases.contains(".".join(map(str, numbers_of(version)))), (owner, names)
 
 
 def test_ranges_install_together(check):

@@ -75,7 +75,8 @@ class Versions:
         given = dict(request.named)
         if request.base == _LATEST and is_asked:
             return releases
-        if request.base == _INSTALLED or (request.base == _DEFAULT and "transformers" in dict(request.present)):
+        is_set_up = {"transformers", self.pinning_trainer or "transformers"} <= dict(request.present).keys()
+        if request.base == _INSTALLED or (request.base == _DEFAULT and is_set_up):
             given |= dict(request.present)
         return {package: version for package, version in releases.items() if package in given}
 

@@ -149,10 +149,9 @@ def _cannot_run(choice: Choice, needs: Sequence[Need], fixed: Collection[str], t
 
 
 def _differing(versions: Versions, asked: Iterable[Wanted], among: Collection[str]) -> list[Wanted]:
+    """`among` are some of its packages."""
     releases = versions.packages()
-    return [
-        each for each in asked if each.package in among & releases.keys() and not _meets(releases[each.package], each)
-    ]
+    return [each for each in asked if each.package in among and not _meets(releases[each.package], each)]
 
 
 def written_for(
@@ -167,8 +166,10 @@ def written_for(
     main = {"transformers", "trl", trainer}
     fixed = usual.fixed(is_asked=named is not None)
     asked = [*installs][::-1]
-    if named is None and _differing(usual, asked, fixed.keys()):  # the script replaces what is installed
+    replaced = {each.package for each in _differing(usual, asked, fixed.keys())} if named is None else set()
+    if replaced & main:  # the script installs its own, and so is not meant for this environment
         request, fixed = NEWEST.request, {}
+    fixed = {package: version for package, version in fixed.items() if package not in replaced}
     if not (named and main & fixed.keys()) and not any(each.package in main for each in installs):
         project, unread = of_project(path)
         choice.warnings += [f"{name} could not be read, so its releases are not used." for name in unread]
@@ -182,7 +183,8 @@ def written_for(
                 f"{fixed[others[0].package]}. If the run has the project's releases, name them with --versions."
             )
         asked = [] if named else asked
-    if conditions := [*(each for each in asked if each.releases), *needs]:
+    conditions: list[_Condition] = [*(each for each in asked if each.releases), *needs]
+    if _differing(usual, asked, usual.packages()) or _unmet(usual, needs):
         choice.versions = _Solver(fixed, conditions).solved(request, trainer)
     _cannot_run(choice, [each for each in needs if each.use.is_certain], fixed, trainer)
     return choice

@@ -1,6 +1,7 @@
 """Notes what a script imports and which keywords it gives, since those show the releases that can run it."""
 
 from vramfit.readers.scripts.python.machine import Call, Library, Machine
+from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import REST, Value, is_optional
 from vramfit.releases.accepted import LIBRARIES, Use
 from vramfit.trainers.python.keywords import extensions
@@ -17,22 +18,22 @@ class Uses(Library):
         self._uses: dict[tuple[str, str, bool], Use] = {}
         self._is_trl_patched = False
 
-    def _note(self, py: Machine, dotted: str, keyword: str, place: str) -> None:
+    def _note(self, py: Machine, dotted: str, keyword: str, spot: Spot | None) -> None:
         is_certain = not (py.journal.forks or py.chosen or _is_guarded(py))
-        self._uses.setdefault((dotted, keyword, is_certain), Use(dotted, keyword, place, is_certain))
+        if (key := (dotted, keyword, is_certain)) not in self._uses:  # finding a line takes a pass over the text
+            self._uses[key] = Use(dotted, keyword, spot.place if spot else str(py.source.path), is_certain)
 
     def is_installed(self, py: Machine, dotted: str) -> None:
         root = dotted.partition(".")[0]
         self._is_trl_patched |= any(each.name == root for each in extensions())
         if root in LIBRARIES and not _is_guarded(py):
-            self._note(py, dotted, "", str(py.source.path))
+            self._note(py, dotted, "", None)
 
     def call(self, py: Machine, dotted: str, call: Call) -> Value | None:
         has_own_fields = call.subclass and not dotted.endswith("Trainer")
         if dotted.partition(".")[0] in LIBRARIES and not (call.receiver or has_own_fields):
-            place = call.spot.place
             for keyword in ("", *(key for key, each in call.keywords.items() if key != REST and not is_optional(each))):
-                self._note(py, dotted, keyword, place)
+                self._note(py, dotted, keyword, call.spot)
         return None
 
     def found(self) -> list[Use]:
