@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vramfit.errors import VramfitError
+from vramfit.errors import DoesNotFit, VramfitError
 
 if TYPE_CHECKING:
-    from vramfit.api import compare, estimate, plan
+    from vramfit.api import check, compare, estimate, plan
     from vramfit.result import Comparison, Estimate, Plan
 else:
 
@@ -17,4 +17,4 @@ else:
         return getattr(import_module("vramfit.api" if name.islower() else "vramfit.result"), name)
 
 
-__all__ = ["Comparison", "Estimate", "Plan", "VramfitError", "compare", "estimate", "plan"]
+__all__ = ["Comparison", "DoesNotFit", "Estimate", "Plan", "VramfitError", "check", "compare", "estimate", "plan"]

@@ -1,11 +1,17 @@
 """The Python API: the command line's options, with underscores."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike, fspath
 
 from vramfit import estimator
 from vramfit.models.lookup import load_model
-from vramfit.options.declared import RANKING_OPTIONS, RUN_OPTIONS, parse_options
+from vramfit.options.declared import OTHER_NAMES, RANKING_OPTIONS, RUN_OPTIONS, parse_options
 from vramfit.result import Comparison, Estimate, Plan
+
+
+def _reported(found: Estimate, findings: Callable[[], object]) -> Estimate:
+    return replace(found, made_from=replace(found.workings, findings=findings))
 
 
 def estimate(model: str | PathLike[str], **options: object) -> Estimate:
@@ -17,7 +23,39 @@ def estimate(model: str | PathLike[str], **options: object) -> Estimate:
     from vramfit.search.recipe import with_longest_fitting
 
     given = parse_options(options)
-    return with_longest_fitting(estimator.assess(estimator.prepare(load_model(fspath(model)), given)))
+    found = with_longest_fitting(estimator.assess(estimator.prepare(load_model(fspath(model)), given)))
+
+    def findings() -> object:
+        from vramfit.cli.answer import advice_for
+        from vramfit.cli.command import Call
+        from vramfit.readers.described import varying
+        from vramfit.report.advice import Findings
+
+        vary = varying(found.workings.job, given, worded=True)
+        return Findings(advice_for(Call("explain", "", {}), found, vary, None))
+
+    return _reported(found, findings)
+
+
+def check(target: object, /, **options: object) -> Estimate:
+    """What `vramfit check` gives for a file, or the same for a trainer that is about to train.
+
+    Options override what is read. Of several runs, this is the worst.
+    """
+    from vramfit.cli import check as command
+    from vramfit.cli.command import OUTPUT, SET, Call
+
+    declared = {each.name: each for each in command.COMMAND.options if each.group != OUTPUT and each != command.OOM}
+    raw = {OTHER_NAMES.get(name, name): value for name, value in options.items()}
+    raw = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in raw.items()}
+    changes = raw.pop(SET.name, None)
+    parse_options(raw, declared)
+    raw[SET.name] = [changes] if isinstance(changes, str) else changes
+    if isinstance(target, str | PathLike):
+        result = command.worst_of_files(Call("check", fspath(target), raw))
+    else:
+        result = command.of_live_trainer(Call("check", "", raw), target)
+    return _reported(result.estimate, lambda: result.findings)
 
 
 def plan(model: str | PathLike[str], **options: object) -> Plan:

@@ -11,6 +11,10 @@ class NoTraining(VramfitError):
     """A file was read, and starts no training. In a folder, that is no fault."""
 
 
+class DoesNotFit(Exception):
+    """What `Estimate.require` raises. The message is the estimate's report."""
+
+
 def quoted(value: object) -> str:
     """A user's value for a message: escaped, and cut short if it is long."""
     text = repr(value)

@@ -1,11 +1,12 @@
 """What `estimate` and `plan` return. Sizes are bytes per GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
 from typing import Any, Literal, cast
 
 from vramfit.data.lengths import Summary
 from vramfit.doubt import Doubt
+from vramfit.errors import DoesNotFit
 from vramfit.memory.moments import LiveTensors
 from vramfit.memory.timeline import Point, Timeline
 from vramfit.options.declared import Run
@@ -24,6 +25,7 @@ class Workings:
     unsplit_bytes: int
     survives: bool  # with the headroom held back, doubts aside
     obstacle: str | None = None  # the reason of a fatal doubt
+    findings: Callable[[], Any] | None = None  # gives the `Findings` that its report shows beside it
     assumed: tuple[Doubt, ...] = ()  # those of `assumed_worst`
 
 
@@ -90,6 +92,22 @@ class Estimate(_Result):
     @property
     def workings(self) -> Workings:
         return cast(Workings, vars(self)["made_from"])
+
+    def require(self) -> "Estimate":
+        """Raises `DoesNotFit` unless the verdict is `fits`."""
+        if self.verdict != "fits":
+            raise DoesNotFit(str(self))
+        return self
+
+    def __str__(self) -> str:
+        """The screen that the command prints. One that was pickled has lost what that is drawn from."""
+        from vramfit.report.brief import brief_text
+
+        return brief_text(self) if self.workings else repr(self)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """IPython's hook for a cell's last value."""
+        printer.text(str(self))
 
 
 @dataclass(frozen=True)

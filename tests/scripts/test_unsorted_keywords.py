@@ -19,7 +19,7 @@ CALLS = dict.fromkeys(("bits", "loader", "arguments", "lora", "trainer"), "")
 
 def doubts(check, **more):
     answer = check(SCRIPT.format(name=MODEL, **CALLS | more)).json
-    return " ".join([*answer["uncertain"], *answer.get("assumed_worst", ())])
+    return " ".join([*answer["uncertain"], *answer["assumed_worst"]])
 
 
 def test_harmless_keywords_and_those_that_are_off_raise_none(check):

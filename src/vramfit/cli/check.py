@@ -153,6 +153,27 @@ def _answers_by_file(call: Call) -> dict[str, list[Result] | VramfitError]:
     return answers
 
 
+def worst_of_files(call: Call) -> Result:
+    """For the Python API, where the first file that cannot be read is an error."""
+    results = []
+    for answer in _answers_by_file(call).values():
+        if isinstance(answer, VramfitError):
+            raise answer
+        results += answer
+    return _worst(results)
+
+
+def of_live_trainer(call: Call, trainer: object) -> Result:
+    from vramfit.readers.live.state import seeds_kept
+    from vramfit.readers.live.trainer import LiveTrainer, kind_of
+
+    kind_of(trainer)  # refuses anything else before torch is imported
+    if option := next((each for each in (FROM, OTHER_MODEL, ACCELERATE, DEEPSPEED) if call.value(each)), None):
+        raise VramfitError(f"{option.name} is for a file. A trainer already holds its model and its launch.")
+    with seeds_kept():
+        return _examined(call, LiveTrainer(trainer, call.options(), call.overrides), None, [])
+
+
 def _check_each(call: Call) -> int:
     from vramfit.report.streams import note
     from vramfit.report.summary import print_summary

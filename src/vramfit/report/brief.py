@@ -10,7 +10,7 @@ from vramfit.memory.moments import LiveTensors, live_at_peak
 from vramfit.report import advice, wording
 from vramfit.report.advice import Findings
 from vramfit.report.settings import in_short
-from vramfit.report.terminal import VERDICT_STYLES, columns, height, show, text
+from vramfit.report.terminal import VERDICT_STYLES, columns, height, plain_text, show, text
 from vramfit.result import Estimate
 from vramfit.units import GIB, MIB
 
@@ -128,9 +128,18 @@ def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes:
     )
 
 
-def print_brief(estimate: Estimate, findings: Findings) -> None:
+def _fitted(estimate: Estimate, findings: Findings) -> RenderableType:
     """Drops the least needed sections until the report fits on the screen. --verbose shows them all."""
     for limits in _CUTS:
         if height(screen := _screen(estimate, findings, *limits)) <= SCREEN_LINES:
             break
-    show(screen)
+    return screen
+
+
+def print_brief(estimate: Estimate, findings: Findings) -> None:
+    show(_fitted(estimate, findings))
+
+
+def brief_text(estimate: Estimate) -> str:
+    findings = estimate.workings.findings
+    return plain_text(_fitted(estimate, findings() if findings else Findings()))

@@ -53,6 +53,13 @@ def show(*parts: RenderableType, wide: bool = False) -> None:
     sys.stdout.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
+def plain_text(part: RenderableType) -> str:
+    """What `show` prints, without colours."""
+    out = console()
+    lines = out.render_lines(part, out.options.update(width=width()))
+    return "\n".join("".join(each.text for each in line).rstrip() for line in lines)
+
+
 def text(words: str, style: str = "") -> Text:
     return Text(printable(words), style)
 

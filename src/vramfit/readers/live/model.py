@@ -13,6 +13,8 @@ from vramfit.models.files.documents import model_of_config
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.models.files.spec_file import overridden
 from vramfit.models.model import Model
+from vramfit.models.spec import ModelSpec
+from vramfit.models.weights.modules import modules_of
 from vramfit.options.quantization import saved_quantization
 from vramfit.readers.live.own_code import is_of_a_library, modules_behind
 from vramfit.units import ITEM_BYTES
@@ -175,9 +177,38 @@ class LiveModel:
         function = getattr(layer, "_gradient_checkpointing_func", None)
         return None if layer is None else dict(getattr(function, "keywords", {}))
 
-    def lora(self) -> dict[str, Any]:
+    @cached_property
+    def _unadapted(self) -> set[str]:
+        return {name.rpartition(".")[2] for name, each in self.whole.named_modules() if not hasattr(each, "lora_A")}
+
+    def _shortened(self, target: str) -> str:
+        """peft turns all-linear into each layer's paths."""
+        name = target.rpartition(".")[2]
+        return target if name in self._unadapted else name
+
+    def _converted(self, spec: ModelSpec | None) -> dict[str, tuple[str, ...]]:
+        """peft's _convert_peft_config_moe turned these targets into parameters, and doubled a fused one's rank."""
+        bare = [each for each, _ in modules_of(spec).counted() if each.kind == "tensor"] if spec else []
+        return {
+            parameter: module.former_names
+            for parameter in getattr(self.adapters, "target_parameters", None) or ()
+            for module in bare
+            if f".{parameter}".removesuffix(".weight").endswith(f".{module.name}")
+            and (len(module.former_names) == 1 or (module.former_names and self.adapters.rank_pattern))
+        }
+
+    def lora(self, spec: ModelSpec | None) -> dict[str, Any]:
         """As LoraConfig's keywords. The adapters exist, so how they began is past, and their sizes are counted."""
         past = ("init_lora_weights", "rank_pattern", "revision")
         found = {name: value for name, value in vars(self.adapters).items() if name not in past and name[0] != "_"}
-        heads = ("classifier", "score")  # peft adds both, and the engines train a head of their own accord
+        if not isinstance(targets := found["target_modules"] or (), str):
+            found["target_modules"] = sorted(set(map(self._shortened, targets)))
+            for parameter, names in self._converted(spec).items():
+                found["target_modules"] += names
+                found["target_parameters"] = [each for each in found["target_parameters"] if each != parameter]
+        heads = (
+            "classifier",
+            "pre_classifier",
+            "score",
+        )  # peft adds these, and the engines train a head of their own accord
         return found | {"modules_to_save": [name for name in found["modules_to_save"] or () if name not in heads]}

@@ -4,6 +4,7 @@ import dis
 import inspect
 import re
 import sys
+from collections import ChainMap
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import pairwise
@@ -26,11 +27,12 @@ _BESIDE_A_STEP = re.compile(
 )
 _LIGHT_CALLBACKS = re.compile(r"transformers\..*|trl\..*\.(RichProgress|SyncRefModel)Callback")
 # Code that names one of these could allocate on the card, unless the name that follows only looks or saves.
-_HEAVY = {"model", "ref_model", "optimizer", "cuda", "device", "should_evaluate"}
+_HEAVY = {"model", "ref_model", "optimizer", "cuda", "device"}
 _LOOKING = re.compile(
-    r"(save|push|log|print|is|num|reset)\w*|config|state|param_groups|\w*memory\w*|mem_get_info|empty_cache|synchronize"
-    r"|get_device_\w+|current_device|device_count"
+    r"=model|\.((save|push|print|is|num|reset|get_device)_\w+|log(_metrics)?|args|config|state|param_groups|\w*memory\w*"
+    r"|mem_get_info|empty_cache|synchronize|current_device|device_count)"
 )
+_LIGHT_MODULES = re.compile(r"^torch\b|tokeniz|processing_|trainer_(utils|callback)|training_args|logging|^trl.rewards")
 
 
 def _package(module: str | None) -> str:
@@ -75,13 +77,14 @@ def _is_installed(module: str | None) -> bool:
 
 
 def _words(code: CodeType) -> Iterator[str]:
-    """The names and texts that it uses, in order."""
+    """The names and texts that it uses, in order. An attribute begins with a dot, and an assignment with =."""
     for each in dis.get_instructions(code):
         if isinstance(each.argval, CodeType):
             yield from _words(each.argval)
-        elif each.opname == "STORE_ATTR":
-            is_setting = each.argval in key_list("training_arguments").read or each.argval == "should_evaluate"
-            yield "should_evaluate" if is_setting else "="
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield f".{each.argval}"
+        elif each.opname in ("STORE_ATTR", "STORE_FAST"):
+            yield f"={'.' * ('ATTR' in each.opname)}{each.argval}"
         elif each.opname.startswith(("LOAD", "IMPORT", "STORE_FAST_LOAD")):
             values = each.argval if isinstance(each.argval, tuple) else [each.argval]
             yield from (value for value in values if isinstance(value, str))
@@ -114,8 +117,7 @@ class _Reach:
             return True
         if not _is_installed(module):
             return _uses_torch(_package(module)) if isinstance(thing, ModuleType) else self._has_heavy_method(thing)
-        is_light = re.search(r"^torch\b|tokeniz|processing_|trainer_(utils|callback)|logging|^trl.rewards", module)
-        return not is_light and _uses_torch(_package(module))
+        return not _LIGHT_MODULES.search(module) and _uses_torch(_package(module))
 
     def _has_heavy_method(self, thing: Any) -> bool:
         kinds = (thing if isinstance(thing, type) else type(thing)).__mro__
@@ -132,11 +134,14 @@ class _Reach:
         function = inspect.unwrap(function)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
-        scopes = (function.__globals__, fields, defaults, sys.modules)
+        cells.pop("__class__", None)
+        names = ChainMap({name: each.cell_contents for name, each in cells.items()}, function.__globals__, sys.modules)
+        settings = {f"=.{name}" for name in ("should_evaluate", *key_list("training_arguments").read)}
         for word, following in pairwise([*_words(function.__code__), ""]):
-            named = [scope[word] for scope in scopes if word in scope]
-            named += [cells[word].cell_contents] if word in cells and word != "__class__" else []
-            if not _LOOKING.fullmatch(following) and (word in _HEAVY or any(map(self.is_heavy, named))):
+            named = fields.get(word[1:]) if word.startswith(".") else [defaults.get(word), names.get(word)]
+            if word in settings:
+                return True
+            if not _LOOKING.fullmatch(following) and (word.removeprefix(".") in _HEAVY or self.is_heavy(named)):
                 return True
         return False
 

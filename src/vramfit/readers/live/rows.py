@@ -12,6 +12,7 @@ from vramfit.units import round_up
 IDS, LABELS = "input_ids", "labels"
 _IMAGES = {"image", "images", "pixel_values"}
 _PROMPT, _ANSWERS = "prompt_ids", ("chosen_ids", "rejected_ids", "completion_ids", "KL_completion_ids")
+_WHOLE = ("chosen_input_ids", "rejected_input_ids")  # ORPO's, which begin with the prompt
 _MOST_ROWS = 100_000  # that are made one by one, by code of the user's own
 _PROBED = 2  # rows in a trial batch
 
@@ -139,7 +140,8 @@ def paired(dataset: Any) -> Rows:
     import numpy
 
     columns = columns_of(dataset)
-    if not (answers := [_sizes(dataset, name) for name in _ANSWERS if name in columns]):
+    has_prompt = "chosen_labels" in columns
+    if not (answers := [_sizes(dataset, name) for name in (_WHOLE if has_prompt else _ANSWERS) if name in columns]):
         raise Unmeasured("has no columns of token ids that are known")
     sizes = numpy.max(answers, axis=0) + (_sizes(dataset, _PROMPT) if _PROMPT in columns else 0)
     return Rows(_histogram(sizes, "pairs"), int(sizes.max()))

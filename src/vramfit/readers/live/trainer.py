@@ -65,7 +65,7 @@ def kind_of(trainer: Any) -> tuple[str, str]:
     """The trainer's record and its task. A library that compiles its own copy of a trainer puts its name in front."""
     kinds = [each.__name__ for each in type(trainer).__mro__ if is_of_a_library(each.__module__)]
     if not any(each.endswith("Trainer") for each in kinds):
-        raise VramfitError(f"check takes a file's path or a trainer, and this is a {type(trainer).__name__}.")
+        raise VramfitError(f"check takes a file's path or a trainer, and this is of the type {type(trainer).__name__}.")
     known = dict(PYTHON.trainers)
     for each in table.extensions():
         known |= {each.name.title() + name: row for name, row in PYTHON.trainers.items()} | dict(each.trainers)
@@ -96,7 +96,7 @@ class _Gathered:
             self.doubt(name, what)
 
     def doubt(self, name: str, what: str) -> None:
-        self.doubts.append(Doubt(name, f"{name} {what}. If it leaves memory alone, pass harmless={name!r}."))
+        self.doubts.append(Doubt(name, f"{name} {what}."))
 
     def put(self, place: str, **values: Any) -> None:
         self.values |= _plain(values)
@@ -140,7 +140,7 @@ class _Gathered:
         self.put(_MODEL, loader=f"Liger{loader}" if live.has_liger else loader, **{table.PREPARED: live.is_prepared})
         if live.adapters:
             self.put("LoraConfig", use_peft=True)
-            self._take(LORA, live.lora(), "LoraConfig")
+            self._take(LORA, live.lora(self.model.spec), "LoraConfig")
         if live.is_compiled:
             self.put(_MODEL, torch_compile=True)
         names = [f"{each}_checkpointing" for each in ("activation", "gradient")]
@@ -318,6 +318,11 @@ class LiveTrainer(TrainingFile):
         if trained < counted:
             words = f"Only {trained:,} of the {counted:,} parameters that are counted train, so the estimate errs high."
             self.reading.warnings.append(words)
+
+    @property
+    def fills_rows(self) -> bool:
+        """Rows that were measured, or that no limit cuts, cannot be hoped shorter."""
+        return bool(self._found.rows.longest) or super().fills_rows
 
     def vary(self, change: Change) -> Variant | None:
         if change.get("trainer", self.trainer.name) != self.trainer.name:

@@ -75,6 +75,7 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
         "revision": Keyword(key="model_revision"),
         "torch_dtype": _read_only("dtype", key="dtype"),
         "dtype": _dtype("dtype"),
+        "_attn_implementation": _read_only("attention", key="attn_implementation"),
         "attn_implementation": Keyword("attention"),
         "load_in_4bit": _read_only("method"),
         "load_in_8bit": _read_only("method"),
