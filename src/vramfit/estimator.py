@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from vramfit.data.lengths import Lengths
+from vramfit.data.names import Names, each_of
 from vramfit.doubt import Doubt, unmatched_names
 from vramfit.errors import VramfitError
 from vramfit.gpus.capacity import capacity_for
@@ -29,22 +30,37 @@ def prepare(model: Model, given: Mapping[str, Any], doubts: Iterable[Doubt] = ()
     """Resolves options, as `parse_options` returns them, and measures the data set."""
     options = with_model_defaults(model, given)
     job = resolve(model, options, capacity_for(options.get("gpu"), options.get("test_set_gpu_mem_capacity")))
-    data = _data_of(job)
+    data, eval_data = _lengths(job, job.run.dataset), _lengths(job, job.run.eval_dataset, evaluation=True)
     if data and job.objective.generates and "prompt_len" not in options:
-        job = resolve(model, options | {"prompt_len": data.longest}, job.capacity)
-    elif data and data.shape == "prompts" and not job.objective.generates:
-        raise VramfitError(f"{job.run.dataset} has prompts and no completion. Add those, or use --task grpo.")
-    return replace(job, doubts=tuple(doubts), data=data)
+        longest = max(data.longest, (eval_data or data).longest)
+        job = resolve(model, options | {"prompt_len": longest}, job.capacity)
+    for names, lengths in ((job.run.dataset, data), (job.run.eval_dataset, eval_data)):
+        if lengths and lengths.shape == "prompts" and not job.objective.generates:
+            raise VramfitError(f"{each_of(names)[0]} has prompts and no completion. Add those, or use --task grpo.")
+    notes = (*job.notes, *_about_splits(data, eval_data))
+    return replace(job, doubts=tuple(doubts), data=data, eval_data=eval_data, notes=notes)
 
 
-def _data_of(job: Job) -> Lengths | None:
-    if job.run.dataset is None:
+def _about_splits(data: Lengths | None, eval_data: Lengths | None) -> list[str]:
+    if not (data and data.left_out) or eval_data:
+        return []
+    others = f" and {len(data.left_out) - 1} more" * (len(data.left_out) > 1)
+    return [f"Left out of training as held-out data: {data.left_out[0]}{others}. --eval-dataset counts evaluation."]
+
+
+def _lengths(job: Job, names: Names | None, *, evaluation: bool = False) -> Lengths | None:
+    if names is None:
         return None
     from vramfit.data.measure import lengths_of
 
-    by_class = job.behaviours.tokenizers_are_built_by_class
-    tokenizer = job.run.tokenizer or checkpoint_of(job.model)
-    return lengths_of(job.run.dataset, tokenizer, by_class=by_class, preparation=job.preparation)
+    return lengths_of(
+        names,
+        job.run.tokenizer or checkpoint_of(job.model),
+        by_class=job.behaviours.tokenizers_are_built_by_class,
+        preparation=job.preparation,
+        columns=job.run.columns,
+        evaluation=evaluation,
+    )
 
 
 def timeline_of(job: Job) -> Timeline:

@@ -38,7 +38,9 @@ def _at_worst(job: Job, cases: Sequence[Worst]) -> Job:
         options[name] = _larger(options.get(name, getattr(job.run, name)), value)
     if options:
         given = {name: value for name, value in layered(job.given, options).items() if value is not None}
-        job = replace(resolve(job.model, given, job.capacity), doubts=job.doubts, data=job.data)
+        job = replace(
+            resolve(job.model, given, job.capacity), doubts=job.doubts, data=job.data, eval_data=job.eval_data
+        )
     for change in filter(None, (case.change for case in cases)):
         job = change(job)
     return job

@@ -135,7 +135,8 @@ def test_a_long_part_counts_once(tokenizer, row):
 def test_a_long_part_that_is_not_used_is_named_where_it_could_lengthen_the_batch(tokenizer, row, column):
     def doubts(*rows):
         options = {"gpu": "L4", "dataset": saved(*rows, name=f"{len(rows)}.jsonl"), "tokenizer": tokenizer}
-        return " ".join(estimate(MODEL, sequence_len=512, **options).uncertain)
+        found = estimate(MODEL, sequence_len=512, **options)
+        return " ".join(found.uncertain + found.assumed_worst)
 
     assert f"'{column}'" in doubts(row)
     assert not doubts(row, {"text": LONG})
@@ -143,7 +144,7 @@ def test_a_long_part_that_is_not_used_is_named_where_it_could_lengthen_the_batch
 
 def test_the_plan_does_not_hide_an_unused_column_behind_a_short_length(tokenizer):
     found = plan(MODEL, gpu="L4", dataset=saved({"text": "hi", "article": LONG}), tokenizer=tokenizer)
-    assert "'article'" in " ".join(found.configs[0].uncertain)
+    assert "'article'" in " ".join(found.configs[0].uncertain + found.configs[0].assumed_worst)
 
 
 def test_a_repeated_header_hides_no_column(tmp_path, tokenizer):
@@ -190,10 +191,8 @@ def checked(trainer, body, **flags):
         ("trl", "packing: true; packing_strategy: wrapped", "packing_strategy"),
         ("trl", "dataset_text_field: body", "dataset_text_field"),
         ("trl", "chat_template_path: own.jinja", "chat_template_path"),
-        ("trl", "eval_strategy: epoch", "eval_strategy"),
         ("trl", "datasets: [{path: a}, {path: b}]", "datasets"),
         ("axolotl", "pad_to_sequence_len: true", "pad_to_sequence_len"),
-        ("axolotl", "test_datasets: [{path: b}]", "test_datasets"),
         ("axolotl", "pretraining_dataset: [{path: b}]; max_steps: 5", "pretraining_dataset"),
         ("axolotl", "chat_template: llama3", "chat_template"),
         ("axolotl", "chat_template_kwargs: {preserve_thinking: true}", "chat_template_kwargs"),
@@ -201,7 +200,6 @@ def checked(trainer, body, **flags):
         ("axolotl", "datasets: [{path: a, type: completion, a_new_key: 1}]", "datasets"),
         ("llamafactory", "stage: pt", "stage"),
         ("llamafactory", "default_system: Be brief.", "default_system"),
-        ("llamafactory", "eval_dataset: b", "eval_dataset"),
         ("llamafactory", "template: vicuna", "template"),
         ("llamafactory", "dataset: a,b", "dataset"),
     ],
@@ -213,6 +211,20 @@ def test_a_key_that_is_not_followed_keeps_the_data_from_lowering_the_length(toke
     assert file.job.point.length == 2048
     assert any(each.startswith(key) and "full length" in each for each in file.warnings)
     assert checked(trainer, body, full_rows=False, **data).job.point.length <= 64
+
+
+@pytest.mark.parametrize(
+    ("trainer", "body", "key"),
+    [
+        ("trl", "eval_strategy: epoch", "eval_strategy"),
+        ("axolotl", "test_datasets: [{path: b}]; eval_steps: 5", "test_datasets"),
+        ("llamafactory", "eval_dataset: b; eval_strategy: epoch", "eval_dataset"),
+    ],
+)
+def test_an_evaluation_set_that_is_not_at_hand_keeps_only_evaluation_full(tokenizer, trainer, body, key):
+    file = checked(trainer, body, dataset=saved(*ROWS), tokenizer=tokenizer)
+    assert file.job.point.length <= 64 and file.job.point.eval_length == 2048
+    assert any(each.startswith(key) and "full length" in each for each in file.warnings)
 
 
 def test_a_files_own_data_follows_its_keys_too(tokenizer):

@@ -3,13 +3,14 @@ import json
 import pytest
 
 from tests.cli.conftest import vramfit  # noqa: F401
+from vramfit import disk_cache
 from vramfit.trace import cache
 
 
 @pytest.fixture(autouse=True)
 def cache_folder(monkeypatch, tmp_path):
     """An empty cache, no GPU and 80 columns."""
-    for name, value in {cache.VARIABLE: tmp_path / "cache", "CUDA_VISIBLE_DEVICES": "", "COLUMNS": 80}.items():
+    for name, value in {disk_cache.VARIABLE: tmp_path / "cache", "CUDA_VISIBLE_DEVICES": "", "COLUMNS": 80}.items():
         monkeypatch.setenv(name, str(value))
     return cache.folder()
 

@@ -48,7 +48,7 @@ DAMAGE = {
     "one digit changed": lambda data: data.replace(b"4000", b"4001", 1),
     "binary": lambda data: bytes(range(256)),
     "written twice": lambda data: data + data,
-    "another format": lambda data: data.replace(b"trace %d" % cache.FORMAT, b"trace 0", 1),
+    "another format": lambda text: text.replace(b"vramfit ", b"vramfit 2 ", 1),
 }
 
 

@@ -1,12 +1,12 @@
 """The rows of a JSON document: a list of them, an object around such a list, or one object after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TextIO
 
 import ijson
 
-from vramfit.data.columns import MARKS, shapes_of
+from vramfit.data.columns import MARKS, has_shape
 from vramfit.data.layout import MAX_DEPTH, MAX_ROW_BYTES, MAX_VALUES, TOO_DEEP, TOO_LONG, TOO_MANY, values_in
 from vramfit.errors import VramfitError
 from vramfit.units import KIB
@@ -15,7 +15,7 @@ _WRAPPERS = ("data", "rows", "examples", "records", "instances", "items", "train
 _STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
-def wrapper_of(start: str) -> str | None:
+def wrapper_of(start: str, parts: Mapping[str, str]) -> str | None:
     """The key that holds the rows, where the document's first object is not itself a row."""
     depth, key, found = 0, "", None
     with suppress(ijson.JSONError):  # only its start is here
@@ -25,12 +25,12 @@ def wrapper_of(start: str) -> str | None:
                 key = value
             elif depth == 2 and event == "start_array" and key in _WRAPPERS:
                 found = found or key
-            if key in MARKS:
+            if key in MARKS or key in parts:
                 return None
     return found
 
 
-def document_rows(text: TextIO, name: str, *, row_depth: int) -> Iterator[tuple[str, Any]]:
+def document_rows(text: TextIO, name: str, parts: Mapping[str, str], *, row_depth: int) -> Iterator[tuple[str, Any]]:
     """`row_depth` brackets lie around each row. Inside a wrapper, rows count under any key."""
     number, depth, key, pending, values, row = 1, 0, "", 0, 0, ijson.ObjectBuilder()
 
@@ -55,7 +55,7 @@ def document_rows(text: TextIO, name: str, *, row_depth: int) -> Iterator[tuple[
                 continue
             row.event(event, value)
             if depth == row_depth:
-                if row_depth < 2 or key in _WRAPPERS or (isinstance(row.value, dict) and shapes_of(row.value)):
+                if row_depth < 2 or key in _WRAPPERS or (isinstance(row.value, dict) and has_shape(row.value, parts)):
                     yield f"row {number}", row.value
                     number += 1
                 pending, values, row = 0, 0, ijson.ObjectBuilder()

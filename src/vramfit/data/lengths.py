@@ -35,6 +35,7 @@ class Lengths:
     shape: str  # of the first row: messages, conversations, text, prompt, alpaca, pairs or input_ids
     unused: tuple[str, ...] = ()  # the long columns that are no part of a sample, longest first
     with_unused: "Lengths | None" = None  # the lengths, were those a part
+    left_out: tuple[str, ...] = ()  # the files of its folders that belong to other splits
 
     @cached_property
     def samples(self) -> int:

@@ -4,20 +4,23 @@ import os
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from vramfit.data import cache as on_disk
 from vramfit.data.columns import filled, shapes_of
 from vramfit.data.layout import layout_of
 from vramfit.data.lengths import Lengths, Preparation
+from vramfit.data.names import Names, each_of, parts_by_key
 from vramfit.data.rows import rows_of
 from vramfit.data.samples import Sample, sample_of
-from vramfit.errors import VramfitError
-from vramfit.files import protect
+from vramfit.data.sources import LocalFile, Source, find
+from vramfit.data.tokenizer_files import TokenizerFiles
+from vramfit.errors import VramfitError, quoted
 
 if TYPE_CHECKING:
     from vramfit.data.tokenizer import Tokenizer
@@ -25,13 +28,31 @@ if TYPE_CHECKING:
 _CHARACTERS_AT_ONCE = 1_000_000  # enough to keep the tokenizer's threads busy
 
 
-def _opened(path: Path) -> AbstractContextManager[BinaryIO]:
-    if not sys.stderr.isatty():
-        return path.open("rb")
-    from rich import progress
-    from rich.console import Console
+@contextmanager
+def reading(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise VramfitError(f"Cannot read {source.path}: {error.strerror or error}.") from None
+    except (EOFError, zlib.error) as error:
+        raise VramfitError(f"{source.path} is not a whole gzip file ({error}).") from None
 
-    return progress.open(path, "rb", description="Tokenizing", console=Console(stderr=True), transient=True)
+
+@contextmanager
+def _opened(source: Source) -> Iterator[BinaryIO]:
+    with reading(source), source.open() as file:
+        if not sys.stderr.isatty():
+            yield file
+            return
+        from rich import progress
+        from rich.console import Console
+
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        with progress.wrap_file(
+            file, size, description="Tokenizing", console=Console(stderr=True), transient=True
+        ) as shown:
+            yield shown
 
 
 class _Tally:
@@ -92,59 +113,72 @@ def _naming(path: Path, place: str) -> Iterator[None]:
         raise VramfitError(f"{path}, {place}: {error}") from None
 
 
-def _measured(file: BinaryIO, path: Path, tokenizer: Callable[[], "Tokenizer"], preparation: Preparation) -> Lengths:
-    tally, first_shape = _Tally(tokenizer), ""
-    for place, written in rows_of(layout_of(file, path), path):
-        with _naming(path, place):
-            row = filled(written)
-            first_shape = first_shape or shapes_of(row)[0]
-            if "input_ids" in row:
-                tally.count(_token_count(row["input_ids"]))
-                continue
-        loaded = tokenizer()  # its own failure is no row's fault
-        with _naming(path, place):
-            tally.add(sample_of(row, loaded, preparation))
-    lengths = tally.lengths(first_shape)
+def _measured(
+    files: Sequence[Source], tokenizer: Callable[[], "Tokenizer"], preparation: Preparation, parts: Mapping[str, str]
+) -> Lengths:
+    tally, shapes, met = _Tally(tokenizer), dict[str, None](), set[str]()
+    for source in files:
+        with _opened(source) as file:
+            for place, written in rows_of(layout_of(file, source.path), source.path, parts):
+                with _naming(source.path, place):
+                    row = filled(written, parts)
+                    shapes[shapes_of(row)[0]] = None
+                    met.update(key for key in parts if key in written or key.lower() in written)
+                    if "input_ids" in row:
+                        tally.count(_token_count(row["input_ids"]))
+                        continue
+                loaded = tokenizer()  # its own failure is no row's fault
+                with _naming(source.path, place):
+                    tally.add(sample_of(row, loaded, preparation))
+    lengths = tally.lengths(next(iter(shapes), ""))
     if not (lengths.counts and lengths.longest):
-        raise VramfitError(f"{path} holds no samples.")
+        raise VramfitError(f"{files[0].path} holds no samples.")
+    if absent := [key for key in parts if key not in met]:
+        raise VramfitError(f"--columns names {quoted(absent[0])}, which no row of {files[0].path} has.")
     return lengths
 
 
 @lru_cache(maxsize=16)
 def _lengths_or_error(
-    path: Path, tokenizer_name: str, by_class: bool, preparation: Preparation, state: object
+    files: tuple[Source, ...], tokenizer_name: str, by_class: bool, preparation: Preparation, columns: str | None
 ) -> Lengths | str:
     """An error is a value here so that it is cached too: a search asks for one data set many times."""
+    tokenizer_files = TokenizerFiles(tokenizer_name)
 
     @cache
     def tokenizer() -> "Tokenizer":
         from vramfit.data.tokenizer import Tokenizer
 
-        return Tokenizer(tokenizer_name, by_class=by_class)
+        return Tokenizer(tokenizer_files, by_class=by_class)
 
     try:
-        with _opened(path) as file:
-            return _measured(file, path, tokenizer, preparation)
+        entry = on_disk.entry_for(files, (by_class, preparation, columns))
+        if lengths := on_disk.load(entry, tokenizer_files):
+            return lengths
+        lengths = _measured(files, tokenizer, preparation, parts_by_key(columns))
+        if all(each == LocalFile.at(each.path) for each in files if isinstance(each, LocalFile)):  # none was rewritten
+            on_disk.store(entry, tokenizer_files, lengths)
     except OSError as error:
-        return f"Cannot read {path}: {error.strerror or error}."
-    except (EOFError, zlib.error) as error:
-        return f"{path} is not a whole gzip file ({error})."
+        return f"Cannot read {error.filename}: {error.strerror}."
     except VramfitError as error:
         return str(error)
+    return lengths
 
 
 def lengths_of(
-    dataset: str, tokenizer_name: str, *, by_class: bool = True, preparation: Preparation | None = None
+    names: Names,
+    tokenizer_name: str,
+    *,
+    by_class: bool = True,
+    preparation: Preparation | None = None,
+    columns: str | None = None,
+    evaluation: bool = False,
 ) -> Lengths:
-    path = Path(os.path.expanduser(dataset))
-    if not os.path.isfile(path):
-        cause = "it is a folder" if os.path.isdir(path) else "there is no such file"
-        raise VramfitError(f"--dataset {dataset}: {cause}. Name a local JSON Lines, JSON, CSV or Parquet file.")
-    protect(path)
-    status = path.stat()
-    state = (status.st_ino, status.st_size, status.st_mtime_ns)
+    found = [find(name, evaluation=evaluation) for name in each_of(names)]
+    files = tuple(file for each in found for file in each.files)
     wording = replace(preparation or Preparation(), fills_rows=False)  # which changes no sample's length
-    found = _lengths_or_error(path, tokenizer_name, by_class, wording, state)
-    if isinstance(found, str):
-        raise VramfitError(found)
-    return found
+    lengths = _lengths_or_error(files, tokenizer_name, by_class, wording, columns)
+    if isinstance(lengths, str):
+        raise VramfitError(lengths)
+    left_out = tuple(str(path) for each in found for path in each.left_out)
+    return replace(lengths, left_out=left_out) if left_out else lengths

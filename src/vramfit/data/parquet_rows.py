@@ -61,7 +61,7 @@ def _is_too_deep(file: BinaryIO) -> bool:
 def parquet_rows(file: BinaryIO, path: Path) -> Iterator[tuple[str, Any]]:
     try:
         if not _is_too_deep(file):
-            batches = (batch.to_struct_array().to_pylist() for batch in read_parquet(path, batch_size=256))
+            batches = (batch.to_struct_array().to_pylist() for batch in read_parquet(file, batch_size=256))
             for number, row in enumerate((row for batch in batches for row in batch), 1):
                 yield f"row {number}", row
             return

@@ -4,13 +4,13 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from vramfit.data.columns import shapes_of
+from vramfit.data.columns import has_shape, names_of
 from vramfit.data.layout import (
     MAX_PYTHON_VALUES,
     MAX_ROW_BYTES,
@@ -57,15 +57,15 @@ def _json_lines(text: TextIO, path: Path) -> Iterator[Row]:
             ) from None
 
 
-def _json(text: TextIO, path: Path, start: str) -> Iterator[Row]:
+def _json(text: TextIO, path: Path, start: str, parts: Mapping[str, str]) -> Iterator[Row]:
     from vramfit.data.json_rows import document_rows, wrapper_of
 
     if start.startswith("["):
-        return document_rows(text, str(path), row_depth=1)
-    if wrapper_of(start):
-        return document_rows(text, str(path), row_depth=2)
+        return document_rows(text, str(path), parts, row_depth=1)
+    if wrapper_of(start, parts):
+        return document_rows(text, str(path), parts, row_depth=2)
     is_indented = re.match(r"{[ \t]*[\r\n]", start)
-    return document_rows(text, str(path), row_depth=0) if is_indented else _json_lines(text, path)
+    return document_rows(text, str(path), parts, row_depth=0) if is_indented else _json_lines(text, path)
 
 
 def _cell(column: str, cell: str) -> Any:
@@ -95,7 +95,7 @@ def column_names(cells: list[str]) -> list[str]:
     ]
 
 
-def header_of(lines: list[str]) -> tuple[int, str]:
+def header_of(lines: list[str], parts: Mapping[str, str]) -> tuple[int, str]:
     """How many lines lie above the header, and the delimiter. Those are Excel's sep=, and titles of a single cell."""
     declared, candidates = None, []
     for index, line in enumerate(lines):
@@ -106,29 +106,30 @@ def header_of(lines: list[str]) -> tuple[int, str]:
             cells = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter)) if cell.strip()]
             candidates.append((index, delimiter, len(cells)))
             # A line as wide as this one above it would be a header, and this a row that happens to say "text".
-            if shapes_of(dict.fromkeys(cells)) and all(width < max(2, len(cells)) for *_, width in candidates[:-1]):
+            if has_shape(cells, parts) and all(width < max(2, len(cells)) for *_, width in candidates[:-1]):
                 return index, delimiter
     return candidates[0][:2] if candidates else (len(lines), ",")
 
 
-def _csv(text: TextIO, path: Path) -> Iterator[Row]:
+def _csv(text: TextIO, path: Path, parts: Mapping[str, str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = _lines(text, path)
     first = list(islice(lines, _TITLE_LINES))
-    skipped, delimiter = header_of([line[:START_BYTES] for line in first])
+    skipped, delimiter = header_of([line[:START_BYTES] for line in first], parts)
     records = csv.reader(chain(first[skipped:], lines), delimiter=delimiter, strict=True)
     filled = (cells for cells in records if "".join(cells).strip())
     try:
         header = column_names(next(filled, []))
-        if ".txt" in path.suffixes[-2:] and not shapes_of(dict.fromkeys(header)):
+        if ".txt" in path.suffixes[-2:] and not has_shape(header, parts):
             raise VramfitError(
                 f"{path} is plain text, which does not say where a sample ends. Save each sample as a line of "
                 '{"text": "..."}, or leave out --dataset if the text is cut into full rows.'
             )
+        names = names_of(header, parts)
         for cells in filled:
             if any(cells[len(header) :]):
                 raise csv.Error("there are more cells than the header has; put quotes around a cell")
-            row = {key: _cell(key, cell) for key, cell in zip(header, cells, strict=False)}
+            row = {key: _cell(names[key], cell) for key, cell in zip(header, cells, strict=False)}
             yield f"line {skipped + records.line_num}", row
     except csv.Error as error:
         raise VramfitError(f"{path}, line {skipped + records.line_num}: not valid CSV ({error}).") from None
@@ -136,17 +137,17 @@ def _csv(text: TextIO, path: Path) -> Iterator[Row]:
         raise VramfitError(f"{path}, line {skipped + records.line_num}: {TOO_DEEP}") from None
 
 
-def _rows(layout: Layout, path: Path) -> Iterator[Row]:
+def _rows(layout: Layout, path: Path, parts: Mapping[str, str]) -> Iterator[Row]:
     if layout.format == "parquet":
         from vramfit.data.parquet_rows import parquet_rows
 
         return parquet_rows(layout.stream, path)
     text = io.TextIOWrapper(layout.stream, layout.encoding, errors="replace", newline="")
-    return _json(text, path, layout.opening) if layout.format == "json" else _csv(text, path)
+    return _json(text, path, layout.opening, parts) if layout.format == "json" else _csv(text, path, parts)
 
 
-def rows_of(layout: Layout, path: Path) -> Iterator[Row]:
-    for place, row in _rows(layout, path):
+def rows_of(layout: Layout, path: Path, parts: Mapping[str, str]) -> Iterator[Row]:
+    for place, row in _rows(layout, path, parts):
         if is_too_deep(row):
             raise VramfitError(f"{path}, {place}: {TOO_DEEP}")
         yield place, row

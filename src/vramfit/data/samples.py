@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vramfit.data.columns import SHAPES, shapes_of
+from vramfit.data.columns import SHAPES, alpaca_prompt, shapes_of
 from vramfit.data.lengths import Preparation
 from vramfit.errors import VramfitError, quoted
 
@@ -21,11 +21,6 @@ _CONTEXTS = ("input", "context")
 _FOR_REWARDS = ("solution", "answer", "ground_truth", "reward_model")  # beside a prompt, these never reach the model
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _MARK = "\ufdd0"  # a noncharacter, which no text holds
-# The prompt of Stanford Alpaca (Taori et al., 2023), which Axolotl and most tutorials put around such a row.
-_ALPACA = (
-    "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
-    "\n\n### Instruction:\n{}{}\n\n### Response:\n{}"
-)
 
 Message = dict[str, Any]
 
@@ -138,9 +133,7 @@ class _Row:
     def _instruction(self, task: str, context: str, answer: str, *, in_alpacas_prompt: bool) -> list[Text]:
         texts, history = [], self._columns.get("history") or []
         if in_alpacas_prompt:
-            paired = ", paired with an input that provides further context" if context else ""
-            prompt = _ALPACA.format(paired, task, context and f"\n\n### Input:\n{context}", answer)
-            texts.append(self._plain(self._words("system"), prompt))
+            texts.append(self._plain(self._words("system"), alpaca_prompt(task, context) + answer))
         if self._tokenizer.template():
             turns = []
             if isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history):

@@ -3,10 +3,9 @@
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
@@ -15,12 +14,10 @@ from jinja2.ext import Extension
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from vramfit.errors import VramfitError, quoted
-from vramfit.files import protect, read_json_object, read_text
-from vramfit.models.files.hub import NoSuchFile, fetch, is_hub_id
+from vramfit.data.tokenizer_files import REMEDY, TokenizerFiles
+from vramfit.errors import VramfitError
+from vramfit.files import read_json_object, read_text
 
-_REMEDY = "Name another with --tokenizer: a Hub id, or a folder that holds tokenizer.json."
-_DOWNLOAD_SECONDS = 120  # tokenizer.json has up to some tens of megabytes
 _RENDER_SECONDS = 5  # for one sample, which takes a real template milliseconds
 
 
@@ -64,40 +61,19 @@ def _compiled(source: str) -> Template:
     return sandbox.timed(source)
 
 
-def _finder(name: str) -> Callable[[str], Path | None]:
-    """Gives the path of one of the tokenizer's files, or None where it has no such file."""
-    path = Path(os.path.expanduser(name))
-    if os.path.exists(path):
-        folder = path if path.is_dir() else path.parent
-        return lambda file: folder / file if (folder / file).is_file() else None
-    if not is_hub_id(name):
-        raise VramfitError(f"There is no tokenizer for {quoted(name)}: it is neither a folder nor a Hub id. {_REMEDY}")
-
-    def from_hub(file: str) -> Path | None:
-        try:
-            return fetch(name, file, _DOWNLOAD_SECONDS if file == "tokenizer.json" else None)
-        except VramfitError as error:
-            if isinstance(error, NoSuchFile) or file.startswith(("chat_template", "additional", "special")):
-                return None
-            raise VramfitError(f"Cannot get the tokenizer of {name}: {error} {_REMEDY}") from None
-
-    return from_hub
-
-
 class Tokenizer:
-    def __init__(self, name: str, *, by_class: bool) -> None:
+    def __init__(self, files: TokenizerFiles, *, by_class: bool) -> None:
         """`by_class`: transformers 5 splits words as the tokenizer's class does, whatever the file says."""
-        self.name, self._find = name, _finder(name)
+        self.name, self._find = files.name, files.find
         config = self._find("tokenizer_config.json")  # small, so an unreachable Hub is found out soon
         if not (path := self._find("tokenizer.json")):
-            raise VramfitError(f"{name} has no tokenizer.json. {_REMEDY}")
+            raise VramfitError(f"{self.name} has no tokenizer.json. {REMEDY}")
         self._config = read_json_object(config) if config else {}
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # or it warns once `batch` starts its workers
-        protect(path)
         try:
             self._encoder = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
-            raise VramfitError(f"{path} is not a tokenizer ({error}). {_REMEDY}") from None
+            raise VramfitError(f"{path} is not a tokenizer ({error}). {REMEDY}") from None
         self._encoder.no_truncation()
         self._encoder.no_padding()
         if by_class and str(self._config.get("tokenizer_class")).startswith("GPT2Tokenizer"):
@@ -150,7 +126,7 @@ class Tokenizer:
         try:
             template = _compiled(source)
         except TemplateError as error:
-            raise VramfitError(f"{self.name}'s chat template is not valid ({error}). {_REMEDY}") from None
+            raise VramfitError(f"{self.name}'s chat template is not valid ({error}). {REMEDY}") from None
         given = {"add_generation_prompt": False, **self.special, **variables}
         try:
             return template.render(given, messages=messages, _deadline=time.monotonic() + _RENDER_SECONDS)

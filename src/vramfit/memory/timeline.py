@@ -41,6 +41,7 @@ class Point(NamedTuple):
     batch: int
     length: int
     rank: int
+    eval_length: int = 0  # where evaluation's batches have another length than training's
 
 
 class Dim:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Never, TypeVar
 
 from vramfit import values
+from vramfit.data.names import Names, parse_columns, parse_names
 from vramfit.errors import VramfitError, either, quoted
 from vramfit.options.aliases import meant
 from vramfit.options.formats import FORMATS
@@ -200,14 +201,22 @@ class Options(Generic[Unset]):
         boolean, "BOOL", "The vision tower and its projector are adapted or trained too.",
         "where --method full or --lora-targets reaches them", SHAPE)
 
-    dataset: str | None = option(
-        values.text, "PATH", "Your data, as JSON Lines, JSON, CSV or Parquet. Its lengths then decide the worst batch.",
-        "every sample has the full length", DATA)
+    dataset: Names | None = option(
+        parse_names, "NAME", "Your data: a file, folder, glob or Hub id; repeatable. Its lengths size the batches.",
+        "every sample has the full length", DATA, repeats=True)
+    eval_dataset: Names | None = option(
+        parse_names, "NAME", "Evaluation data, in the same forms. It turns evaluation on, in batches of 8.",
+        "rows of --dataset", DATA, repeats=True)
+    columns: str | None = option(
+        parse_columns, "LIST", "Which keys play which part, as in prompt=question,completion=answer.",
+        "by their names", DATA, repeats=True)
     tokenizer: str | None = option(values.text, "NAME", "A Hub id or a folder.", "the model's", DATA)
     keep_thinking: bool | None = option(
         boolean, "BOOL", "Earlier turns keep their thinking, as under TRL's assistant_only_loss.", "by trainer", DATA)
     full_rows: bool | None = option(
         boolean, "BOOL", "Rows are padded or joined to the full length, whatever the data.", "by trainer", DATA)
+    full_eval_rows: bool | None = option(
+        boolean, "BOOL", "Evaluation's rows have the full length, whatever the data.", "false", DATA)
     epochs: float = option(values.positive(10**6), "N", "Passes over the data set.", Is(1), DATA)
     price: float | None = option(values.positive(10**6), "X", "What one GPU costs for an hour.", "", DATA)
 
@@ -440,6 +449,8 @@ class Run(Options[Never]):
 
 
 RUN_OPTIONS = declared_options(Run)
+DATA_OPTIONS = tuple(name for name, each in RUN_OPTIONS.items() if each.group == DATA)
+DATA_SETS = ("dataset", "eval_dataset")
 HARMLESS = RUN_OPTIONS["harmless"]
 RANKING_OPTIONS = declared_options(Ranking)
 OTHER_NAMES = {alias[2:]: name for name, each in RUN_OPTIONS.items() for alias in each.aliases}

@@ -23,6 +23,7 @@ class Workload:
     run: Run
     capacity: Capacity
     data: Lengths | None = field(default=None, kw_only=True)
+    eval_data: Lengths | None = field(default=None, kw_only=True)  # without it, evaluation takes rows of `data`
 
     @property
     def objective(self) -> Objective:

@@ -10,7 +10,7 @@ from vramfit.gpus.figures import figure
 from vramfit.memory.lifetimes import keep_alive
 from vramfit.memory.timeline import Dim, Point, Timeline
 from vramfit.models.spec import ModelSpec
-from vramfit.options.declared import SHARDS_WEIGHTS, Run
+from vramfit.options.declared import DATA_OPTIONS, SHARDS_WEIGHTS, Run
 from vramfit.peak_model.core.dims import count_at
 from vramfit.peak_model.core.tape import Condition, Tape
 from vramfit.peak_model.kernels.choice import kernels_of
@@ -32,7 +32,7 @@ _NOT_STRUCTURAL: dict[str, Any] = dict.fromkeys(
     (
         *("batch_size", "sequence_len", "lora_r"),
         *("gpu", "test_set_gpu_mem_capacity", "headroom", "expandable_segments", "platform"),
-        *("dataset", "tokenizer", "keep_thinking", "full_rows", "epochs", "price", "effective_batch", "harmless"),
+        *(*DATA_OPTIONS, "effective_batch", "harmless"),
     )
 )
 
@@ -58,12 +58,13 @@ def _set_up_offloading(tape: Tape) -> None:
         tape.offload_buffers = _STASH + 1
 
 
-def simulate(job: Job, *, fold: bool = True) -> Regime:
+def simulate(job: Job, *, fold: bool = True, eval_length: int = 0) -> Regime:
     """`fold=False` runs every layer, which is slower and lets the tests check the folding."""
     job = job if job.objective.keeps_dropout else _without_dropout(job)
     spec, run = job.model.spec, job.run
     assert spec
     tape = Tape(job, kernels_of(job))
+    tape.point = tape.point._replace(eval_length=eval_length or tape.point.eval_length)
     _set_up_offloading(tape)
     network = empty_network(tape, spec, fold=fold)
     model = _replica_of(network)
@@ -150,7 +151,7 @@ def timelines_of(job: Job) -> Callable[[Point], Timeline]:
         for decisions, timeline in regimes:
             if all(condition(point) == answer for condition, answer in decisions.items()):
                 return timeline
-        regime = simulate(replace(job, data=None).at(point))
+        regime = simulate(replace(job, data=None, eval_data=None).at(point), eval_length=point.eval_length)
         regimes.append(regime)
         return regime[1]
 

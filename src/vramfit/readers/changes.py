@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from vramfit.data.names import each_of
 from vramfit.documents.keys import Keys
 from vramfit.documents.yaml_text import as_yaml
 from vramfit.errors import either
-from vramfit.options.declared import TRAINER_NAMES, Run, flag
+from vramfit.options.declared import DATA_SETS, TRAINER_NAMES, Run, flag
 from vramfit.options.formats import FORMATS
 from vramfit.options.targets import ALL_LINEAR
 from vramfit.releases.behaviours import behaviours_of
@@ -30,7 +31,9 @@ def as_flags(options: Mapping[str, Any]) -> str:
         text = ",".join(value) if isinstance(value, tuple) else str(value)
         return shlex.quote(text.lower() if isinstance(value, bool) else text)
 
-    return " ".join(f"{flag(name)} {word(value)}" for name, value in options.items() if value is not None)
+    given = [(name, value) for name, value in options.items() if value is not None]
+    spread = [(name, each) for name, value in given for each in (each_of(value) if name in DATA_SETS else [value])]
+    return " ".join(f"{flag(name)} {word(value)}" for name, value in spread)
 
 
 def write_options(

@@ -18,7 +18,7 @@ from vramfit.files import protect, write_text
 from vramfit.models.lookup import load_model
 from vramfit.models.media import has_tower
 from vramfit.models.model import Model
-from vramfit.options.declared import CARD, RUN_OPTIONS, Run
+from vramfit.options.declared import CARD, DATA_SETS, RUN_OPTIONS, Run
 from vramfit.options.layering import layered
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import SWITCHES
@@ -92,7 +92,7 @@ class TrainingFile:
             self.flags["method"] = method
             self.reading, self.edits = self._read(self.flags)
         self.job = self._job(self.reading, self.flags)
-        if reads_data and "dataset" not in flags:
+        if reads_data:
             self._use_own_data()
         self.options = self._options(self.reading, self.flags)
 
@@ -100,11 +100,11 @@ class TrainingFile:
         """Without it, every sample is taken to have the full length, which errs high."""
         keys = self._keys(self.edits)
         try:
-            name = self.trainer.local_data(keys)
-            places = [Path(name), self.document.path.parent / name] if name else []
-            path = next(filter(os.path.isfile, places), None)
-            if path and not has_tower(self.model):
-                self._data = {"dataset": str(path)} | self._epochs(keys)
+            evaluates = bool(self.job.run.eval_batch_size)
+            own = self.trainer.named_data(keys).at_hand(self.document.path.parent, evaluates=evaluates)
+            own = {name: each for name, each in own.items() if name not in self.flags}
+            if own and "dataset" in own | self.flags and not has_tower(self.model):
+                self._data = own | (self._epochs(keys) if "dataset" in own else {})
                 reading = self._read(self.flags)[0]
                 self.job, self.reading = self._job(reading, self.flags), reading
         except VramfitError as error:
@@ -126,7 +126,8 @@ class TrainingFile:
         self.trainer.read(keys, reading)
         read_sharding(reading, keys, self.launchers, self.trainer)
         self.trainer.finish(keys, reading)
-        if self._data or "dataset" in options:
+        reading.data = {name: each for name, each in {**self._data, **options}.items() if name in DATA_SETS}
+        if reading.data:
             self.trainer.read_rows(keys, reading)
         if self._releases:
             reading.warnings += self._releases.warnings

@@ -11,7 +11,7 @@ from typing import Any
 
 from vramfit.data.lengths import Summary
 from vramfit.memory.timeline import WINDOWS
-from vramfit.options.declared import RUN_OPTIONS
+from vramfit.options.declared import DATA_SETS, RUN_OPTIONS
 from vramfit.releases.versions import Versions
 from vramfit.result import Estimate
 
@@ -50,6 +50,7 @@ def print_json(document: Any) -> None:
 def estimate_row(estimate: Estimate) -> dict[str, Any]:
     """An estimate under `ESTIMATE_COLUMNS`, with each option written as `batch` reads it."""
     row = {key: getattr(estimate, key) for key in ESTIMATE_KEYS} | vars(estimate.run)
+    row |= {name: list(row[name]) for name in DATA_SETS if isinstance(row[name], tuple)}  # paths may hold spaces
     row |= {f"peaks.{name}": size for name, size in estimate.peaks.items()}
     row |= {f"dataset.{name}": value for name, value in (as_json(estimate.dataset) or {}).items()}
     return {column: row.get(column) for column in ESTIMATE_COLUMNS}

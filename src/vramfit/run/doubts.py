@@ -200,22 +200,23 @@ def _of_fsdp(job: Job) -> Iterator[Doubt]:
 
 
 def _of_data(job: Job) -> Iterator[Doubt]:
-    data = job.data
-    if data is None:
-        return
-    sets_prompt = job.objective.generates and job.run.prompt_len == data.longest
-    if sets_prompt and job.run.full_rows:
+    longest = max((each.longest for each in (job.data, job.eval_data) if each), default=0)
+    sets_prompt = job.objective.generates and job.run.prompt_len == longest
+    if sets_prompt and (job.run.full_rows or job.run.full_eval_rows):
         yield Doubt("prompt_len", "The prompts may be longer than the data set shows. Give --prompt-len.")
-    if not (whole := data.with_unused):
-        return
-    if whole.longest > data.longest if sets_prompt else replace(job, data=whole).point != job.point:
+    for name, data in (("data", job.data), ("eval_data", job.eval_data)):
+        if not (data and (whole := data.with_unused)):
+            continue
+        change = partial(replace, data=whole) if name == "data" else partial(replace, eval_data=whole)
+        if not (whole.longest > longest if sets_prompt else change(job).point != job.point):
+            continue
         yield Doubt(
             "dataset",
             f"The lengths leave out the data's {quoted(', '.join(data.unused))}, with which a sample has up to "
             f"{whole.longest:,} tokens. Join that to the sample, or remove it if it is not trained on.",
             Worst(
-                "the data's unused columns may be trained on",
+                f"the data's {quoted(', '.join(data.unused))} may be trained on",
                 {"prompt_len": whole.longest, "completion_len": job.run.completion_len} if sets_prompt else {},
-                change=partial(replace, data=whole),
+                change=change,
             ),
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vramfit.data.lengths import Preparation
+from vramfit.data.lengths import Lengths, Preparation
 from vramfit.doubt import Doubt
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
@@ -39,22 +39,37 @@ class Job(Workload):
         return self.collated(Point(self.run.batch_size, self.run.sequence_len, self.run.lora_r or 0))
 
     def collated(self, point: Point) -> Point:
-        """The largest batch that the collator can make within this batch size and length."""
-        data = None if self.objective.generates or self.preparation.fills_rows else self.data
-        if data and not (data.shape == "text" and data.longest > point.length):  # which may be split into many rows
-            point = point._replace(batch=min(point.batch, data.samples))
-            if self.run.packing:
-                length = min(point.length, data.tokens_of_longest(point.length, point.length))
-            elif self.run.padding_free:  # one row of the longest samples
-                length = -(-data.tokens_of_longest(point.batch, point.length) // point.batch)
-            else:
-                length = min(point.length, data.longest + image_tokens(self))
-            point = point._replace(length=length)
+        """The largest batches that the collator can make within this batch size and length."""
+        run, limit = self.run, point.length
+        data = self._deciding(self.data, limit)
+        batch = min(point.batch, data.samples) if data else point.batch
+        length = eval_length = self._row_length(data, batch, limit)
+        if run.eval_batch_size:
+            held_out = None if run.full_eval_rows else self._deciding(self.eval_data or self.data, limit)
+            eval_length = self._row_length(held_out, run.eval_batch_size, limit)
+        if run.engine == "trace":  # which runs both at one length
+            return Point(batch, max(length, eval_length), point.rank)
+        return Point(batch, length, point.rank, 0 if eval_length == length else eval_length)
+
+    def _deciding(self, data: Lengths | None, limit: int) -> Lengths | None:
+        """None where rows may be full whatever the samples. A longer text may be split into many rows."""
+        if data is None or self.objective.generates or self.preparation.fills_rows:
+            return None
+        return None if data.shape == "text" and data.longest > limit else data
+
+    def _row_length(self, data: Lengths | None, batch: int, limit: int) -> int:
+        if data is None:
+            length = limit
+        elif self.run.packing:
+            length = min(limit, data.tokens_of_longest(limit, limit))
+        elif self.run.padding_free:  # one row of the longest samples
+            length = -(-data.tokens_of_longest(batch, limit) // batch)
+        else:
+            length = min(limit, data.longest + image_tokens(self))
         if self.run.images:  # truncating image tokens fails the run, so the sequence must hold them all
-            point = point._replace(length=max(point.length, image_tokens(self) + self.run.images + 1))
-        point = point._replace(length=max(point.length, (self.run.prompt_len or 0) + 1))
-        multiple = self.run.pad_to_multiple_of or self.trainer.pads_to_multiple(self)
-        return point._replace(length=round_up(point.length, multiple))
+            length = max(length, image_tokens(self) + self.run.images + 1)
+        length = max(length, (self.run.prompt_len or 0) + 1)
+        return round_up(length, self.run.pad_to_multiple_of or self.trainer.pads_to_multiple(self))
 
     def casts_before_adapters(self) -> Iterator[Cast]:
         yield from self.trainer.casts_before_adapters(self)

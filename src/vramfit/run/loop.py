@@ -6,6 +6,8 @@ from vramfit.options.draft import Draft
 from vramfit.run.job import leaves_cache_on
 from vramfit.trainers import trainer_named
 
+_EVAL_BATCH_SIZE = 8  # TrainingArguments' own
+
 
 def resolve_loop(draft: Draft) -> None:
     run, behaviours = draft.run, draft.behaviours
@@ -57,6 +59,8 @@ def resolve_cache(draft: Draft) -> None:
 
 def resolve_task(draft: Draft) -> None:
     run, objective = draft.run, draft.objective
+    if run.eval_dataset:
+        draft.default(eval_batch_size=_EVAL_BATCH_SIZE)
     if run.eval_samples and not run.eval_batch_size:
         raise VramfitError("--eval-samples needs --eval-batch-size, which turns evaluation on.")
     if run.loss not in objective.losses:

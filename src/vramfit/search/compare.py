@@ -97,7 +97,9 @@ def compare(model: Model, given: Mapping[str, Any]) -> Comparison:
         raise VramfitError(f"--price names {quoted(strays[0])}, which --gpu does not. Add it there.")
     if "dataset" in options:  # a data set that cannot be read is an error, and no reason to leave out a card
         prepare(
-            model, {name: options[name] for name in ("dataset", "tokenizer") if name in options} | {"gpu": cards[0]}
+            model,
+            {name: options[name] for name in ("dataset", "eval_dataset", "columns", "tokenizer") if name in options}
+            | {"gpu": cards[0]},
         )
 
     def on(card: str) -> Estimate | str:

@@ -28,7 +28,7 @@ _SHORTENED = "Each trial of this model takes seconds, so the plan is short. Name
 METHODS = ("qlora", "lora", "full")
 COMPARED_TRAINERS = ("transformers", "trl", "axolotl", "unsloth")
 # The table says what the card can take, whatever the lengths that the data has or the user asked about.
-_LEFT_OUT = ("dataset", "sequence_len", "batch_size")
+_LEFT_OUT = ("dataset", "eval_dataset", "sequence_len", "batch_size")
 _MANY_EXPERTS = 32
 
 

@@ -1,30 +1,25 @@
-"""Traces kept on disk. An entry that is not exactly what was written for its key is ignored."""
+"""Traces kept on disk."""
 
 import json
 import os
-import sys
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from vramfit.errors import VramfitError
-from vramfit.files import read_text, replace_text
+from vramfit import disk_cache
 from vramfit.memory.timeline import Dim, Kind, Point, Section, Timeline
+from vramfit.options.declared import DATA_OPTIONS
 from vramfit.releases.environment import importable
 from vramfit.run.job import Job
 from vramfit.trace.document import config_document
-from vramfit.units import MIB
 
 FORMAT = 1
-VARIABLE = "VRAMFIT_CACHE_DIR"
 MAX_ENTRIES = 512
-_MAX_ENTRY_BYTES = 256 * MIB
 # These only say what a timeline is replayed against. Kernels follow the card's capability, not its name.
 _IRRELEVANT = (
     *("gpu", "test_set_gpu_mem_capacity", "headroom", "expandable_segments", "platform", "engine"),
-    *("dataset", "tokenizer", "keep_thinking", "full_rows", "epochs", "price", "effective_batch"),
+    *(*DATA_OPTIONS, "effective_batch"),
 )
 
 _in_memory: dict[Path, Timeline] = {}  # a plan asks for each row twice, and the disk may be read-only
@@ -32,19 +27,11 @@ _MOST_IN_MEMORY = 64
 
 
 def folder() -> Path:
-    if chosen := os.environ.get(VARIABLE):
-        return Path(os.path.expanduser(chosen)) / "traces"
-    usual = {"win32": os.environ.get("LOCALAPPDATA"), "darwin": "~/Library/Caches"}.get(sys.platform)
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual or "~/.cache")) / "vramfit" / "traces"
+    return disk_cache.folder("traces")
 
 
-@cache
 def _own_code() -> str:
-    """A change to vramfit makes its traces stale, whatever its version says."""
-    package = Path(__file__).parents[1]
-    folders = ("trace", "run", "trainers", "options", "releases", "memory")
-    sources = [path for folder in folders for path in package.glob(f"{folder}/**/*.py")]
-    return sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+    return disk_cache.code_digest("trace", "run", "trainers", "options", "releases", "memory")
 
 
 def key_of(job: Job, short_start: bool) -> str:
@@ -54,17 +41,21 @@ def key_of(job: Job, short_start: bool) -> str:
     remote = job.run.trust_remote_code and "auto_map" in config_document(job) and (job.model.origin, _this_process())
     spec = job.model.spec
     model = dict(config_document(job)), remote, spec and (spec.prequantized, spec.checkpoint_dtype)
-    facts = [FORMAT, _own_code(), importable(), model, options, job.capacity.capability, short_start]
+    facts = [
+        FORMAT,
+        _own_code(),
+        importable(),
+        model,
+        options,
+        job.capacity.capability,
+        short_start,
+    ]
     return sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
 
 @cache
 def _this_process() -> str:
     return os.urandom(16).hex()
-
-
-def _seal(key: str, body: str) -> str:
-    return f"vramfit trace {FORMAT} {sha256((key + body).encode()).hexdigest()}"
 
 
 def _remember(path: Path, timeline: Timeline) -> Timeline:
@@ -78,25 +69,14 @@ def load(key: str) -> Timeline | None:
     path = folder() / f"{key}.trace"
     if path in _in_memory:
         return _in_memory[path]
-    try:
-        seal, _, body = read_text(path, _MAX_ENTRY_BYTES).partition("\n")
-    except VramfitError:
-        return None
-    return _remember(path, _decoded(json.loads(body))) if seal == _seal(key, body) else None
+    saved = disk_cache.load(path)
+    return _remember(path, _decoded(saved)) if saved else None
 
 
 def store(key: str, timeline: Timeline) -> None:
-    """A cache that cannot be written costs time, not the answer."""
     path = folder() / f"{key}.trace"
     _remember(path, timeline)
-    body = json.dumps(_encoded(timeline), separators=(",", ":"))
-    with suppress(OSError, VramfitError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_text(path, f"{_seal(key, body)}\n{body}")
-        entries = list(path.parent.glob("*.trace"))
-        if len(entries) > MAX_ENTRIES:
-            for oldest in sorted(entries, key=lambda entry: entry.stat().st_mtime_ns)[:-MAX_ENTRIES]:
-                oldest.unlink()
+    disk_cache.store(path, _encoded(timeline), MAX_ENTRIES)
 
 
 def _encoded(timeline: Timeline) -> dict[str, Any]:

@@ -42,6 +42,16 @@ def has_file(hub_id: str, file: str, revision: str | None, *, ask: bool) -> bool
         return None
 
 
+def quiet() -> None:
+    """The library's retry notices and progress bar would bury the one message that matters."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars("huggingface_hub.http_get")
+
+
 def fetch(hub_id: str, file: str, seconds: float | None = None, *, revision: str | None = None) -> Path:
     """Raises VramfitError with the reason alone; the caller adds what else the user can try."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -55,13 +65,7 @@ def fetch(hub_id: str, file: str, seconds: float | None = None, *, revision: str
     outcome: SimpleQueue[str | Exception] = SimpleQueue()
 
     def download() -> None:
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
-        # Its retry notices and progress bar would bury the one message that matters.
-        if "HF_HUB_VERBOSITY" not in os.environ:
-            logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
-        if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-            disable_progress_bars("huggingface_hub.http_get")
+        quiet()
         try:
             outcome.put(hf_hub_download(hub_id, file, revision=revision))
         except Exception as error:  # the HTTP client's errors differ between releases
@@ -74,20 +78,20 @@ def fetch(hub_id: str, file: str, seconds: float | None = None, *, revision: str
     except Empty:
         raise VramfitError(f"the Hub did not answer within {seconds:g} seconds.") from None
     if isinstance(result, Exception):
-        reason = _reason(result)
+        reason = reason_of(result)
         raise VramfitError(reason) if reason else NoSuchFile(f"the Hub has no {file} for it.")
     return Path(result)
 
 
-def _reason(error: Exception) -> str | None:
+def reason_of(error: Exception, kind: str = "model") -> str | None:
     """None where only the file is missing."""
     causes = (error, error.__cause__)
-    kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+    kinds = {each.__name__ for cause in causes for each in type(cause).__mro__}
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     if "GatedRepoError" in kinds:
         return "on the Hub it is gated. Accept its licence there and set HF_TOKEN."
     if "RepositoryNotFoundError" in kinds:
-        return "the Hub has no such model, or it is private and needs HF_TOKEN."
+        return f"the Hub has no such {kind}, or it is private and needs HF_TOKEN."
     if "RevisionNotFoundError" in kinds:
         return "the Hub has no such revision of it."
     if 404 in statuses:

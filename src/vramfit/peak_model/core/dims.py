@@ -25,6 +25,15 @@ def plus(dim: int | Dim, change: int) -> Dim:
     return Dim(lambda point: count_at((dim,), point) + change)
 
 
+def evaluation_point(point: Point) -> Point:
+    return point._replace(length=point.eval_length or point.length)
+
+
+@cache
+def in_evaluation(dim: Dim) -> Dim:
+    return Dim(lambda point: dim.at(evaluation_point(point)))
+
+
 @cache
 def at_most(dim: Dim, limit: int) -> Dim:
     return Dim(lambda point: min(dim.at(point), limit))

@@ -6,10 +6,12 @@ its transformers original gets the original's lifetimes. `keep_alive` stands for
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from vramfit.memory.recorder import KindFields, Layers, Recorder
 from vramfit.memory.timeline import BATCH, DEFAULT_STREAM, Dim, Kind, Point, Shape
+from vramfit.peak_model.core.dims import evaluation_point, in_evaluation
 from vramfit.peak_model.core.kernels import Kernels
 from vramfit.run.job import Job
 
@@ -99,6 +101,10 @@ class Leaf(Node):
         self.on_gradient: Callable[[Leaf], None] | None = None
 
 
+def _in_evaluation(condition: Condition, point: Point) -> int:
+    return condition(evaluation_point(point))
+
+
 class Tape:
     def __init__(self, job: Job, kernels: Kernels | None = None) -> None:
         self.kernels = kernels or Kernels()
@@ -123,12 +129,16 @@ class Tape:
         self.recomputing = False  # within a checkpoint's second run
         self.on_logits: Callable[[Tensor], Tensor] = lambda logits: logits  # a forward hook on the head
         self.decisions: dict[Condition, int] = {}
+        self.point = job.point
+        self.at_eval_length = False  # LENGTH then stands for evaluation's
         self._order = 0
 
     def when(self, condition: Condition) -> int:
         """Branch on the batch, length or rank. The timeline then holds only where the answer is the same."""
+        if self.at_eval_length:
+            condition = partial(_in_evaluation, condition)
         if condition not in self.decisions:
-            self.decisions[condition] = condition(self.job.point)
+            self.decisions[condition] = condition(self.point)
         return self.decisions[condition]
 
     def begin(self, window: str, layers: Layers = (), *, backward: str | None = None) -> None:
@@ -138,7 +148,7 @@ class Tape:
             self.region = (backward, layers)
 
     def new(self, label: str, shape: Shape, dtype: str, category: str = "activations", layout: int = 0) -> Tensor:
-        storage = Storage(self.recorder, (self.prefix + label, shape, dtype, category, self.place, None, self.stream))
+        storage = self.hold(label, shape, dtype, category)
         return Tensor(self, label, shape, dtype, storage, layout)
 
     def hold(
@@ -152,6 +162,9 @@ class Tape:
         present: Dim | None = None,
     ) -> Storage:
         """Memory that no op reads as a tensor: a kernel's scratch space, or an optimizer's state."""
+        if self.at_eval_length:
+            shape = tuple(dim if isinstance(dim, int) else in_evaluation(dim) for dim in shape)
+            present = present and in_evaluation(present)
         kind = self.prefix + label, shape, dtype, category, place or self.place, present, self.stream
         return Storage(self.recorder, kind)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vramfit.memory.lifetimes import keep_alive
-from vramfit.memory.timeline import LENGTH
+from vramfit.memory.timeline import LENGTH, Point
 from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.peak_model.core.tape import Storage, Tape, Tensor
 from vramfit.peak_model.layers.stack import decode
@@ -16,6 +16,10 @@ WINDOW = "evaluation"
 _GATHERED = "logits gathered for compute_metrics"
 
 
+def _has_own_length(point: Point) -> bool:
+    return bool(point.eval_length)
+
+
 def evaluate(policy: Replica, reference: Replica | None) -> None:
     tape, run = policy.tape, policy.tape.run
     assert run.eval_batch_size
@@ -23,7 +27,8 @@ def evaluate(policy: Replica, reference: Replica | None) -> None:
     if run.loss == "chunked" or tape.objective.scores:  # it has no logits to hand to compute_metrics
         run = replace(run, eval_samples=None)
     tape.enter(WINDOW)
-    with tape.changed(run=run, training=False, forward_window=WINDOW), tape.grad_mode(False):
+    apart = tape.when(_has_own_length)
+    with tape.changed(run=run, training=False, forward_window=WINDOW, at_eval_length=apart), tape.grad_mode(False):
         if run.eval_samples:
             _last_batch_for_metrics(policy, reference)
         else:

@@ -50,8 +50,9 @@ def refuse_larger_tokenizer(job: Job) -> None:
     if not (job.data and job.model.spec and (name := other_tokenizer(job))):
         return
     from vramfit.data.tokenizer import Tokenizer
+    from vramfit.data.tokenizer_files import TokenizerFiles
 
-    if (size := Tokenizer(name, by_class=False).size) > job.model.spec.vocab_size:
+    if (size := Tokenizer(TokenizerFiles(name), by_class=False).size) > job.model.spec.vocab_size:
         raise VramfitError(
             f"--tokenizer {name} has {size:,} tokens, and {job.model.name} embeds only "
             f"{job.model.spec.vocab_size:,}. Use the model's own, or save the model with its embeddings resized."

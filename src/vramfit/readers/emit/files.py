@@ -14,7 +14,7 @@ from vramfit.errors import VramfitError
 from vramfit.models.media import has_tower
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
-from vramfit.options.declared import CARD, RUN_OPTIONS, TRAINER_NAMES, Run, flag
+from vramfit.options.declared import CARD, DATA_SETS, RUN_OPTIONS, TRAINER_NAMES, Run, flag
 from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import SWITCHES, adapted_modules, for_peft
@@ -124,7 +124,7 @@ def _trainer_file(
     file = TrainingFile(document, trainer, model, flags, LauncherConfigs(), {}, reads_data=False)
     read = file.job.run
     # The allocator's setting does not change the tensors, and the switches follow from the targets.
-    passed = {"expandable_segments", *SWITCHES, "effective_batch", "dataset", "epochs", "price"}
+    passed = {"expandable_segments", *SWITCHES, "effective_batch", *DATA_SETS, "columns", "epochs", "price"}
     if run.lora_targets is None and (run.lora_embed, run.lora_attn, run.lora_mlp) == (False, True, True):
         passed.add("lora_targets")
     passed |= set() if run.images else {"train_vision"}

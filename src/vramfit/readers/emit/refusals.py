@@ -4,7 +4,7 @@ from vramfit.errors import VramfitError
 from vramfit.options.declared import flag
 from vramfit.options.quantization import saved_quantization
 from vramfit.run.job import Job
-from vramfit.trainers.common.data_file import data_file
+from vramfit.trainers.common.data_file import data_files
 
 _PAIRS = ("chosen", "rejected")
 # The sets of columns that each objective trains on.
@@ -38,8 +38,11 @@ def refuse_other_weights(job: Job) -> None:
 
 
 def refuse_other_rows(job: Job) -> None:
-    if (file := data_file(job)) is None:
-        return
     run, wanted = job.run, _COLUMNS[job.run.task]
-    if not any(file.has(*columns) for columns in wanted):
-        raise file.unfit(f"--task {run.task}", "; or ".join(" and ".join(columns) for columns in wanted))
+    if run.eval_dataset and not run.dataset:
+        raise VramfitError("--emit with --eval-dataset needs the training data too. Add --dataset.")
+    if run.full_eval_rows:
+        raise VramfitError("No emitted file pads only evaluation's rows. Name those rows with --eval-dataset.")
+    for file in (*data_files(job), *data_files(job, evaluation=True)):
+        if not any(file.has(*columns) for columns in wanted):
+            raise file.unfit(f"--task {run.task}", "; or ".join(" and ".join(columns) for columns in wanted))

@@ -8,11 +8,10 @@ from vramfit.models.media import has_tower
 from vramfit.options.declared import RUN_OPTIONS, SHARDS_WEIGHTS, Run
 from vramfit.options.targets import SWITCHES, for_peft
 from vramfit.readers.emit.checkpoint import other_tokenizer
-from vramfit.readers.emit.script_data import filler, real_data
+from vramfit.readers.emit.script_data import datasets_imports, filler, real_data
 from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
 from vramfit.trainers.common.arguments import LOOP_SWITCHES
-from vramfit.trainers.common.data_file import data_file
 from vramfit.trainers.common.sampling import write_sampling
 from vramfit.trainers.common.schedule import saving, schedule
 from vramfit.trainers.launch.configs import blank_document
@@ -248,7 +247,7 @@ def _imports(job: Job, config: str, trainer: str) -> list[str]:
     }
     is_experimental = run.task == "orpo" and job.behaviours.orpo_is_experimental
     imports = {
-        "datasets": ["load_dataset"] if job.data else ["Dataset"] * trl,
+        "datasets": datasets_imports(job) if job.data else ["Dataset"] * trl,
         **({} if _has_loader(job) else loading),
         "trl.experimental.orpo" if is_experimental else "trl": [config, trainer] * trl,
     }
@@ -283,7 +282,6 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
     imports, model = _imports(job, config, trainer), _own_model(job) if has_loader else _transformers_model(job)
     if _has_tokenizer(job) and not has_loader:
         model += _tokenizer_lines(job)
-    file = data_file(job)
     launch = (
         "accelerate launch --config_file FILE, which `--emit accelerate` writes"
         if run.strategy != "single"
@@ -292,7 +290,7 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
     variables = [f'os.environ["{name}"] = "{value}"' for name, value in _keywords(job).variables(vars(run)).items()]
     parts = [
         [
-            f"# Trains{'' if file else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
+            f"# Trains{'' if job.data else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
             f"# Run it with {launch}.",
             *[f"# vramfit: --prompt-len {run.prompt_len}"] * bool(run.prompt_len),
         ],
@@ -304,7 +302,7 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
         # Under ZeRO-3 and FSDP the arguments set up how the model is loaded, so they come first.
         [call_source("arguments", config, **_arguments(job))],
         model,
-        real_data(job, file, for_trl=_uses_trl(job)) if file else filler(job, for_trl=_uses_trl(job)),
+        real_data(job, for_trl=_uses_trl(job)) if job.data else filler(job, for_trl=_uses_trl(job)),
         *[_REWARD] * (job.objective.generates and not run.reward_model),
         [
             _trainer(job, trainer),

@@ -2,8 +2,10 @@
 
 import glob
 
+from vramfit.data.columns import READ, SET_ASIDE
+from vramfit.errors import VramfitError
 from vramfit.run.job import Job
-from vramfit.trainers.common.data_file import HELD_OUT, DataFile
+from vramfit.trainers.common.data_file import HELD_OUT, DataFile, data_files, loaded_together, one_kind
 from vramfit.trainers.python.keywords import Code, call_source
 from vramfit.trainers.trl.data import foreign_form, has_stray_prompt
 
@@ -73,7 +75,7 @@ _CONVERSIONS = {
     "text pairs": _FROM_TEXT_PAIR,
     "instructions": _FROM_ALPACA,
 }
-_MAP = "dataset = dataset.map({}, remove_columns=dataset.column_names)"
+_MAP = "{0} = {0}.map({1}, remove_columns={0}.column_names)"
 
 
 def filler(job: Job, *, for_trl: bool) -> list[str]:
@@ -92,26 +94,68 @@ def filler(job: Job, *, for_trl: bool) -> list[str]:
     ]
 
 
-def real_data(job: Job, file: DataFile, *, for_trl: bool) -> list[str]:
-    """Trainer takes only tokens. TRL makes them by itself."""
+def _groups(job: Job) -> dict[str, list[list[DataFile]]]:
+    """By the variable that holds them."""
+    groups = {"dataset": data_files(job), "held_out": data_files(job, evaluation=True)}
+    return {name: loaded_together(files) for name, files in groups.items() if files}
+
+
+def datasets_imports(job: Job) -> list[str]:
+    joined = [{files[0].loader for files in parts} for parts in _groups(job).values() if len(parts) > 1]
+    is_mixed = any(len(loaders) > 1 for loaders in joined)
+    return ["Dataset"] * is_mixed + ["concatenate_datasets"] * bool(joined) + ["load_dataset"]
+
+
+def _loading(name: str, files: list[DataFile]) -> list[str]:
+    file, paths = files[0], [glob.escape(str(each.path)) for each in files]
     # pandas would read an empty cell, or the word None, as no value at all.
     options = {**file.options, "keep_default_na": False if file.loader == "csv" else None}
-    lines = [
-        call_source(
-            "dataset",
-            "load_dataset",
-            repr(file.loader),
-            data_files=Code(ascii(glob.escape(str(file.path)))),
-            **options,
-            split="train",
+    if file.hub:
+        arguments = map(ascii, filter(None, (file.hub.path, file.hub.name)))
+        lines = [call_source(name, "load_dataset", *arguments, **options, split=Code(ascii(file.hub.split)))]
+    else:
+        named = Code(ascii(paths if len(paths) > 1 else paths[0]))
+        lines = [call_source(name, "load_dataset", repr(file.loader), data_files=named, **options, split="train")]
+    if aside := [key for key, column in file.renames.items() if column.endswith(SET_ASIDE)]:
+        lines.append(f"{name} = {name}.remove_columns({aside!a})")
+    if renames := {key: column for key, column in file.renames.items() if key not in aside}:
+        lines.append(f"{name} = {name}.rename_columns({renames!a})")
+    return lines
+
+
+def _conversion(job: Job, files: list[DataFile]) -> str | None:
+    one_kind(files, "The script")
+    if len(forms := {foreign_form(job, file) for file in files}) > 1:
+        raise VramfitError(
+            f"The script converts all rows in one way, and {files[0].path} has other columns than a later file. "
+            "Save them in one form, or use --emit axolotl or llamafactory."
         )
-    ]
-    if form := foreign_form(job, file):
-        lines += ["", _CONVERSIONS[form], _MAP.format("as_example")]
-    elif has_stray_prompt(job, file):
-        lines.append('dataset = dataset.remove_columns("prompt")')
+    return _CONVERSIONS.get(forms.pop() or "")
+
+
+def real_data(job: Job, *, for_trl: bool) -> list[str]:
+    """Trainer takes only tokens. TRL makes them by itself."""
+    groups, lines = _groups(job), []
+    conversion = _conversion(job, [file for each in groups.values() for files in each for file in files])
+    for name, parts in groups.items():
+        names = [name] if len(parts) == 1 else [f"{name}_{number + 1}" for number in range(len(parts))]
+        is_mixed = len({files[0].loader for files in parts}) > 1
+        for each, files in zip(names, parts, strict=True):
+            lines += _loading(each, files)
+            unread = ["prompt"] * (not conversion and has_stray_prompt(job, files[0]))
+            if len(parts) > 1 and not job.objective.generates:  # an id may be a number in one and text in another
+                unread += [key for key in files[0].row if key not in READ and not key.endswith(SET_ASIDE)]
+            if unread:
+                lines.append(f"{each} = {each}.remove_columns({unread!a})")
+            if is_mixed:  # each format's loader has types of its own for text
+                lines.append(f"{each} = Dataset.from_list({each}.to_list())")
+        if len(parts) > 1:
+            lines.append(f"{name} = concatenate_datasets([{', '.join(names)}])")
+    if conversion:
+        lines += ["", conversion, *(_MAP.format(name, "as_example") for name in groups)]
     if not for_trl:
-        lines += ["", f"MAX_LENGTH = {job.run.sequence_len}", "", _TOKENIZE, _MAP.format("tokenize")]
-    if job.run.eval_batch_size:
+        lines += ["", f"MAX_LENGTH = {job.run.sequence_len}", "", _TOKENIZE]
+        lines += [_MAP.format(name, "tokenize") for name in groups]
+    if job.run.eval_batch_size and "held_out" not in groups:
         lines.append(f"dataset, held_out = dataset.train_test_split(test_size={HELD_OUT}, seed=0).values()")
     return lines

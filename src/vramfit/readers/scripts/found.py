@@ -10,6 +10,7 @@ from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import Unknown, Value, guessed, plain, plain_or
 from vramfit.releases.accepted import Use
 from vramfit.trainers.common.key_lists import key_files, key_list
+from vramfit.trainers.common.named_data import NamedData
 from vramfit.trainers.trl.tasks import SUBCOMMAND
 
 
@@ -73,6 +74,7 @@ class Found:
     lacks_gpu_count: bool = False
     asks_for_emulated_bf16: bool = False
     own_rows: list[str] = field(default_factory=list)  # the keywords by which the script pads or words its rows
+    data: NamedData = field(default_factory=NamedData)  # the files whose rows reach the trainer as they are
     takes_pairs: bool = False  # its command takes key=value, and not --key value
     separator: str = "_"  # of the words in the name of a command's option
     warnings: list[str] = field(default_factory=list)

@@ -63,6 +63,8 @@ class ScriptFile(TrainingFile):
         self.found, self.request, self.reread, self._said = found, request, reread, said
         self.script = script_of(found.trainer, request.half_dtype)
         config_format = self.script.format if found.is_script else config_format_named(found.trainer)
+        if found.is_script:
+            config_format = replace(config_format, named_data=lambda _: found.data)
         if request.flags.get("trainer", found.trainer) not in (found.trainer, *config_format.hosts):
             raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {config_format.title}.")
         self._bound_completion()
@@ -118,7 +120,7 @@ class ScriptFile(TrainingFile):
 
     def _read(self, options: Mapping[str, Any]) -> tuple[Reading, Mapping[str, Any]]:
         reading, edits = super()._read(options)
-        if "dataset" in options:
+        if reading.data:
             self._read_rows(reading, self._keys(edits))
         reading.doubts += (doubts := self._doubts(reading))
         reading.warnings += [*self.found.warnings, *(self.found.causes if doubts else ())]

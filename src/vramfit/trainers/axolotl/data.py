@@ -1,14 +1,25 @@
 """The data in an Axolotl file: what a new file says of it, and the keys that change its rows."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
+from vramfit.data.columns import SET_ASIDE, alpaca_prompt
 from vramfit.data.lengths import Preparation
 from vramfit.documents.keys import Keys
 from vramfit.options.workload import Workload
-from vramfit.trainers.common.data_file import DataFile, data_file
+from vramfit.trainers.common.data_file import DataFile, data_files
+from vramfit.trainers.common.named_data import NamedData, all_of, entries_of, texts
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.rows import JOINS, OTHER_DATA, PADS, REWORDS, hold_at_limit
+from vramfit.trainers.common.rows import (
+    JOINS,
+    OTHER_DATA,
+    PADS,
+    REWORDS,
+    hold_at_limit,
+    hold_evaluation,
+    leaves_some_out,
+)
 from vramfit.trainers.common.schedule import saving, schedule
 
 _REWARD = "def reward(completions, **columns): return [float(len(each)) for each in completions]"
@@ -27,6 +38,11 @@ _ENTRIES: dict[str, dict[str, Any]] = {
     "pairs": {"type": "chat_template.default"},
     "input_ids": {},
 }
+# Alpaca's prompt, for columns of other names.
+_ALPACA = {
+    "format": alpaca_prompt("{instruction}", "{input}"),
+    "no_input_format": alpaca_prompt("{instruction}", ""),
+}
 _TASK_ENTRIES: dict[str, dict[str, Any]] = {
     "dpo": _ENTRIES["pairs"],
     "grpo": {},
@@ -36,13 +52,34 @@ _TASK_ENTRIES: dict[str, dict[str, Any]] = {
 }
 
 
+def _supervised_entry(file: DataFile) -> dict[str, Any]:
+    entry, shape = _ENTRIES.get(file.shape, {}), file.shape
+    renamed = {column for column in file.renames.values() if not column.endswith(SET_ASIDE)}
+    if not renamed:
+        return entry
+    if renamed == {"text"}:
+        return entry | {"field": file.key("text")}
+    if renamed == {shape} and shape in ("messages", "conversations"):
+        is_sharegpt = "from" in file.row[shape][0]
+        return _ENTRIES["conversations" if is_sharegpt else "messages"] | {"field_messages": file.key(shape)}
+    if shape == "prompt" and renamed <= {"prompt", "completion"} and not file.is_chat("prompt"):
+        return {
+            "type": entry["type"] | {"field_instruction": file.key("prompt"), "field_output": file.key("completion")}
+        }
+    if shape == "alpaca" and renamed <= {"instruction", "input", "output"}:
+        return {"type": {f"field_{each}": file.key(each) for each in ("instruction", "input", "output")} | _ALPACA}
+    raise file.unfit("Axolotl", "the usual names for them. --emit python renames them")
+
+
 def _entry(job: Workload, file: DataFile) -> dict[str, Any]:
     """Its trainers of preferences take rows of plain text with no type at all."""
     task, usual = job.run.task, _TASK_ENTRIES.get(job.run.task, {})
     if file.has("instruction", "context"):
         raise file.unfit("Axolotl", "the context under input. --emit python takes these rows")
     if job.objective.supervised:
-        return _ENTRIES.get(job.data.shape if job.data else "", {})
+        return _supervised_entry(file)
+    if file.renames:
+        raise file.unfit("Axolotl", "the usual names for them. --emit python renames them")
     if task == "reward":
         if not file.has("system", "input") or file.is_chat("chosen"):
             raise file.unfit("Axolotl", "text under system, input, chosen and rejected. --emit trl takes these rows")
@@ -58,23 +95,31 @@ def _entry(job: Workload, file: DataFile) -> dict[str, Any]:
     raise file.unfit("Axolotl", f"text under prompt, {answers}. --emit python takes these rows")
 
 
-def _source(job: Workload, file: DataFile | None) -> dict[str, Any]:
-    if file is None:
-        return {"path": "YOUR_DATASET"} | _TASK_ENTRIES.get(job.run.task, _ENTRIES["messages"])
+def _source(job: Workload, file: DataFile) -> dict[str, Any]:
     file.require_plain("Axolotl")
-    return {"path": str(file.path), "ds_type": file.loader} | _entry(job, file)
+    place = file.hub._asdict() if file.hub else {"path": str(file.path), "ds_type": file.loader}
+    return {key: value for key, value in place.items() if value} | _entry(job, file)
 
 
-def _reward(file: DataFile | None) -> str:
+def _sources(job: Workload) -> dict[str, Any]:
+    unnamed = {"path": "YOUR_DATASET"} | _TASK_ENTRIES.get(job.run.task, _ENTRIES["messages"])
+    keys: dict[str, Any] = {"datasets": [_source(job, file) for file in data_files(job)] or [unnamed]}
+    if held_out := data_files(job, evaluation=True):  # a local file's only split is train
+        keys |= {"test_datasets": [{"split": "train"} | _source(job, file) for file in held_out], "val_set_size": 0}
+    return keys
+
+
+def _reward(job: Workload) -> str:
     """No function that comes with Axolotl or TRL takes a completion that is plain text, and no other column."""
-    return "trl.rewards.think_format_reward" if file and file.is_chat("prompt") else "rewards.reward"
+    files = data_files(job)
+    is_chat = files and all(file.is_chat("prompt") for file in files)
+    return "trl.rewards.think_format_reward" if is_chat else "rewards.reward"
 
 
 def boilerplate(job: Workload) -> dict[str, Any]:
-    file = data_file(job)
-    keys = schedule(job, "num_epochs", "lr_scheduler") | {"datasets": [_source(job, file)]} | saving(job)
+    keys = schedule(job, "num_epochs", "lr_scheduler") | _sources(job) | saving(job)
     if job.objective.generates:
-        keys["trl.reward_funcs"] = [_reward(file)]
+        keys["trl.reward_funcs"] = [_reward(job)]
     if job.run.eval_batch_size:  # or save_steps turns it on
         keys["load_best_model_at_end"] = job.run.load_best_model
     return keys
@@ -84,20 +129,28 @@ def data_steps(job: Workload) -> list[str]:
     steps = []
     if job.data and job.data.longest > job.run.sequence_len:
         steps.append("Axolotl drops longer samples. To cut them instead, set excess_length_strategy: truncate.")
-    if job.objective.generates and _reward(data_file(job)).startswith("trl."):
+    if job.objective.generates and _reward(job).startswith("trl."):
         steps.append("reward_funcs only rewards <think> tags. Name your own, as MODULE.FUNCTION.")
     elif job.objective.generates:
         steps.append(f"Put your reward in rewards.py, where you launch: {_REWARD}")
     return steps
 
 
-def local_data(keys: Keys) -> str | None:
-    listed = keys.get("datasets")
-    if not (isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], dict)):
+def _entry_names(entry: object) -> list[str] | None:
+    if not isinstance(entry, dict) or entry.get("split") not in (None, "train"):
         return None
-    entry = listed[0]
-    usual = {key: value for key, value in entry.items() if key not in ("path", "ds_type", "split")} in _ENTRIES.values()
-    return entry.get("path") if usual and isinstance(entry.get("path"), str) else None
+    said = {key: value for key, value in entry.items() if key not in ("path", "ds_type", "split", "data_files")}
+    if said not in _ENTRIES.values():
+        return None
+    if not entry.get("data_files"):
+        return texts(entry.get("path"))
+    return texts(entry["data_files"]) if entry.get("path") in ("json", "csv", "parquet") else None
+
+
+def named_data(keys: Keys) -> NamedData:
+    training, evaluation = (all_of(map(_entry_names, entries_of(keys, key))) for key in ("datasets", "test_datasets"))
+    # Of a folder it takes the split that is named, where --eval-dataset takes the one that is held out.
+    return NamedData(training, None if any(map(os.path.isdir, evaluation or ())) else evaluation)
 
 
 _WORDING = (
@@ -137,20 +190,21 @@ def preparation(job: Workload) -> Preparation:
     )
 
 
-def _reasons(keys: Keys) -> Iterator[tuple[str, str]]:
+def _reasons(keys: Keys, reading: Reading) -> Iterator[tuple[str, str]]:
     yield from ((key, what) for key, what in _UNFOLLOWED.items() if keys.is_on(key))
-    if keys.is_on("test_datasets"):
-        yield "test_datasets", OTHER_DATA
     if keys.get("chat_template") not in (None, "tokenizer_default"):
         yield "chat_template", REWORDS
-    listed = keys.get("datasets")
-    entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-    if len(entries) > 1:
+    if leaves_some_out(reading, len(entries_of(keys, "datasets"))):
         yield "datasets", OTHER_DATA
-    for key, value in (item for entry in entries for item in entry.items()):
-        if key not in _SELECTING and value not in (None, *_FOLLOWED.get(key, ())):
-            yield "datasets", f"sets {str(key)[:80]}, which {REWORDS}"
+    for name in ("datasets", "test_datasets") if "eval_dataset" in reading.data else ("datasets",):
+        for key, value in (
+            item for entry in entries_of(keys, name) if isinstance(entry, dict) for item in entry.items()
+        ):
+            if key not in _SELECTING and value not in (None, *_FOLLOWED.get(key, ())):
+                yield name, f"sets {str(key)[:80]}, which {REWORDS}"
 
 
 def read_rows(keys: Keys, reading: Reading) -> None:
-    hold_at_limit(reading, keys, _reasons(keys))
+    hold_at_limit(reading, keys, _reasons(keys, reading))
+    if keys.is_on("test_datasets"):
+        hold_evaluation(reading, keys, "test_datasets")

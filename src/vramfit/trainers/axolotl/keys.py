@@ -10,7 +10,7 @@ from vramfit.options.quantization import is_saved_by_bitsandbytes, saved_quantiz
 from vramfit.options.targets import ALL_LINEAR, modules_for
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.axolotl.checks import note_refusals, note_unmodelled
-from vramfit.trainers.axolotl.data import boilerplate, data_steps, local_data, read_rows
+from vramfit.trainers.axolotl.data import boilerplate, data_steps, named_data, read_rows
 from vramfit.trainers.axolotl.deepspeed import STOCK_DEEPSPEED
 from vramfit.trainers.axolotl.kernels import OLDER_ATTENTION, read_kernels, write_kernels, write_plugins
 from vramfit.trainers.axolotl.rules import embedding_upcast, prefers_reentrant
@@ -499,7 +499,7 @@ CONFIG_FORMAT = ConfigFormat(
     finish=finish,
     boilerplate=boilerplate,
     data_steps=data_steps,
-    local_data=local_data,
+    named_data=named_data,
     read_rows=read_rows,
     command=lambda run: "axolotl train",
     revision_keys=("revision_of_model", "model_revision"),

@@ -8,6 +8,7 @@ from vramfit.documents.keys import Conversion, Keys
 from vramfit.options.declared import Run
 from vramfit.options.workload import Workload
 from vramfit.releases.behaviours import Behaviours
+from vramfit.trainers.common.named_data import NamedData
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.table import Table
 from vramfit.trainers.launch.fsdp import TRAINERS_FSDP, FsdpSpelling
@@ -36,8 +37,8 @@ class ConfigFormat:
     boilerplate: Callable[[Workload], dict[str, Any]] = lambda _: {}
     data_steps: Callable[[Workload], list[str]] = lambda _: []  # what the user must still do about the data
     command: Callable[[Run], str] = lambda _: ""
-    # The one local file of data that a file names, where vramfit knows its columns. read_rows judges the rest.
-    local_data: Callable[[Keys], str | None] = lambda _: None
+    # The data that a file names, where vramfit knows its columns. read_rows judges the rest.
+    named_data: Callable[[Keys], NamedData] = lambda _: NamedData()
     read_rows: Callable[[Keys, Reading], None] = lambda *_: None  # runs last, and only with a data set
     hosts: tuple[str, ...] = ()  # the other trainers that one of its keys hands the run to
     describes_run: bool = True  # false for a file that has only the adapters

@@ -44,6 +44,7 @@ class Reading:
     warnings: list[str] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     rejected: list[str] = field(default_factory=list)  # why the trainer would stop at this file
+    data: Mapping[str, Any] = field(default_factory=dict)  # the data sets that are measured, as options
     resizing: Resizing | None = None
     fills_rows: bool = False  # rows may be padded or joined to the limit, however short the samples
     lacks_gpu_count: bool = False  # it is set up for several GPUs, and nothing says how many

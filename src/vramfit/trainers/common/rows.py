@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from math import isqrt
 
+from vramfit.data.names import each_of
 from vramfit.documents.keys import Keys
 from vramfit.models.pictures import has_modelled_tower, largest_side, picture_of
 from vramfit.trainers.common.key_lists import LOW
@@ -21,6 +22,19 @@ def hold_at_limit(reading: Reading, keys: Keys, reasons: Iterable[tuple[str, str
     for key, what in found[:1]:
         reading.take("full_rows", keys, key, True)
         reading.warnings.append(f"{key} {what}, so every row counts at the full length.")
+
+
+def hold_evaluation(reading: Reading, keys: Keys, key: str) -> None:
+    """`key` gives evaluation rows of its own. Unless those were measured, they count at the full length."""
+    is_settled = "eval_dataset" in reading.data or "full_eval_rows" in reading.flags or reading.known("full_rows")
+    if "eval_batch_size" in reading.options and not is_settled:
+        reading.take("full_eval_rows", keys, key, True)
+        reading.warnings.append(f"{key} {OTHER_DATA}, so evaluation counts at the full length. See --eval-dataset.")
+
+
+def leaves_some_out(reading: Reading, named: int) -> bool:
+    """Whether the file names more data sets than were measured."""
+    return named > max(1, len(each_of(reading.data.get("dataset"))))
 
 
 def read_images(reading: Reading, keys: Keys, key: str, size: object, *, within: int = 0, fill: bool = False) -> bool:

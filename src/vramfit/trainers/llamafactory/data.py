@@ -1,9 +1,11 @@
 """The data and the chat template in a LLaMA-Factory file: what a new file says, and the keys that change its rows."""
 
+import glob
 import json
 import os
 import re
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,10 @@ from vramfit.errors import VramfitError
 from vramfit.files import read_json_object
 from vramfit.models.model import Model
 from vramfit.options.workload import Workload
-from vramfit.trainers.common.data_file import DataFile, data_file
+from vramfit.trainers.common.data_file import DataFile, data_files
+from vramfit.trainers.common.named_data import NamedData, all_of
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit
+from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit, hold_evaluation, leaves_some_out
 from vramfit.trainers.common.schedule import saving, schedule
 
 # Its name for each family's template, from its list of models in 0.9.5. The first pattern that matches the model's
@@ -89,18 +92,21 @@ def _pairs_entry(file: DataFile) -> dict[str, Any] | None:
     return {"ranking": True, "columns": {"prompt": asked, **query, **columns}}
 
 
-def _entry(job: Workload, file: DataFile) -> dict[str, Any]:
+def _form(job: Workload, file: DataFile) -> dict[str, Any]:
     """It looks up every column that the entry names or leaves to the default, and no other."""
     file.require_plain("LLaMA-Factory")
-    if _LOADERS.get(file.path.suffix) != file.loader:
+    if not file.hub and _LOADERS.get(file.path.suffix) != file.loader:
         endings = " or ".join(suffix for suffix, loader in _LOADERS.items() if loader == file.loader)
         raise VramfitError(
             f"LLaMA-Factory goes by a file's ending, and would not read {file.path}. "
             f"Save it uncompressed as {endings}, or use --emit python."
         )
     if job.run.task != "kto" and not job.objective.supervised and (pairs := _pairs_entry(file)):
-        return {"file_name": file.path.name, **pairs}
-    entry = _ENTRIES.get(job.data.shape if job.data else "")
+        return pairs
+    entry = _ENTRIES.get(file.shape)
+    if file.renames and file.shape in ("messages", "conversations"):  # the messages say which of the two they are
+        entry = _ENTRIES["conversations" if "from" in file.row[file.shape][0] else "messages"]
+        entry = entry | {"columns": {"messages": file.shape}}
     is_nested = any(map(file.is_chat, ("prompt", "chosen", "completion")))
     if job.objective.supervised and (entry is None or is_nested or entry is _ENTRIES["text"]):
         raise file.unfit(
@@ -115,11 +121,21 @@ def _entry(job: Workload, file: DataFile) -> dict[str, Any]:
     columns = entry.get("columns", {}) | {name: name for name in ("system", "history", "tools") if file.has(name)}
     if job.run.task == "kto":
         columns["kto_tag"] = "label"
-    if not columns and "formatting" not in entry and not file.has("input"):
+    if not columns and "formatting" not in entry and (file.renames or not file.has("input")):
         columns = {"prompt": "instruction"}
     if columns:  # with any columns named, all the others are unset
         columns = _usual_columns(entry, file) | columns
-    return {"file_name": file.path.name, **entry, **({"columns": columns} if columns else {})}
+    return entry | ({"columns": columns} if columns else {})
+
+
+def _entry(job: Workload, file: DataFile, folder: Path) -> dict[str, Any]:
+    form = _form(job, file)
+    if "columns" in form:
+        form = form | {"columns": {role: file.key(column) for role, column in form["columns"].items()}}
+    if not file.hub:
+        return {"file_name": os.path.relpath(file.path, folder), **form}
+    place = zip(("hf_hub_url", "subset", "split"), file.hub, strict=True)
+    return {key: value for key, value in place if value} | form
 
 
 def _usual_columns(entry: dict[str, Any], file: DataFile) -> dict[str, str]:
@@ -130,40 +146,65 @@ def _usual_columns(entry: dict[str, Any], file: DataFile) -> dict[str, str]:
     return {key: column for key, column in usual.items() if file.has(column)}
 
 
+def _listing(job: Workload) -> tuple[Path, dict[str, dict[str, DataFile]]]:
+    """The folder of dataset_info.json, and for each key the files under their names there."""
+    sets = {"dataset": data_files(job), "eval_dataset": data_files(job, evaluation=True)}
+    folder = next((file.path.parent for files in sets.values() for file in files if not file.hub), Path())
+    named: dict[str, dict[str, DataFile]] = {}
+    taken: set[str] = set()
+    for key, files in sets.items():
+        for file in files:
+            stem = file.path.stem.replace(",", "_").strip()  # commas part the names
+            name = next(each for n in count(1) if (each := f"{stem}_{n}" if n > 1 else stem) not in taken)
+            named.setdefault(key, {})[name] = file
+            taken.add(name)
+    return folder, named
+
+
 def boilerplate(job: Workload) -> dict[str, Any]:
-    named = {"dataset": "YOUR_DATASET"}
-    if file := data_file(job):
-        named = {"dataset": file.path.stem, "dataset_dir": str(file.path.parent)}
+    folder, sets = _listing(job)
+    named: dict[str, Any] = {key: ",".join(files) for key, files in sets.items()}
+    named |= {"dataset_dir": str(folder)} if sets else {"dataset": "YOUR_DATASET"}
+    named |= {"val_size": 0} if "eval_dataset" in sets else {}
     return {"do_train": True, **schedule(job), **named, "template": template_of(job.model), **saving(job)}
 
 
 def data_steps(job: Workload) -> list[str]:
     steps = ["LLaMA-Factory has no template that is known to be this model's."] * (template_of(job.model) == "default")
-    if (file := data_file(job)) and file.has("input_ids"):
+    folder, sets = _listing(job)
+    files = {name: file for each in sets.values() for name, file in each.items()}
+    if any(file.has("input_ids") for file in files.values()):
         steps.append("LLaMA-Factory takes tokens only from a DatasetDict's save_to_disk: name that as tokenized_path.")
-    elif file:
-        entry = {file.path.stem: _entry(job, file)}
-        steps.append(f"Add this to {file.path.parent / 'dataset_info.json'}: {json.dumps(entry)}")
+    elif files:
+        entries = {name: _entry(job, file, folder) for name, file in files.items()}
+        steps.append(f"Add this to {folder / 'dataset_info.json'}: {json.dumps(entries)}")
     return steps
 
 
-def local_data(keys: Keys) -> str | None:
-    folder, name = Path(keys.text("dataset_dir", "data")), keys.get("dataset")
-    listing = next(
-        (
-            each
-            for base in (Path(), keys.document.path.parent)
-            if os.path.isfile(each := base / folder / "dataset_info.json")
-        ),
-        None,
+def _names(keys: Keys, key: str) -> list[str]:
+    said = keys.get(key)
+    return [str(each).strip() for each in (said if isinstance(said, list) else str(said).split(","))] if said else []
+
+
+def named_data(keys: Keys) -> NamedData:
+    listings = (
+        base / keys.text("dataset_dir", "data") / "dataset_info.json" for base in (Path(), keys.document.path.parent)
     )
-    if listing is None or not isinstance(name, str):
-        return None
-    entry = read_json_object(listing).get(name.strip())
-    if not (isinstance(entry, dict) and isinstance(entry.get("file_name"), str)):
-        return None
-    usual = {key: value for key, value in entry.items() if key != "file_name"} in _ENTRIES.values()
-    return str(listing.parent / entry["file_name"]) if usual and keys.text("stage", "sft") != "pt" else None
+    if (listing := next(filter(os.path.isfile, listings), None)) is None or keys.text("stage", "sft") == "pt":
+        return NamedData()
+    entries = read_json_object(listing)
+
+    def files(name: str) -> list[str] | None:
+        entry = entries.get(name)
+        if not (isinstance(entry, dict) and isinstance(entry.get("file_name"), str)):
+            return None
+        if {key: value for key, value in entry.items() if key != "file_name"} not in _ENTRIES.values():
+            return None
+        path = listing.parent / entry["file_name"]
+        # Of a folder it takes every file, whatever split its name suggests.
+        return [os.path.join(glob.escape(str(path)), "*") if os.path.isdir(path) else str(path)]
+
+    return NamedData(*(all_of(map(files, _names(keys, key))) for key in ("dataset", "eval_dataset")))
 
 
 # default_system in its data/template.py, where the model's own template may have a shorter one or none.
@@ -174,7 +215,7 @@ _SYSTEMS = {
     "smollm2": "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",
 }
 _WORDING = ("default_system", "tool_format", "split_special_tokens")
-_UNFOLLOWED = dict.fromkeys(_WORDING, REWORDS) | dict.fromkeys(("eval_dataset", "tokenized_path"), OTHER_DATA)
+_UNFOLLOWED = dict.fromkeys(_WORDING, REWORDS) | {"tokenized_path": OTHER_DATA}
 
 
 def preparation(job: Workload) -> Preparation:
@@ -188,7 +229,7 @@ def _reasons(keys: Keys, reading: Reading) -> Iterator[tuple[str, str]]:
     if pretrains and keys.boolean("packing", True):  # get_train_args turns it on for this stage
         yield "stage", f"is pt, which {JOINS}"
     yield from ((key, what) for key, what in _UNFOLLOWED.items() if keys.is_on(key))
-    if "," in str(keys.get("dataset")):
+    if leaves_some_out(reading, len(_names(keys, "dataset"))):
         yield "dataset", OTHER_DATA
     template = keys.get("template")
     if not pretrains and (template == "default" or template not in (None, template_of(reading.model))):
@@ -197,3 +238,5 @@ def _reasons(keys: Keys, reading: Reading) -> Iterator[tuple[str, str]]:
 
 def read_rows(keys: Keys, reading: Reading) -> None:
     hold_at_limit(reading, keys, _reasons(keys, reading))
+    if keys.is_on("eval_dataset"):
+        hold_evaluation(reading, keys, "eval_dataset")

@@ -32,7 +32,7 @@ from vramfit.trainers.common.table import (
 )
 from vramfit.trainers.common.worst_cases import orthogonal
 from vramfit.trainers.llamafactory.checks import note_refusals, refuse_interpolation
-from vramfit.trainers.llamafactory.data import boilerplate, data_steps, local_data, read_rows
+from vramfit.trainers.llamafactory.data import boilerplate, data_steps, named_data, read_rows
 
 ATTENTION = {"auto": "", "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 STAGES = {"pt": "sft", "sft": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
@@ -386,7 +386,7 @@ CONFIG_FORMAT = ConfigFormat(
     finish=finish,
     boilerplate=boilerplate,
     data_steps=data_steps,
-    local_data=local_data,
+    named_data=named_data,
     read_rows=read_rows,
     command=lambda run: "FORCE_TORCHRUN=1 " * run.strategy.startswith("zero") + "llamafactory-cli train",
     launcher_expands_segments=True,

@@ -4,12 +4,17 @@ import glob
 from collections.abc import Iterator
 from typing import Any
 
+from vramfit.data.columns import READ, SET_ASIDE
 from vramfit.documents.keys import Keys
+from vramfit.errors import VramfitError
 from vramfit.options.workload import Workload
-from vramfit.trainers.common.data_file import HELD_OUT, DataFile, data_file
+from vramfit.trainers.common.data_file import HELD_OUT, DataFile, data_files, loaded_together, one_kind
+from vramfit.trainers.common.named_data import NamedData, all_of, entries_of, texts
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit
+from vramfit.trainers.common.rows import JOINS, OTHER_DATA, REWORDS, hold_at_limit, hold_evaluation, leaves_some_out
 from vramfit.trainers.common.schedule import saving, schedule
+
+_COMMAND = "TRL's command"
 
 
 def _mixes_datasets(job: Workload) -> bool:
@@ -48,14 +53,31 @@ def has_stray_prompt(job: Workload, file: DataFile) -> bool:
     return not job.objective.generates and isinstance(file.row.get("prompt"), str) and _is_whole(file)
 
 
-def _source(job: Workload, file: DataFile) -> dict[str, Any]:
-    file.require_plain("TRL's command")
-    if foreign_form(job, file):
-        raise file.unfit("TRL's command", "one of TRL's own forms of row. --emit python converts them")
-    entry: dict[str, Any] = {"path": file.loader, "data_files": glob.escape(str(file.path))}
-    if has_stray_prompt(job, file):
-        entry["columns"] = [column for column in file.row if column != "prompt"]
-    return {"datasets": [entry]} | ({"test_split_size": HELD_OUT} if job.run.eval_batch_size else {})
+def _entry(job: Workload, files: list[DataFile], *, is_joined: bool) -> dict[str, Any]:
+    file, paths = files[0], [glob.escape(str(each.path)) for each in files]
+    file.require_plain(_COMMAND)
+    if foreign_form(job, file) or not all(column.endswith(SET_ASIDE) for column in file.renames.values()):
+        raise file.unfit(_COMMAND, "one of TRL's own forms of row. --emit python converts them")
+    entry: dict[str, Any] = {"path": file.loader, "data_files": paths if len(paths) > 1 else paths[0]}
+    if file.hub:
+        entry = {key: value for key, value in file.hub._asdict().items() if value}
+    unread = {*file.renames.values(), *["prompt"] * has_stray_prompt(job, file)}
+    if is_joined and not job.objective.generates:  # an id may be a number in one and text in another
+        unread |= file.row.keys() - READ
+    return entry | ({"columns": [column for column in file.row if column not in unread]} if unread else {})
+
+
+def _sources(job: Workload, files: list[DataFile]) -> dict[str, Any]:
+    if job.run.eval_dataset:
+        raise VramfitError(
+            f"{_COMMAND} evaluates only on a share of its `datasets`. Use --emit python for --eval-dataset."
+        )
+    one_kind(files, _COMMAND)
+    if len({file.loader for file in files}) > 1:  # each format's loader has types of its own for text
+        raise VramfitError(f"{_COMMAND} cannot join files of different formats. Use --emit python.")
+    groups = loaded_together(files)
+    entries = [_entry(job, each, is_joined=len(groups) > 1) for each in groups]
+    return {"datasets": entries} | ({"test_split_size": HELD_OUT} if job.run.eval_batch_size else {})
 
 
 def _needs_reward(job: Workload) -> bool:
@@ -63,8 +85,8 @@ def _needs_reward(job: Workload) -> bool:
 
 
 def boilerplate(job: Workload) -> dict[str, Any]:
-    file = data_file(job)
-    named = _source(job, file) if file and _mixes_datasets(job) else {"dataset_name": "YOUR_DATASET"}
+    files = data_files(job)
+    named = _sources(job, files) if files and _mixes_datasets(job) else {"dataset_name": "YOUR_DATASET"}
     # The one of TRL's own rewards that takes any row.
     rewards = {"reward_funcs": ["get_soft_overlong_punishment"]} if _needs_reward(job) else {}
     return schedule(job) | named | rewards | saving(job)
@@ -79,13 +101,29 @@ def data_steps(job: Workload) -> list[str]:
     return steps
 
 
-def local_data(keys: Keys) -> str | None:
-    listed = keys.get("datasets")
-    if not (isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], dict)):
+def _entry_names(entry: object) -> list[str] | None:
+    """None unless it takes all the rows of its files."""
+    if (
+        not isinstance(entry, dict)
+        or entry.get("name")
+        or entry.get("data_dir")
+        or entry.get("split", "train") != "train"
+    ):
         return None
-    files = listed[0].get("data_files")
-    file = files[0] if isinstance(files, list) and len(files) == 1 else files
-    return file if isinstance(file, str) else None
+    files = entry.get("data_files")
+    files = files.get("train") if isinstance(files, dict) else files
+    if entry.get("path") in ("json", "csv", "parquet"):
+        return texts(files)
+    return None if files else texts(entry.get("path"))
+
+
+def named_data(keys: Keys) -> NamedData:
+    if keys.is_on("datasets"):
+        return NamedData(all_of(map(_entry_names, entries_of(keys, "datasets"))))
+    if keys.is_on("dataset_config") or keys.text("dataset_train_split", "train") != "train":
+        return NamedData()
+    # The folder's split for evaluation is chosen by another rule than --eval-dataset's, so it stays at the full length.
+    return NamedData(texts(keys.get("dataset_name")))
 
 
 WORDING = ("chat_template_path", "chat_template_kwargs", "eos_token", "tools", "dataset_text_field")
@@ -95,13 +133,13 @@ def _reasons(keys: Keys, reading: Reading) -> Iterator[tuple[str, str]]:
     yield from ((key, REWORDS) for key in WORDING if keys.is_on(key) and keys.get(key) != "text")
     if keys.is_on("packing") and not reading.known("packing"):  # the wrapped strategy
         yield "packing_strategy", JOINS
-    if isinstance(listed := keys.get("datasets"), list) and len(listed) > 1:
+    if leaves_some_out(reading, len(entries_of(keys, "datasets"))):
         yield "datasets", OTHER_DATA
-    if "eval_batch_size" in reading.options and not keys.has("test_split_size"):
-        yield "eval_strategy", OTHER_DATA
 
 
 def read_rows(keys: Keys, reading: Reading) -> None:
     if keys.is_on("assistant_only_loss"):  # SFTTrainer then takes get_training_chat_template's template
         reading.take("keep_thinking", keys, "assistant_only_loss", True)
     hold_at_limit(reading, keys, _reasons(keys, reading))
+    if not keys.has("test_split_size"):
+        hold_evaluation(reading, keys, "eval_strategy")

@@ -26,7 +26,7 @@ from vramfit.trainers.common.table import (
     with_adapters,
 )
 from vramfit.trainers.common.worst_cases import ROUTER_LOSS
-from vramfit.trainers.trl.data import boilerplate, data_steps, local_data, read_rows
+from vramfit.trainers.trl.data import boilerplate, data_steps, named_data, read_rows
 from vramfit.trainers.trl.tasks import (
     MARKS,
     READERS,
@@ -343,7 +343,7 @@ CONFIG_FORMAT = ConfigFormat(
     finish=finish,
     boilerplate=boilerplate,
     data_steps=data_steps,
-    local_data=local_data,
+    named_data=named_data,
     read_rows=read_rows,
     command=lambda run: f"trl {run.task} --config",
     gpu_count_keys=("nproc_per_node", "num_processes"),  # it hands these to its launcher

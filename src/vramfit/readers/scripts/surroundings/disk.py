@@ -1,10 +1,12 @@
 """The disk as a script sees it: paths, the working directory, and the files that it reads and writes."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path, PurePath, PurePosixPath
 
@@ -22,6 +24,7 @@ ROOT_MARKERS = ("pyproject.toml", "setup.py", ".git", ".project-root")
 _MOST_LINES = 128  # of a file that is read line by line. A longer one is data
 _LAST_LITERAL = re.compile(r"""([\w.-]*\.\w+)["']\s*\)*$""")
 _COPIES = ("shutil.copy", "shutil.copy2", "shutil.copyfile", "shutil.move", "os.rename", "os.replace", "os.symlink")
+EXPORTS = re.compile(r"(to|write)_(json|ndjson|csv|parquet)")  # of pandas, polars and datasets
 _TESTS = {"exists": "exists", "isfile": "is_file", "isdir": "is_dir"}
 _ABSOLUTE = ("abspath", "realpath", "resolve", "absolute")
 
@@ -86,6 +89,15 @@ class Disk(Library):
         """Or may be. A name of which nothing is known is taken not to be a module's."""
         ends = (end for end in self._written if isinstance(end, str) and (end or path.suffix != ".py"))
         return path in self._written or any(map(str(path).endswith, ends))
+
+    def untouched(self, pattern: str) -> str | None:
+        """Where a file or a glob of data is, unless the script may have written any of it."""
+        for path in self._candidates(pattern):
+            if matches := [Path(each) for each in glob.glob(str(path), recursive=True)]:
+                added = (each for each in self._written if isinstance(each, str) or fnmatch(str(each), str(path)))
+                is_stale = any(map(self.is_written, matches)) or (matches != [path] and next(added, None) is not None)
+                return None if is_stale or not all(map(os.path.isfile, matches)) else str(self.shown_as(path))
+        return None
 
     def shown_as(self, path: Path) -> Path:
         usual = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
@@ -172,6 +184,8 @@ class Disk(Library):
 
     def call(self, py: Machine, dotted: str, call: Call) -> Value | None:
         last = dotted.rpartition(".")[2]
+        if EXPORTS.fullmatch(last) and call.values:
+            self.write(py, call.first("path_or_buf"))
         if call.receiver:
             if last == "write_text" or (last == "open" and call.first("mode").data in ("w", "a")):
                 self.write(py, call.receiver)
