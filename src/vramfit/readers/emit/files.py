@@ -57,7 +57,8 @@ def under(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
             f"--emit {target} contradicts --trainer {given['trainer']}. Drop it, or use {' or '.join(trainers)}."
         )
     launched = given.get("gpus", 1) > 1 or given.get("strategy", "").startswith("zero")
-    if target == "llamafactory" and launched and given.get("platform", "linux") == "linux":  # its launcher sets this
+    expands = target in CONFIG_FORMATS and config_format_named(target).launcher_expands_segments
+    if expands and launched and given.get("platform", "linux") == "linux":
         given = {"expandable_segments": True, **given}
     if generation_of(given) in ON_THE_CARD:
         given = {"vllm_max_model_length": RUN_LENGTH, **given}  # or vLLM wants cache for the model's whole context
