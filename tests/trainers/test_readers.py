@@ -160,12 +160,12 @@ def test_an_older_trl_reads_the_older_keys(read):
         ("axolotl", "plugins: [my.Plugin]", "plugins holds Plugin", True),
         ("axolotl", ZERO3, "Add --gpus N", False),
         ("llamafactory", "double_quantization: true", "does nothing without quantization_bit", False),
-        ("llamafactory", "use_galore: true; finetuning_type: full", "use_galore projects", True),
+        ("llamafactory", "shift_attn: true", "shift_attn shifts", True),
         ("trl", "model_init_kwargs: {output_attentions: true, revision: main}", "model_init_kwargs.", True),
         ("trl", "use_liger_kernel: true; liger_kernel_config: {swiglu: false}", "liger_kernel_config", True),
         ("trl", "per_gpu_train_batch_size: 64", "overrides the batch size", True),
         ("axolotl", "lisa_n_layers: 1", "trains only some layers", False),
-        ("axolotl", f"{LORA}; peft_init_lora_weights: pissa", "decomposes every weight", True),
+        ("axolotl", f"{LORA}; peft_init_lora_weights: eva", "decomposes every weight", True),
     ],
 )
 def test_warnings_and_the_cap(vramfit, saved, trainer, body, words, caps):

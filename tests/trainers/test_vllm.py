@@ -161,12 +161,14 @@ def test_an_option_of_vllms_brings_the_trainers_share(vramfit):
 
 def test_a_limit_that_is_null_is_no_limit(check):
     text = f"{TRL}use_vllm: true\nvllm_mode: colocate\n"
-    assert "until its context is full" in doubts(check(f"{text}max_completion_length: null"))
+    assert "fill the model's context" in " ".join(check(f"{text}max_completion_length: null")["assumed_worst"])
     assert check(f"{text}max_prompt_length: null", "--versions trl=0.25")["run"]["vllm_max_model_length"] == 32768
 
 
 def test_axolotl_does_not_limit_completions_by_itself(check):
-    assert "until its context is full" in doubts(check(f"{AXOLOTL}{LORA}trl: {{use_vllm: true, num_generations: 4}}"))
+    assert "fill the model's context" in " ".join(
+        check(f"{AXOLOTL}{LORA}trl: {{use_vllm: true, num_generations: 4}}")["assumed_worst"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def _of_loading(job: Job) -> Iterator[Doubt]:
 def _broadcast_products(sizes: RunSizes) -> Iterator[Extra]:
     """mamba2_chunk_scan before transformers 5.18 multiplies by broadcasting and then sums, where it now calls einsum.
 
-    Two such products stay bound in the forward pass, and the backward of one makes two more.
+    Two such products stay bound while the forward pass makes a third. The backward of one makes two.
     """
     scan = sizes.spec.recurrent
     assert scan
@@ -85,10 +85,9 @@ def _broadcast_products(sizes: RunSizes) -> Iterator[Extra]:
     scores, outputs, states = (
         chunks * scan.chunk * each for each in (scan.chunk * scan.key_size, scan.chunk * scan.value_size, state)
     )
-    yield Extra("the scan's scores and states before they are summed", heads * (scores + states))
-    yield Extra(
-        "the gradients of its largest product", 2 * heads * max(scores, outputs, states, (chunks + 1) ** 2 * state)
-    )
+    carried = (chunks + 1) ** 2 * state
+    forward, backward = scores + states + max(outputs, carried), 2 * max(scores, outputs, states, carried)
+    yield Extra("the scan's products before they are summed", heads * max(forward, backward))
 
 
 _OLDER_SCAN = Worst("this release's scan is not followed", tensors=_broadcast_products)

@@ -13,6 +13,7 @@ from vramfit.documents.keys import Keys
 from vramfit.doubt import Extra, Worst
 from vramfit.errors import VramfitError
 from vramfit.models.lookup import load_model
+from vramfit.models.pictures import picture_of
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
 from vramfit.models.weights.modules import count_parameters
@@ -34,8 +35,22 @@ def _modules(job: Workload) -> list[tuple[Module, int]]:
 
 
 def _live_linears(job: Workload) -> list[tuple[Module, int]]:
-    """Those whose saved tensors are alive together: under checkpointing, one layer's."""
-    return [(each, 1 if job.run.checkpointing else count) for each, count in _modules(job) if each.kind == "linear"]
+    """Those whose saved tensors are alive together: under checkpointing, one layer's.
+
+    Liger's loss and Cut Cross Entropy take the head's weight, and never call its module.
+    """
+    skipped = "head" if job.run.loss in ("liger", "cce") else None
+    linears = [(each, count) for each, count in _modules(job) if each.kind == "linear" and each.group != skipped]
+    return [(each, 1 if job.run.checkpointing else count) for each, count in linears]
+
+
+def _rows(module: Module, sizes: RunSizes) -> int:
+    """Of the module's input."""
+    run, tower = sizes.job.run, sizes.spec.vision_tower
+    if not (tower and module.in_tower):
+        return sizes.tokens
+    picture, images = picture_of(tower, run.image_size), sizes.tokens // sizes.point.length * (run.images or 0)
+    return images * picture.tiles * (picture.rows * picture.columns + 1)  # with a class token
 
 
 def _copies(of: str, elements: int, names: Sequence[str], *, while_loading: bool = False) -> Extra:
@@ -48,12 +63,6 @@ def _of_largest_weight(names: Sequence[str], while_loading: bool, sizes: RunSize
     tables = run.lora_embed or "lm_head" in (run.lora_targets or ())
     weights = [each for each, _ in _modules(sizes.job) if tables or each.group not in ("head", "embedding")]
     yield _copies("the largest weight's", max(prod(each.shape) for each in weights), names, while_loading=while_loading)
-
-
-def _text_only(job: Workload) -> Workload:
-    if job.run.images:
-        raise VramfitError("This worst case does not size a tower's inputs.")
-    return job
 
 
 def _unquantized_only(job: Workload) -> Workload:
@@ -90,7 +99,8 @@ def _fake_quantized(embeddings: bool, sizes: RunSizes) -> Iterator[Extra]:
     _do_fake_quantize_affine saves the most for backward, and _f32_to_floatx_unpacked has the most temporaries.
     """
     linears = _live_linears(sizes.job)
-    each = [(size, count) for module, count in linears for size in (prod(module.shape), sizes.tokens * module.shape[1])]
+    each = [(prod(module.shape), count) for module, count in linears]
+    each += [(_rows(module, sizes) * module.shape[1], count) for module, count in linears]
     each += [(sizes.spec.vocab_size * sizes.spec.model_dim, 1)] * embeddings
     yield _copies("weights and inputs", sum(map(prod, each)), ("rounded", "clamped", "fake-quantized"))
     steps = ("upcast", "scaled", "clamped", "sign", "magnitude", "odd bit", "shifted", "masks", "codes")
@@ -99,12 +109,11 @@ def _fake_quantized(embeddings: bool, sizes: RunSizes) -> Iterator[Extra]:
 
 def _fp8_copies(sizes: RunSizes) -> Iterator[Extra]:
     """Transformer Engine keeps each weight in fp8, and torchao casts to it by way of fp32."""
-    linears, live = [each for each in _modules(sizes.job) if each[0].kind == "linear"], _live_linears(sizes.job)
-    yield Extra("fp8 weights and their transposes", 2 * sum(count * prod(each.shape) for each, count in linears))
-    yield Extra(
-        "fp8 inputs and their transposes", 2 * sizes.tokens * sum(count * each.shape[1] for each, count in live)
-    )
-    largest = max(max(prod(each.shape), sizes.tokens * max(each.shape)) for each, _ in linears)
+    weights = sum(count * prod(each.shape) for each, count in _modules(sizes.job) if each.kind == "linear")
+    live = [(each.shape, _rows(each, sizes), count) for each, count in _live_linears(sizes.job)]
+    yield Extra("fp8 weights and their transposes", 2 * weights)
+    yield Extra("fp8 inputs and their transposes", 2 * sum(count * rows * shape[1] for shape, rows, count in live))
+    largest = max(max(prod(shape), rows * max(shape)) for shape, rows, _ in live)
     yield _copies("the largest tensor on its way to fp8", largest, ("magnitude", "upcast", "scaled", "clamped"))
 
 
@@ -151,9 +160,10 @@ def _projectors(rank: int, sizes: RunSizes) -> Iterator[Extra]:
 
 def _rotations(block: int, sizes: RunSizes) -> Iterator[Extra]:
     """peft's OFTRotationModule, which has fewer parameters than LoRA at the rank of its block."""
-    inputs = sum(count * each.shape[1] for each, count in _live_linears(sizes.job) if each.group != "head")
-    yield _copies("the rotations' series", inputs * block, ("skew", "square", "cube", "fourth power", "sum"))
-    yield _copies("the layers' inputs", inputs * sizes.tokens, ("rotated",))
+    live = [(each, count * each.shape[1]) for each, count in _live_linears(sizes.job) if each.group != "head"]
+    series = ("skew", "square", "cube", "fourth power", "sum")
+    yield _copies("the rotations' series", block * sum(inputs for _, inputs in live), series)
+    yield _copies("the layers' inputs", sum(_rows(each, sizes) * inputs for each, inputs in live), ("rotated",))
 
 
 def _loftq(sizes: RunSizes) -> Iterator[Extra]:
@@ -168,14 +178,14 @@ def _second_adapter(sizes: RunSizes) -> Iterator[Extra]:
     yield _copies("the adapters", sizes.trainable_parameters, ("initial", "trained half", "initial half"))
 
 
-def _sampling_cache(new_tokens: int | None, rows: int, sizes: RunSizes) -> Iterator[Extra]:
-    """generate, from a prompt as long as a sample. Its forward pass is no larger than a training step's."""
-    spec, run = sizes.spec, sizes.job.run
+def _sampling_cache(new_tokens: int | None, takes_loss: bool, sizes: RunSizes) -> Iterator[Extra]:
+    spec, rows = sizes.spec, sizes.job.run.eval_batch_size or 1
     length = max(spec.max_length, sizes.point.length) if new_tokens is None else sizes.point.length + new_tokens
-    one_head = 2 * rows * max(run.batch_size, run.eval_batch_size or 0) * length * spec.head_size
+    one_head = 2 * rows * length * spec.head_size
     yield Extra("generate's keys and values", one_head * spec.num_kv_heads * spec.num_layers * _FP32)
     yield _copies("one layer's of those", one_head * spec.num_query_heads, ("extended", "repeated for each head"))
-    yield from _logits(("of the prompts",), sizes)
+    if takes_loss:
+        yield _copies("the prompts' logits", rows * length * spec.vocab_size, ("whole", "shifted", "log-softmax"))
 
 
 def _other_weights(parameters: int, sizes: RunSizes) -> Iterator[Extra]:
@@ -191,9 +201,13 @@ def whole_context(spec: ModelSpec | None) -> Worst | None:
     return spec and Worst("samples may fill the model's context", {"sequence_len": spec.max_length})
 
 
-def generating(new_tokens: int | None = None, rows: int = 1) -> Worst:
-    """`rows` is the number of beams or answers for each prompt. Without `new_tokens`, the context is filled."""
-    return Worst("generate is not followed", tensors=partial(_sampling_cache, new_tokens, rows))
+def generating(new_tokens: int | None, rows: int = 1, *, takes_loss: bool = False) -> Worst:
+    """Prompts as long as a sample go through the model as in an evaluation of `rows`, or of the run's own batch.
+
+    Without `new_tokens`, the context is filled.
+    """
+    cache = partial(_sampling_cache, new_tokens, takes_loss)
+    return Worst("generate is not followed", {"eval_batch_size": rows}, tensors=cache)
 
 
 def reward_models(names: Sequence[str]) -> Worst | None:
@@ -214,7 +228,7 @@ def orthogonal(keys: Keys) -> Worst | None:
     """With oft_rank, the blocks grow with the layers."""
     block = keys.integer("oft_block_size") or 32
     options = {"lora_r": block, "lora_targets": ("all-linear",)}
-    worst = Worst("OFT is not followed", options, _text_only, partial(_rotations, block))
+    worst = Worst("OFT is not followed", options, tensors=partial(_rotations, block))
     return None if keys.is_on("oft_rank") or keys.text("oft_target", "all") != "all" else worst
 
 
@@ -236,7 +250,7 @@ MUON = Worst(
     ),
 )
 _FROM_SCRATCH = Worst("a model built anew may be in fp32", {"dtype": "fp32"}, _unquantized_only)
-_FP8 = Worst("fp8 training is not followed", change=_text_only, tensors=_fp8_copies)
+_FP8 = Worst("fp8 training is not followed", tensors=_fp8_copies)
 _MERGING = partial(
     _of_largest_weight, ("dequantized copy", "adapter as one matrix", "scaled one", "merged copy"), False
 )
@@ -273,7 +287,7 @@ WORST_CASES = {
 
 def _of_qat(keys: Keys) -> Worst:
     tensors = partial(_fake_quantized, keys.is_on("qat.quantize_embedding"))
-    return Worst("quantization-aware training is not followed", change=_text_only, tensors=tensors)
+    return Worst("quantization-aware training is not followed", tensors=tensors)
 
 
 def _of_config(key: str, keys: Keys) -> Worst | None:
@@ -283,6 +297,15 @@ def _of_config(key: str, keys: Keys) -> Worst | None:
 
 def _of_projection(key: str, keys: Keys) -> Worst:
     return Worst("the gradients' projection is not followed", tensors=partial(_projectors, keys.integer(key) or 16))
+
+
+def _of_evaluation(keys: Keys) -> Worst:
+    return generating(keys.integer("eval_max_new_tokens") or 128, takes_loss=True)
+
+
+def _of_metrics(keys: Keys) -> Worst | None:
+    """comet, which is among the defaults, loads a model of its own."""
+    return None if "comet" in (keys.names("eval_causal_lm_metrics") or ["comet"]) else _of_evaluation(keys)
 
 
 def _of_asft(keys: Keys) -> Worst | None:
@@ -298,7 +321,8 @@ _BY_VALUE: dict[str, Callable[[Keys], Worst | None]] = {
     "use_galore": partial(_of_projection, "galore_rank"),
     "use_apollo": partial(_of_projection, "apollo_rank"),
     "use_asft_loss": _of_asft,
-    "eval_table_size": lambda keys: generating(keys.integer("eval_max_new_tokens") or 128),
+    "eval_table_size": _of_evaluation,
+    "do_causal_lm_eval": _of_metrics,
     "generate_samples": lambda keys: generating(keys.integer("generation_max_new_tokens") or 50),
 }
 
