@@ -141,15 +141,23 @@ unsloth:
   peak_model/layers/blocks.py:
     unsloth/models/llama.py: LlamaAttention_fast_forward LlamaDecoderLayer_fast_forward LlamaModel_fast_forward
   trainers/unsloth/rules.py:
-    unsloth/models/loader_utils.py: BAD_MAPPINGS
     unsloth/models/llama.py: FastLlamaModel.get_peft_model FastLlamaModel.patch_peft_model
+  trainers/unsloth/checkpoints.py:
+    unsloth/models/loader_utils.py: BAD_MAPPINGS
+  peak_model/layers/network.py:
+    unsloth/models/_utils.py: skip_checkpointing
 unsloth-zoo:
   peak_model/kernels/lean_losses.py:
     unsloth_zoo/fused_losses/cross_entropy_loss.py: UnslothFusedLoss compute_fused_ce_loss get_chunk_size _get_chunk_multiplier
     unsloth_zoo/rl_replacements.py: chunked_hidden_states_selective_log_softmax UnslothEfficientGRPO
   peak_model/kernels/tiled_mlp.py:
-    unsloth_zoo/tiled_mlp.py: TiledMLP patch_mlp
+    unsloth_zoo/tiled_mlp.py: patch_mlp
+    unsloth_zoo/_legacy_tiled_mlp.py: TiledMLP
+  peak_model/kernels/four_bit_experts.py:
+    unsloth_zoo/temporary_patches/gpt_oss.py: GptOssExpertsBnb4bit torch_native_forward
+    unsloth_zoo/temporary_patches/gpt_oss_grouped_qlora.py: grouped_qlora_forward _Fp16StackProvider
   peak_model/engine.py:
     unsloth_zoo/gradient_checkpointing.py: UnslothCheckpointFunction initialize_unsloth_gradient_checkpointing
   trainers/unsloth/rules.py:
+    unsloth_zoo/model_lists.py: FORCE_FLOAT32
     unsloth_zoo/vllm_utils.py: load_vllm approximate_vllm_memory_usage

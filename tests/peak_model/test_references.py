@@ -36,7 +36,6 @@ def test_unsloths_logged_runs_are_within_the_bounds(row):
     assert found and unsloth.broken_bounds(found) == []
 
 
-@pytest.mark.xfail(strict=True, reason="The estimate is above the logged peak, and the run finished")
 def test_unsloths_gpt_oss_run_is_within_the_bounds():
     row = next(row for row in unsloth.ALL_ROWS if row["model"] == "unsloth/gpt-oss-20b")
     assert unsloth.broken_bounds(unsloth.findings(row)) == []

@@ -144,7 +144,7 @@ def test_the_installed_liger_is_found_by_its_distributions_name(tmp_path, monkey
     assert (found.liger, found.trl) == ("0.7.0", NEWEST.trl)
 
 
-@pytest.mark.parametrize("package", [*NEWEST.packages(), *TITLES])
+@pytest.mark.parametrize("package", [*NEWEST.packages(), "axolotl", "llamafactory"])
 def test_an_unknown_major_release_is_a_doubt(package):
     trainer = package if package in TITLES else "trl"
     major, minor = versions_for(NEWEST, trainer).release(package)

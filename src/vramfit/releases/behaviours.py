@@ -230,6 +230,7 @@ class Behaviours:
     four_bit_experts_take_adapters: bool = _holds("unsloth", since="2026.7")  # get_moe_target_modules
     four_bit_experts_infer_densely: bool = _holds("unsloth", before="2026.10.9")
     unsloth_quantizes_stacked_experts: bool = _holds("unsloth", since="2026.6.9")
+    unsloth_heeds_max_length: bool = _holds("unsloth", since="2026.9.14")  # SFTConfig's, beside the model's
     unsloth_drops_kl: bool = _holds("unsloth", since="2026.9.14")  # with the losses dapo and dr_grpo
     unsloth_has_fsdp2: bool = _holds("unsloth", since="2026.10")
 

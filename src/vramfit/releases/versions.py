@@ -227,6 +227,9 @@ def _as_inferred(request: Request, trainer: str | None) -> Versions:
     rest = _answer(replace(request, inferred=()), trainer)
     fixed = rest.fixed(is_asked=False)
     chosen = fixed | dict(request.inferred)
+    if trainer and trainer not in chosen and release_of(_newest_known(trainer))[0] >= _FIRST_YEAR:
+        # Its pins are wide and projects leave it unpinned, so pip brings the newest that takes the others.
+        chosen[trainer] = release_that_takes(trainer, chosen, date.max).version
     others = f"{', '.join(fixed)} as named or installed; " * bool(fixed)
     too_old = tuple(
         (package, f"The project's {package} {version} is older than any that vramfit models")

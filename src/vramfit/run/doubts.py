@@ -67,8 +67,8 @@ def _of_loading(job: Job) -> Iterator[Doubt]:
         skipped = [Extra("modules left in 16 bits", skipped_bytes)]
         yield Doubt(
             "dynamic",
-            "Unsloth's dynamic checkpoint leaves some modules in 16 bits, and the card has no room for all of them to "
-            "be. Name a -bnb-4bit repository, which leaves none, or give the checkpoint's own config.json.",
+            "Unsloth's dynamic checkpoint leaves some modules in 16 bits, and the card has no room for as many as "
+            "other such checkpoints leave. Name a -bnb-4bit repository, or give the checkpoint's own config.json.",
             Worst("this dynamic checkpoint's size is not known", tensors=lambda _: skipped),
         )
 

@@ -24,6 +24,10 @@ from vramfit.run.sharding import resolve_fsdp, resolve_sharding, resolve_zero
 from vramfit.trainers import trainer_named
 from vramfit.trainers.record import Trainer
 
+_OF_SOME_TRAINERS = (
+    *("upcast_embeddings", "upcast_linears", "quantize_experts"),
+    *("checkpoint_skip_layers", "vllm_lora_rank"),
+)
 _DEFAULTS: dict[str, Any] = dict.fromkeys(RUN_OPTIONS) | fixed_defaults(RUN_OPTIONS)
 
 
@@ -90,7 +94,7 @@ def _refuse_what_it_lacks(trainer: Trainer, run: Options[None]) -> None:
     if run.task not in trainer.objectives:
         able = either(each.name for each in others() if run.task in each.objectives)
         raise VramfitError(f"{trainer.title} cannot run --task {run.task}. Use --trainer {able}.")
-    for name in ("upcast_embeddings", "upcast_linears", "quantize_experts"):
+    for name in _OF_SOME_TRAINERS:
         if getattr(run, name) is not None and name not in trainer.own_options:
             owner = either(each.name for each in others() if name in each.own_options)
             raise VramfitError(f"{RUN_OPTIONS[name].flag} applies to --trainer {owner}. Drop it.")

@@ -90,9 +90,8 @@ def vllm_least_bytes(job: Job) -> int:
 
 
 def vllm_graph_bytes(job: Job) -> int:
-    """The most that its CUDA graphs take beyond its share, asleep too. Only TRL's vLLM follows TRL's release."""
-    is_trls = job.run.generation in ON_THE_CARD and not job.trainer.shares_vllm_weights
-    return _MOST_GRAPH_BYTES if is_trls and job.behaviours.vllm_graphs_exceed_share else 0
+    """The most that its CUDA graphs take beyond its share, asleep too. vLLM is taken to be of TRL's time."""
+    return _MOST_GRAPH_BYTES if job.run.generation in ON_THE_CARD and job.behaviours.vllm_graphs_exceed_share else 0
 
 
 def vllm_bytes(job: Job) -> int:

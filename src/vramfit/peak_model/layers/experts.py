@@ -14,6 +14,7 @@ from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import blocks_of, count_at, over_tokens
 from vramfit.peak_model.core.tape import Edge, Tensor
 from vramfit.peak_model.formats.record import Quantized
+from vramfit.peak_model.kernels.four_bit_experts import four_bit_experts
 from vramfit.peak_model.kernels.liger_experts import fused_experts
 from vramfit.peak_model.layers.mlp import activate, mlp_inner
 from vramfit.peak_model.layers.network import PRODUCT, Group, Weights, begin_last_projection
@@ -21,7 +22,7 @@ from vramfit.peak_model.layers.parameters import parameter_of, parametrized
 from vramfit.peak_model.layers.projections import project
 from vramfit.peak_model.layers.routers import WEIGHTS, route
 from vramfit.run.kernels import has_grouped_matmul
-from vramfit.run.routing import busiest_expert
+from vramfit.run.routing import busiest_expert, has_four_bit_experts
 from vramfit.units import ITEM_BYTES
 
 _CHUNK_BYTES = 2**28  # _weighted_sum
@@ -51,6 +52,8 @@ def sparse_mlp(spec: ModelSpec, layer: Group, x: Tensor) -> tuple[Tensor, Tensor
 
 
 def run_experts(spec: ModelSpec, layer: Group, x: Tensor, weights: Tensor) -> Tensor:
+    if has_four_bit_experts(x.tape.job):
+        return four_bit_experts(spec, layer, x, weights)
     if x.tape.kernels.experts:
         return fused_experts(spec, layer, x, weights)
     stacked = x.tape.behaviours.experts_are_fused and not spec.linear_experts

@@ -164,7 +164,7 @@ def _own_model(job: Job) -> list[str]:
     )
     if run.method == "full":
         return [loading]
-    adapters = _adapter_arguments(job) | keywords.write(vars(run), "checkpointing", call=LORA)
+    adapters = _adapter_arguments(job) | keywords.write(vars(run), "checkpointing", "checkpoint_skip_layers", call=LORA)
     return [loading, call_source("model", f"{keywords.loader}.get_peft_model", "model", **adapters)]
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vramfit.options.objectives import ON_THE_CARD
-from vramfit.trainers.common.key_lists import LOW
+from vramfit.trainers.common.key_lists import HIGH, LOW
 from vramfit.trainers.python.keywords import (
     ARGUMENTS,
     ENVIRONMENT,
@@ -18,17 +18,21 @@ from vramfit.trainers.python.keywords import (
 
 CHECKPOINTING, STANDBY, RETURN_LOGITS = "use_gradient_checkpointing", "UNSLOTH_VLLM_STANDBY", "UNSLOTH_RETURN_LOGITS"
 VISION_COLLATOR = "UnslothVisionDataCollator"
+SKIPPED, FLOAT32, FP8, MOST_RANK = "checkpoint_skip_layers", "float32_mixed_precision", "load_in_fp8", "max_lora_rank"
 _SET_STANDBY = f"set {STANDBY}=1 before importing Unsloth"
 _OF_BOTH_CALLS = {
     CHECKPOINTING: Keyword(
         "checkpointing", lambda run: "unsloth" if run["checkpointing"] == "offloaded" else bool(run["checkpointing"])
     ),
     "qat_scheme": Keyword(unmodelled=(LOW, "keeps fake-quantized copies of weights")),
+    "offload_layers": Keyword(unmodelled=(HIGH, "keeps some layers' weights in host RAM")),
 }
 _ROWS = {
     LORA: {
         **_OF_BOTH_CALLS,
         **{f"finetune_{part}": Keyword() for part in ("vision_layers", "attention_modules", "mlp_modules")},
+        SKIPPED: Keyword(SKIPPED),
+        "finetune_audio_layers": Keyword(unmodelled=(LOW, "trains the audio tower")),
     },
     LOADER: {
         "max_seq_length": Keyword("sequence_len", key=MODEL_LENGTH),
@@ -40,7 +44,14 @@ _ROWS = {
         "fast_inference": Keyword("generation", lambda run: run["generation"] in ON_THE_CARD or None),
         "gpu_memory_utilization": Keyword("vllm_share"),
         "load_in_16bit": Keyword(),
-        "load_in_fp8": Keyword(unmodelled=(LOW, "converts the weights to FP8 with kernels of its own")),
+        FP8: Keyword("method", lambda run: run["quant"] == "fp8" or None),
+        FLOAT32: Keyword("dtype", lambda run: None),
+        MOST_RANK: Keyword("vllm_lora_rank"),
+        "target_parameters": Keyword(unmodelled=(LOW, "adapts more weights")),
+        "resize_model_vocab": Keyword(unmodelled=(LOW, "resizes the vocabulary")),
+        "return_logits": Keyword(),
+        "auto_model": Keyword(unmodelled=(LOW, "may build another kind of model")),
+        "float8_training": Keyword(unmodelled=(LOW, "keeps FP8 copies of weights and activations")),
     },
     ENVIRONMENT: {
         STANDBY: Keyword("generation", lambda run: "1" if run["generation"] == "vllm-sleep" else None, settled=False),
@@ -59,7 +70,9 @@ class _Keywords(Keywords):
     def loading(self, run: Options) -> dict[str, Any]:
         names = ("sequence_len", "dtype", "method", "checkpointing", "tiled_mlp", "generation", "vllm_share")
         found = self.write({**run, "tiled_mlp": run["tiled_mlp"] or None}, *names, call=LOADER)
-        return found | {"max_lora_rank": run["lora_r"] if run["generation"] in ON_THE_CARD else None}
+        return found | {
+            MOST_RANK: (run["vllm_lora_rank"] or run["lora_r"]) if run["generation"] in ON_THE_CARD else None
+        }
 
     def variables(self, run: Options) -> dict[str, str]:
         return self.write(run, "generation", call=ENVIRONMENT)
@@ -69,8 +82,8 @@ KEYWORDS = _Keywords(
     name="unsloth",
     table={call: {**rows, **_ROWS.get(call, {})} for call, rows in PYTHON.table.items()},
     positional={
-        LOADER: ("model_name", "max_seq_length", "dtype", "load_in_4bit"),
-        LORA: ("model", "r", "target_modules"),
+        LOADER: ("model_name", "max_seq_length", "dtype", "load_in_4bit", "load_in_8bit", "load_in_16bit"),
+        LORA: ("model", "r", "target_modules", "lora_alpha", "lora_dropout", "bias"),
     },
     trainers={"UnslothTrainer": ("trl", "sft", True)},
     by_hand={**PYTHON.by_hand, STANDBY: _SET_STANDBY},
@@ -80,11 +93,11 @@ KEYWORDS = _Keywords(
     harmless={
         ARGUMENTS: "embedding_learning_rate max_seq_length vllm_sampling_params",
         LOADER: """
-            device_map_planner_kwargs disable_log_stats fix_tokenizer float8_kv_cache fullgraph max_lora_rank
-            offload_embedding on_model_resolved random_state text_only tokenizer_name tokenizer_revision
-            use_exact_model_name""",
+            device_map_planner_kwargs disable_log_stats fix_tokenizer float8_kv_cache fullgraph offload_embedding
+            on_model_resolved random_state text_only tokenizer_name tokenizer_revision unsloth_force_compile
+            use_exact_model_name whisper_language whisper_task""",
         LORA: """
-            finetune_language_layers finetune_last_n_layers max_seq_length model offload_layers random_state
+            finetune_language_layers finetune_last_n_layers max_seq_length model prefetch_depth random_state
             temporary_location""",
     },
     passing_on=("train_on_responses_only", "get_chat_template", "for_training", "for_inference"),

@@ -15,7 +15,7 @@ def of_extension(py: Machine, script: Script, dotted: str, call: Call) -> Value 
     *_, owner, last = ["", *dotted.split(".")]
     extension = extension_for(owner)
     if extension and last == "from_pretrained":
-        named = call.named(*extension.positional[LOADER])
+        named = with_doubts(LOADER, call.named(*extension.positional[LOADER]), call.spot, [extension])
         named = {"model_name": Value(Unknown(), call.spot), "usual_quant": Value("nf4")} | named
         model = loaded(py, script, owner, named, call.spot)
         model.place(py, call.spot)
