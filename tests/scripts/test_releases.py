@@ -57,7 +57,7 @@ def test_old_keywords_take_the_newest_releases_that_accept_them(check):
     outcome = check(OLD)
     assert releases(outcome, "trl", "transformers") == ("0.12", "4.46")
     assert (outcome.json["run"]["loss"], outcome.json["run"]["sequence_len"]) == ("full", 2048)
-    assert "trl for SFTTrainer(tokenizer=)" in outcome.json["versions_reason"]
+    assert "trl for SFTTrainer(max_seq_length=)" in outcome.json["versions_reason"]
     assert not outcome.json["uncertain"]
 
 

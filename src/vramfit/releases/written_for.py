@@ -77,10 +77,18 @@ class _Solver:
         is_left = release_of(version) in map(release_of, self.left[package])
         return is_left and all(_meets(version, each) for each in self.held[package])
 
+    def _cause(self, package: str, usual: str) -> str:
+        """Of the conditions that rule the usual release out, the one that leaves the fewest."""
+        unmet = (each for each in self.held[package] if not _meets(usual, each))
+        cause = min(unmet, key=lambda each: sum(_meets(one, each) for one in known_releases(package)), default=None)
+        if isinstance(cause, Need):
+            return f"for {cause.use}"
+        return f"from {cause.source}" if cause and cause.source else "to install with them"
+
     def solved(self, request: Request, trainer: str) -> Versions:
         """Names one package at a time. The others follow its day, as for --versions, as far as they are allowed to."""
         chosen: dict[str, str] = {}
-        causes: dict[str, None] = {}
+        causes: dict[str, list[str]] = {}
         versions = answer(request, trainer)
         order = [each for each in dict.fromkeys((*self._asked, *self.held)) if each not in self._fixed]
         while package := next(
@@ -95,29 +103,19 @@ class _Solver:
             older = (each for each in left if numbers_of(each) <= numbers_of(usual))
             nearest = next(older, None) or next(each for each in left if release_of(each) == release_of(left[-1]))
             chosen[package] = nearest
-            unmet = (each for each in self.held[package] if not _meets(usual, each))
-            causes[f"{package} {_cause(next(unmet, None))}"] = None
+            causes.setdefault(self._cause(package, usual), []).append(package)
             for each in self._required(package, nearest):
                 self._narrow(each)
             versions = answer(_with(request, chosen, causes), trainer)
         return versions
 
 
-def _cause(condition: _Condition | None) -> str:
-    if isinstance(condition, Need):
-        return f"for {condition.use}"
-    return f"from {condition.source}" if condition and condition.source else "to install with them"
-
-
-def _with(request: Request, chosen: dict[str, str], causes: Collection[str]) -> Request:
+def _with(request: Request, chosen: dict[str, str], causes: dict[str, list[str]]) -> Request:
     too_old = {package: version for package, version in chosen.items() if is_too_old(package, version)}
-    packages: dict[str, list[str]] = {}
-    for package, _, cause in (each.partition(" ") for each in causes):
-        packages.setdefault(cause, []).append(package)
     return replace(
         request,
         inferred=tuple((name, known_releases(name)[0] if name in too_old else each) for name, each in chosen.items()),
-        origin="; ".join(f"{', '.join(names)} {cause}" for cause, names in packages.items()),
+        origin="; ".join(f"{', '.join(names)} {cause}" for cause, names in causes.items()),
         too_old=tuple(too_old.items()),
     )
 
