@@ -61,6 +61,10 @@ def test_old_keywords_take_the_newest_releases_that_accept_them(check):
     assert not outcome.json["uncertain"]
 
 
+def test_an_old_trl_is_not_offered_offloading(check):
+    assert "has no --activation-offload" in check(OLD, "--activation-offload true").err
+
+
 @pytest.mark.parametrize(
     ("line", "library", "release"),
     [

@@ -150,6 +150,7 @@ class Behaviours:
     trl_fuses_head: bool = _holds("trl", since="1.15")
     trl_pads_for_cudnn: bool = _holds("trl", since="1.20")
     trl_offers_chunked_loss: bool = _holds("trl", since="1.4", before="1.15")
+    trl_offloads_activations: bool = _holds("trl", since="0.18", traced=False)
     trl_packs_by_position: bool = _holds("trl", since="0.19")
     trl_joins_packed_rows: bool = _holds("trl", since="0.19", before="1.18")
     trl_has_accelerate_shard_reference: bool = _holds("trl", since="1.21", traced=False)  # prepare_fsdp, for FSDP2

@@ -72,6 +72,8 @@ def _lacks(draft: Draft) -> Iterator[str]:
         yield "has no --loss fused, which came in 1.15. Drop it, or use --versions trl=1.15."
     if run.loss == "chunked" and not behaviours.trl_offers_chunked_loss:
         yield "has no --loss chunked, which only 1.4 to 1.14 have. Drop it, or use --versions trl=1.14."
+    if run.activation_offload and not behaviours.trl_offloads_activations:
+        yield "has no --activation-offload, which came in 0.18. Drop it, or use --versions trl=0.18."
     if run.activation_offload and run.task in ("grpo", "orpo"):
         yield f"has no --activation-offload for --task {run.task}. Use --checkpointing offloaded."
     if run.loss == "chunked" and run.liger:
