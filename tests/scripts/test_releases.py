@@ -59,6 +59,7 @@ def test_old_keywords_take_the_newest_releases_that_accept_them(check):
     assert (outcome.json["run"]["loss"], outcome.json["run"]["sequence_len"]) == ("full", 2048)
     assert "trl for SFTTrainer(max_seq_length=)" in outcome.json["versions_reason"]
     assert not outcome.json["uncertain"]
+    assert [each["place"] for each in outcome.json["settings"] if each["option"] == "sequence_len"] == ["line 3"]
 
 
 def test_an_old_trl_is_not_offered_offloading(check):

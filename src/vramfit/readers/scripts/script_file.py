@@ -190,6 +190,8 @@ class ScriptFile(TrainingFile):
             if value and value.spot:
                 each = replace(each, source="file", place=self._short(value.spot.place))
             key = NEWER_SPELLINGS.get(each.key or "", each.key)
+            if key != each.key and each.source == "default" and key in entries and (spot := entries[key].spot):
+                each = replace(each, source="file", place=self._short(spot.place))
             found.append(replace(each, key=entries[key].name) if key in entries else each)
         return found
 
