@@ -6,26 +6,13 @@ import sys
 import pytest
 import torch
 
-from tests.trace.small import LLAMA
-from vramfit.measure.counters import CpuCounter, CudaCounter
+from tests.trace.full_card import with_a_full_card
+from tests.trace.small import LLAMA, job_of
+from vramfit.measure import steps
+from vramfit.measure.counters import CpuCounter, CudaCounter, is_out_of_memory
 from vramfit.units import MIB
 
 SMALL = "measure --method lora --dtype fp32 -s 32 --padded true"
-# A driver whose card is too full for the first weight.
-_FULL_CARD = """
-import torch, vramfit.measure.steps
-from vramfit.cli.main import main
-from vramfit.gpus import driver
-
-def refuse():
-    raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
-
-driver.read_gpu = lambda: driver.Reading("Tesla T4", (7, 5), 2**20, 0)
-torch.cuda.is_available, torch.cuda._lazy_init = lambda: True, refuse
-torch.cuda.max_memory_allocated = torch.cuda.max_memory_reserved = lambda: 512
-torch.cuda.reset_peak_memory_stats = lambda: None
-main()
-"""
 
 
 def only_row(text):
@@ -50,6 +37,7 @@ def test_the_cuda_counter_keeps_each_phases_highest(monkeypatch):
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: next(highs))
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: 20)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     with CudaCounter() as counter:
         for phase in ("loading", "training", "training", "evaluation"):
             counter.enter(phase)
@@ -77,15 +65,58 @@ def test_batch_reads_a_measured_row_back(vramfit, saved):
 
 def test_a_row_has_the_published_layout(vramfit, saved, shared):
     header = (shared / "data" / "measured-runs.csv").read_text().splitlines()[0]
-    assert vramfit(f"{SMALL} --format csv", saved(LLAMA)).out.splitlines()[0] == header
+    assert vramfit(f"{SMALL} --format csv", saved(LLAMA)).out.startswith(f"{header},measured_step_seconds,")
 
 
-def test_running_out_of_memory_is_a_result(saved):
-    words = [sys.executable, "-c", _FULL_CARD, *SMALL.split(), saved(LLAMA), "--format", "csv"]
-    outcome = subprocess.run(words, capture_output=True, text=True)
+def test_running_out_of_memory_is_a_result(saved, tmp_path):
+    words = [sys.executable, "-m", "vramfit", *SMALL.split(), saved(LLAMA), "--format", "csv", "--vram", "2GiB"]
+    shell = with_a_full_card(tmp_path) | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    outcome = subprocess.run(words, capture_output=True, text=True, env=shell)
     assert outcome.returncode == 1, outcome.stderr
     row = only_row(outcome.stdout)
     assert (row["measured_outcome"], row["measured_allocated_bytes"], row["gpu"]) == ("oom", "", "T4")
+    assert row["test_set_gpu_mem_capacity"] == str(2048 * MIB)
+    assert "capped at 0.125 of the card, with settings []" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [("CUDA error: out of memory", True), ("CUBLAS_STATUS_ALLOC_FAILED", True), ("device-side assert", False)],
+)
+def test_other_libraries_run_out_of_memory_in_their_own_words(message, expected):
+    wrapped = RuntimeError("backend='inductor' raised")
+    wrapped.__cause__ = RuntimeError(message)
+    assert is_out_of_memory(RuntimeError(message)) == is_out_of_memory(wrapped) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths"),
+    [("--grad-accum 2", [16] * 2 + [32] * 4), ("--trainer manual", [16, 32, 32]), ("--padded false", [32] * 3)],
+)
+def test_where_lengths_vary_the_first_step_is_short(vramfit, saved, monkeypatch, options, lengths):
+    made, collate = [], steps._collate
+    monkeypatch.setattr(steps, "_collate", lambda *arguments: made.append(collate(*arguments)) or made[-1])
+    assert vramfit(f"{SMALL} {options}", saved(LLAMA)).code == 0
+    assert [batch["input_ids"].shape[1] for batch in made] == lengths
+
+
+def test_an_update_that_was_cut_short_has_no_time(vramfit, saved):
+    whole, cut = (vramfit(f"{SMALL} --format json --grad-accum {count}", saved(LLAMA)).json for count in (2, 3))
+    assert (whole["measured_step_seconds"] > 0, cut["measured_step_seconds"]) == (True, None)
+
+
+def test_a_large_weight_is_filled_to_its_end_and_its_rows_differ():
+    weight = torch.nn.Parameter(torch.full((2100, 1024), torch.nan))
+    steps._repeating(torch.Tensor.normal_)(weight, 0, 0.02)
+    assert weight.std().item() == pytest.approx(0.02, rel=0.01)
+    assert len(weight[:, :4].unique(dim=0)) == len(weight)
+
+
+def test_a_tied_weight_is_loaded_once_and_stays_tied():
+    job = job_of(LLAMA | {"tie_word_embeddings": True}, method="lora", trainer="trl")
+    model = steps._load(job, "cpu")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert "lm_head.weight" not in steps._as_saved(model)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +128,11 @@ def test_running_out_of_memory_is_a_result(saved):
         ("--optimizer paged_adamw_8bit", "needs a CUDA device"),
         ("--set vocab_size=2000000 -s 4096 -b 512", "of host RAM"),
         ("--gpu T4", "--gpu"),
+        ("--vram 8GiB", "--vram needs a CUDA device"),
+        ("--task kto", "Use sft, dpo or grpo"),
+        ("--task grpo --generation vllm", "cannot run --generation vllm"),
+        ("--compile default --trainer manual", "--compile in a plain loop"),
+        ("--neftune", "cannot run --neftune"),
     ],
 )
 def test_what_cannot_be_measured_here_is_refused(vramfit, saved, options, message):

@@ -1,7 +1,17 @@
 """`vramfit measure MODEL`."""
 
+from dataclasses import replace
+
+from vramfit import values
 from vramfit.cli.command import DOES_NOT_FIT, DONE, FORMAT, MODEL, SET, Call, Command
-from vramfit.measure.compare import OPTIONS, measure
+from vramfit.measure.compare import COMPILE_MODES, OPTIONS, measure
+from vramfit.options.declared import ENGINE, Option
+
+_CAP = "test_set_gpu_mem_capacity"
+_SHOWN = OPTIONS | {_CAP: replace(OPTIONS[_CAP], help="Cap PyTorch's allocator at this much: 8GiB or '24 GB'.")}
+COMPILE = Option(
+    "compile", values.choice(*COMPILE_MODES), "MODE", "torch.compile's mode: default or reduce-overhead.", "", ENGINE
+)
 
 
 def run(call: Call) -> int:
@@ -11,7 +21,7 @@ def run(call: Call) -> int:
 
     given, output = call.options(OPTIONS), call.format
     model = call.model()
-    found = measure(model, given, note)
+    found = measure(model, given, note, call.value(COMPILE))
     if output == "table":
         print_measurement(found)
     elif output == "json":
@@ -25,7 +35,7 @@ def run(call: Call) -> int:
 COMMAND = Command(
     run,
     MODEL,
-    (*OPTIONS.values(), SET, FORMAT),
+    (*_SHOWN.values(), COMPILE, SET, FORMAT),
     examples=(
         "vramfit measure HuggingFaceTB/SmolLM2-135M --method lora --dtype fp32 -s 128",
         "vramfit measure meta-llama/Llama-3.2-1B --trainer trl -s 2048 --format csv",

@@ -23,4 +23,7 @@ class Measurement:
     measured_bytes: Mapping[str, int]  # after running out of memory, the highest until then
     predicted_reserved_bytes: int | None
     measured_reserved_bytes: int | None
+    predicted_step_seconds: float | None  # None on the CPU, and for a card that is not in the table
+    measured_step_seconds: float | None  # of the last update; None where accumulation was cut short
+    compile_mode: str | None
     warnings: tuple[str, ...]

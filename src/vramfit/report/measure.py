@@ -18,6 +18,7 @@ _OPTION_COLUMNS = (
     *("checkpointing", "optimizer", "attention", "trainer", "loss", "keep_logits", "versions"),
 )
 _LOOPS = {"transformers": "Trainer", "trl": "SFTTrainer", "manual": "a plain loop"}
+_OF_TASKS = {"dpo": "DPOTrainer", "grpo": "GRPOTrainer"}
 
 
 def print_measurement(found: Measurement) -> None:
@@ -34,7 +35,9 @@ def print_measurement(found: Measurement) -> None:
         else:
             cells = format_bytes(measured), f"{predicted / measured - 1:+.2%}"
         table.add_row(name, format_bytes(predicted), *cells)
-    loop = "DPOTrainer" if run.task == "dpo" else _LOOPS[run.trainer]
+    if (guess := found.predicted_step_seconds) and (seconds := found.measured_step_seconds):
+        table.add_row("one update", f"{guess:.2f} s", f"{seconds:.2f} s", f"{guess / seconds - 1:+.0%}")
+    loop = _OF_TASKS.get(run.task, _LOOPS[run.trainer])
     ending = f"ran out of memory in {found.failed_in}" if found.failed_in else f"finished {STEPS} steps"
     predicted_verdict = f" The predicted verdict was {found.verdict}." if found.verdict else ""
     show(
@@ -61,7 +64,7 @@ def measured_row(found: Measurement, model: str, chosen: Iterable[str], override
     finished = found.outcome == "ok"
     notes = [f"{STEPS} steps with random weights on {found.device}", *(f"--set {each}" for each in overrides)]
     return {
-        "id": "measure-" + sha256(repr((model, run, overrides)).encode()).hexdigest()[:8],
+        "id": "measure-" + sha256(repr((model, run, overrides, found.compile_mode)).encode()).hexdigest()[:8],
         "model": model,
         **options,
         "measured_outcome": found.outcome,
@@ -69,8 +72,10 @@ def measured_row(found: Measurement, model: str, chosen: Iterable[str], override
         "measured_reserved_bytes": found.measured_reserved_bytes if finished else None,
         "measured_includes_load": LOADING in found.measured_bytes,
         # Grade A says that the row holds every setting of a run on a GPU.
-        "grade": "A" if found.device == "cuda" and not overrides else None,
+        "grade": "A" if found.device == "cuda" and not (overrides or found.compile_mode) else None,
         "source": "vramfit measure",
         "notes": "; ".join(notes),
+        "measured_step_seconds": found.measured_step_seconds and round(found.measured_step_seconds, 4),
+        "note_inexpressible": found.compile_mode and f"torch.compile in mode {found.compile_mode}",
         **further,
     }
