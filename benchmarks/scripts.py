@@ -13,11 +13,10 @@ import json
 import os
 import re
 from collections import Counter
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest.mock import patch
 
-from vramfit.cli.main import main as vramfit
+from vramfit.cli.main import run
 
 _UNANSWERABLE = ("undetermined", "other framework", "Hub id")
 _SHOWN = ("method", "dtype", "batch_size", "sequence_len", "grad_accum", "eval_batch_size", "checkpointing", "loss")
@@ -26,22 +25,22 @@ _SHOWN = ("method", "dtype", "batch_size", "sequence_len", "grad_accum", "eval_b
 def checked(checkout, path, gpu):
     """The answer of `check`, or the text of its refusal."""
     out, err = io.StringIO(), io.StringIO()
-    words = ["vramfit", "check", path, "--gpu", gpu, "--format", "json"]
+    words = ["check", path, "--gpu", gpu, "--format", "json"]
     os.chdir(checkout)
-    with patch("sys.argv", words), redirect_stdout(out), redirect_stderr(err), suppress(SystemExit):
-        vramfit()
+    with redirect_stdout(out), redirect_stderr(err):
+        run(words)
     answer = json.loads(out.getvalue() or "{}")
     return answer if "verdict" in answer else " ".join(err.getvalue().split())
 
 
-def differences(run, truth):
+def differences(read, truth):
     def unordered(value):
         return sorted(value) if isinstance(value, list) else value
 
     return [
-        f"{name} is read as {run[name]}, and labelled {value}"
+        f"{name} is read as {read[name]}, and labelled {value}"
         for name, value in truth.items()
-        if unordered(run[name]) != unordered(value)
+        if unordered(read[name]) != unordered(value)
     ]
 
 

@@ -64,9 +64,14 @@ def model_at_path(path: str) -> Model | None:
         return None
     inner = re.sub(r"[/\\](snapshots[/\\]\w+|transformers[/\\]default[/\\]\d+)?[/\\]?$", "", path[-400:])
     last = re.split(r"[/\\]|--", inner)[-1].replace("___", ".")
-    model = (variant_named(last) or _base(last)) if last and not last.endswith(".json") else None
+    model = (variant_named(last) or _base(last) or _respelled(last)) if last and not last.endswith(".json") else None
     note = f"There is no {path} here, so it is taken to be {model and model.name}."
     return model and replace(model, warnings=(note, *model.warnings))
+
+
+def _respelled(folder: str) -> Model | None:
+    """People name a folder llama2-7b for Llama-2-7b, or qwen-2.5-7b for Qwen2.5-7B."""
+    return _base(re.sub(r"^([A-Za-z]+)(-?)(?=\d)", lambda found: found[1] + "-" * (not found[2]), folder))
 
 
 def _base(name: str) -> Model | None:

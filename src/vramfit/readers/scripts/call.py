@@ -20,6 +20,7 @@ class Circumstances:
     environment: Mapping[str, Value] = field(default_factory=dict)
     folders: Sequence[Path] = (Path(),)  # in which a relative path is looked for
     counts_emulated_bf16: bool = False
+    skips_libraries: bool = False  # that the project has a copy of. They then count as unknown code
     # They stand in for files: a change that is tried out, or what a script has written. None is a text that is unknown.
     texts: Mapping[Path, str | None] = field(default_factory=dict)
     stale: Mapping[Path, str] = field(default_factory=dict)  # what such a file held when it was last known

@@ -2,13 +2,16 @@
 
 import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
+from vramfit.readers.scripts.frameworks import Frameworks
 from vramfit.readers.scripts.python.interpreter import Interpreter
 from vramfit.readers.scripts.python.libraries import Libraries
+from vramfit.readers.scripts.python.machine import OutOfSteps
 from vramfit.readers.scripts.python.paths import Followed, every_path
 from vramfit.readers.scripts.source import Source
 from vramfit.readers.scripts.surroundings.libraries import Surroundings
@@ -26,10 +29,11 @@ class Kernel:
         self, path: Path, circumstances: Circumstances, choices: Mapping[Hashable, int], assumes: bool
     ) -> None:
         self.world, self.has_stopped = Surroundings(path, circumstances, assumes=assumes), False
-        self.environment = self.world.variables
+        self.environment, self._path = self.world.variables, path
         self._training = Training(self.world.disk, self.environment)
-        self._uses = Uses()
-        self.py = Interpreter(Source(path, ""), Libraries(self._uses, self.world, self._training), choices)
+        self._uses, self._frameworks = Uses(), Frameworks(circumstances.words)
+        libraries = Libraries(self._uses, self._frameworks, self.world, self._training)
+        self.py = Interpreter(Source(path, ""), libraries, choices)
 
     def run(self, source: Source, statements: Sequence[ast.stmt], circumstances: Circumstances) -> Mapping[str, Value]:
         """Gives the variables. `circumstances` has the files and the folder as magics have left them."""
@@ -39,6 +43,10 @@ class Kernel:
 
     def started(self) -> list[Found]:
         return [each.found for each in self.py.events if isinstance(each, Trained)]
+
+    def refuse_another_framework(self, runs: Sequence[Found]) -> None:
+        if refusal := self._frameworks.refusal(runs, self._training.script.longest_cut):
+            raise VramfitError(f"{self._path}: {refusal}")
 
     def finished(self) -> list[Found]:
         self.py.finish()
@@ -64,10 +72,24 @@ def follow_python(path: Path, circumstances: Circumstances, read: Callable[[Kern
 
     requests: list[str] = []
 
+    def within_steps(choices: Mapping[Hashable, int], assumes: bool) -> tuple[Kernel, list[Found]]:
+        nonlocal circumstances
+        kernel = Kernel(path, circumstances, choices, assumes)
+        try:
+            return kernel, read(kernel)
+        except OutOfSteps:
+            kernel.refuse_another_framework([])
+            if circumstances.skips_libraries or not kernel.world.project.has_read_a_library():
+                raise
+        circumstances = replace(circumstances, skips_libraries=True)
+        return within_steps(choices, assumes)
+
     def once(choices: Mapping[Hashable, int]) -> Followed[list[Found]]:
-        runs = read(kernel := Kernel(path, circumstances, choices, assumes=True))
+        kernel, runs = within_steps(choices, assumes=True)
         if not runs and kernel.has_stopped and kernel.world.assumptions():  # it may need one of those variables
-            runs = read(kernel := Kernel(path, circumstances, choices, assumes=False))
+            kernel, runs = within_steps(choices, assumes=False)
+        if not choices:
+            kernel.refuse_another_framework(runs)
         requests.extend(kernel.world.requests(has_stopped=kernel.has_stopped and not choices))
         for each in runs:
             each.choices |= kernel.py.chosen

@@ -10,10 +10,11 @@ from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.commands import trainer_run
 from vramfit.readers.scripts.follow import Kernel, follow_python
 from vramfit.readers.scripts.found import Found
+from vramfit.readers.scripts.frameworks import other_framework
 from vramfit.readers.scripts.gather import options_in
 from vramfit.readers.scripts.launchers import Program, launcher_of, program_of
 from vramfit.readers.scripts.notebook import Notebook
-from vramfit.readers.scripts.programs import is_harmless, leaves_the_gpu_alone, other_framework, requirements_of
+from vramfit.readers.scripts.programs import is_harmless, leaves_the_gpu_alone, requirements_of
 from vramfit.readers.scripts.shell.files import SETTINGS
 from vramfit.readers.scripts.shell.interpreter import Command, Shell
 from vramfit.readers.scripts.shell.state import GAP, MANY, Word, is_known

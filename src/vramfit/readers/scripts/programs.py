@@ -1,11 +1,9 @@
-"""The programs that start no run that is modelled: the harmless ones, installers, and other frameworks."""
+"""The programs that start no run that is modelled: the harmless ones, and installers."""
 
 import os
 import re
-import shlex
 import sys
 from collections.abc import Sequence
-from itertools import pairwise
 
 from vramfit.readers.scripts.shell.files import Files
 from vramfit.readers.scripts.shell.state import Word, is_known
@@ -55,24 +53,6 @@ _VALUED = re.compile(
     r"-[ifetc]|--(.*-url|find-links|editable|target|python|constraint|.*-strategy|torch-backend|no-binary)"
 )
 
-_FRAMEWORKS = {
-    "verl": r"verl(\..*)?",
-    "torchtune": r"tune run|torchtune\..*",
-    "OpenRLHF": r"openrlhf\..*",
-    "MLX": r"mlx_(lm|vlm)(\..*)?",
-    "Lightning": r"litgpt|(lightning|fabric) run",
-    "Megatron": r"megatron(\..*)?|pretrain_(gpt|bert|t5|mamba|vlm)\.py|--tensor-model-parallel-size",
-    "ms-swift": r"swift (sft|pt|rlhf)",
-}
-# The ends of those frameworks' keys, for each option of `explain`.
-_KEYS = {
-    "": r"model\.path|partial_pretrain|pretrain|model|model_name_or_path|checkpoint_dir",
-    "--batch-size": r"(ppo_)?micro_(train_)?batch_size(_per_gpu)?|per_device_train_batch_size|(?<=\^)batch_size",
-    "--sequence-len": r"max_len|max_length|max_seq_len(gth)?|seq_length",
-    "--lora-r": r"lora_rank|lora_r",
-    "--gpus": r"n_gpus_per_node|nproc_per_node|num_gpus|devices",
-}
-
 
 def is_harmless(words: Sequence[Word]) -> bool:
     name, arguments = os.path.basename(words[0].text), [each.text for each in words[1:]]
@@ -111,33 +91,3 @@ def _requirements(words: Sequence[Word], files: Files, folder: str, depth: int) 
         elif is_known(word.text) and _REQUIREMENT.fullmatch(word.text) and not _VALUED.fullmatch(before):
             found.append(Value(word.text, word.site))
     return found
-
-
-def other_framework(words: Sequence[Word]) -> str | None:
-    """Why the command is refused, with the nearest `explain` command."""
-    texts = [each.text for each in words]
-    names = [os.path.basename(texts[0]), " ".join(texts[:2]), *(each for each in texts if each.startswith("--tensor"))]
-    names += [after for before, after in pairwise(texts) if before in ("-m", "--module")]
-    title = next((name for name, sign in _FRAMEWORKS.items() if any(re.fullmatch(sign, each) for each in names)), None)
-    if title is None:
-        return None
-    settings = {}
-    for text, after in zip(texts, [*texts[1:], ""], strict=True):
-        key, equals, value = text.partition("=")
-        if (equals or key.startswith("--")) and is_known(value := value if equals else after):
-            settings["^" + key.lstrip("+-").replace("-", "_")] = value
-    settings |= (
-        {"^model": texts[2]} if title == "Lightning" and texts[2:] and re.fullmatch(r"[\w.-]+/\S+", texts[2]) else {}
-    )
-    read = {
-        option: value
-        for option, ends in _KEYS.items()
-        for key, value in reversed(settings.items())
-        if re.search(rf"[.^]({ends})$", key) and (value.isdecimal() and value != "0" if option else value)
-    }
-    options = [shlex.quote(read.pop("", "MODEL")), *(f"{option} {value}" for option, value in read.items())]
-    options += ["--method lora"] if "--lora-r" in read else []
-    options += (
-        ["--task grpo"] if any("grpo" in value.lower() for key, value in settings.items() if "estimator" in key) else []
-    )
-    return f"{title} is not modelled. The nearest run under TRL is `vramfit explain {' '.join(options)}`."

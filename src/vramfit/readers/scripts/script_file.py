@@ -107,13 +107,23 @@ class ScriptFile(TrainingFile):
         else:
             entry = found.entries.get(config_format.model_key)
             place = ((entry and (entry.value.site or entry.spot)) or found.start).place
-            remedy = " ".join(found.causes) or "Give it with --model."
+            remedy = " ".join(found.causes) or self._what_else(config_format.model_key)
             raise VramfitError(f"{place}: the model's name could not be worked out. {remedy}")
         words = found.get("words") or (model.spec and model.spec.vocab_size + (found.get("added_words") or 0))
         if model.spec and type(words) is int and not self._has_vocabulary():
             words = round_up(words, found.get("words_multiple") or 1)
             model = replace(model, spec=replace(model.spec, vocab_size=max(words, model.spec.vocab_size)))
         return replace(model, defaults=saved_quantization(model))
+
+    def _what_else(self, model_key: str) -> str:
+        """For a run whose model is not known."""
+        found, known = self.found, {*_SUPPLIED_BY, *self.found.homes, *key_list("training_arguments").known}
+        keys = (key for key in found.settings() if key in known - {model_key, *_IDLE} and key in found.entries)
+        others = [*(found.entries[key].name for key in keys if not found.entries[key].is_known), *found.unknowns]
+        if not others:
+            return "Give it with --model."
+        left = ", ".join(others[:8])
+        return f"--model would leave {left} in doubt. Give the whole command, or describe the run to `vramfit explain`."
 
     def _has_vocabulary(self) -> bool:
         return any("vocab_size" in each for each in self.request.overrides)

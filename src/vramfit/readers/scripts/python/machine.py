@@ -31,10 +31,15 @@ from vramfit.readers.scripts.values import (
     now,
     one_of,
     present,
+    reached,
 )
 
 MAX_STEPS = 200_000
 MAX_DEPTH = 100  # of expressions, statements and calls within each other
+
+
+class OutOfSteps(VramfitError):
+    pass
 
 
 class Call(NamedTuple):
@@ -207,7 +212,7 @@ class Machine(ABC):
     def spend(self, steps: int, node: ast.AST | tuple[int, int]) -> None:
         self._spent += steps
         if self.steps > MAX_STEPS:
-            raise VramfitError(f"{Spot(self.source, node).place}: reading this takes over {MAX_STEPS:,} steps.")
+            raise OutOfSteps(f"{Spot(self.source, node).place}: reading this takes over {MAX_STEPS:,} steps.")
 
     def step(self, handler: Callable[[Any, Any], Any], node: ast.AST) -> Any:
         self.spend(1, node)
@@ -261,6 +266,14 @@ class Machine(ABC):
         result = Scope()
         self.either(spot, *(lambda way=way: self.journal.store(result, "", way()) for way in ways))
         return result.fields[""]
+
+    def pick(self, name: str, spot: Spot, options: list[Value]) -> Value:
+        """Any of these, for a sweep's parameter. One reading has the same in every turn of the sweep's loop."""
+        key = name, _position(spot), len(options)
+        if key not in self._choices:
+            return Value(Unknown(options[0], reached(options), Fork(key, len(options), spot)), spot)
+        self.chosen[key] = self._choices[key], spot
+        return options[self._choices[key]]
 
     def repeat(self, spot: Spot, turn: Callable[[], object]) -> list[Slot]:
         """It happens any number of times, so it is followed until nothing more becomes unknown. Returns what did."""

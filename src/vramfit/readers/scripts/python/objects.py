@@ -35,6 +35,7 @@ OWNER = "__class__"
 # Bases that add nothing that a setting could come from.
 _EMPTY_BASES = ("object", "ABC", "Generic", "Protocol", "Exception", "RuntimeError", "ValueError")
 _RECORDS = ("typing.NamedTuple", "pydantic.BaseModel")
+_SERIALIZERS = ("dataclasses_json", "mashumaro", "dataclass_wizard")  # their bases add methods, and no fields
 _HOOKS = ("__new__", "__setattr__", "__getattribute__", "__init_subclass__")
 
 
@@ -134,6 +135,11 @@ def _is_enum(kind: Class) -> bool:
     return any(each.dotted.startswith("enum.") for each in kind.imported)
 
 
+def inherits_fields(kind: Class) -> bool:
+    """Whether a library's class could add to a dataclass's fields."""
+    return any(each.dotted.partition(".")[0] not in _SERIALIZERS for each in kind.imported)
+
+
 def member_of(ancestors: list[Class], name: str) -> Value | None:
     return next((each.fields[name] for each in ancestors if name in each.fields), None)
 
@@ -182,7 +188,7 @@ def _initialize_record(py: Machine, made: Instance, kind: Class, call: Call) -> 
     declared, spot = record_fields(kind), call.spot
     defaults = {name: value for name, each in declared.items() if (value := default_of(py, each, spot))}
     is_pydantic = [each.dotted for each in kind.imported] == [_RECORDS[1]]
-    if kind.imported and not is_pydantic:  # the library's fields come first, and it takes the arguments
+    if inherits_fields(kind) and not is_pydantic:  # the library's fields come first, and it takes the arguments
         given = defaults | updated(defaults, call.keywords, spot)
         _initialize_base(py, made, call._replace(keywords=given))
     else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from vramfit.readers.scripts.python import containers
 from vramfit.readers.scripts.python.machine import Call, Library, Machine
-from vramfit.readers.scripts.python.objects import Field, default_of, library_part, record_fields
+from vramfit.readers.scripts.python.objects import Field, default_of, inherits_fields, library_part, record_fields
 from vramfit.readers.scripts.python.operators import computed
 from vramfit.readers.scripts.python.standard import entries_in, iterated
 from vramfit.readers.scripts.source import Spot
@@ -70,7 +70,7 @@ def _library_class(kind: object) -> Name | None:
 
 
 def _is_read(kind: object) -> bool:
-    return bool(_library_class(kind)) or (isinstance(kind, Class) and not kind.imported)
+    return bool(_library_class(kind)) or (isinstance(kind, Class) and not inherits_fields(kind))
 
 
 def library_fields(kind: object) -> Callable[[str], object]:

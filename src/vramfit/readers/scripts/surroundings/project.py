@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from vramfit.readers.scripts.frameworks import PACKAGES
 from vramfit.readers.scripts.programs import is_harmless
 from vramfit.readers.scripts.python import containers
 from vramfit.readers.scripts.python.machine import MAX_STEPS, Call, Foreign, Library, Machine
@@ -34,6 +35,7 @@ from vramfit.readers.scripts.values import (
 from vramfit.trainers.python.keywords import extension_names
 
 _MOST_MODULES = 200
+_LIBRARY_FILES = 40  # a package with this many, and without the script, is taken to be a copy of a library
 _MOST_FOLDERS_UP = 5  # from the script to its project's root
 _NOT_READ = "?"  # is not Python, so every name of a module with this text is unknown
 _MODELLED = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", *extension_names())
@@ -113,6 +115,8 @@ class Project(Library):
         first = [] if is_in_package else [str(self._script.parent)]
         self._path = Items(map(Value, [*first, *filter(None, listed.split(":"))]))
         self._modules: dict[Path, Source] = {}
+        self._packages: set[Path] = set()
+        self._skips_libraries = given.skips_libraries
 
     def words(self, py: Machine) -> list[Value]:
         """The command line as it now stands, for a parser."""
@@ -168,11 +172,21 @@ class Project(Library):
             path = folders[level - 1] / "__init__.py" if level <= len(folders) else None
         else:
             path = self._top(py, names.pop(0)) if names else None
+            if path and path.name == "__init__.py" and path.parent not in self._packages:
+                if path.parent.name in PACKAGES or (self._skips_libraries and self._is_library(path.parent)):
+                    return None
+                self._packages.add(path.parent)
         for name in names:
             if path is None or path.name != "__init__.py":
                 return None
             path = self._in(path.parent, name) or _bare(path.parent / name)
         return self._source(py, path) if path else None
+
+    def _is_library(self, package: Path) -> bool:
+        return package not in self._script.parents and any(islice(package.rglob("*.py"), _LIBRARY_FILES - 1, None))
+
+    def has_read_a_library(self) -> bool:
+        return any(map(self._is_library, self._packages))
 
     def _source(self, py: Machine, path: Path) -> Source:
         if path not in self._modules:

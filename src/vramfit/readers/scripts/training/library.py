@@ -6,6 +6,7 @@ import re
 
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.readers.scripts.python.machine import Call, Library, Machine
+from vramfit.readers.scripts.python.paths import MOST_READINGS
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.surroundings import formats
 from vramfit.readers.scripts.surroundings.disk import Disk, name_in
@@ -23,6 +24,7 @@ from vramfit.readers.scripts.training.data import (
 from vramfit.readers.scripts.training.extensions import of_extension
 from vramfit.readers.scripts.training.loops import Loops
 from vramfit.readers.scripts.training.models import (
+    CARD,
     FAMILY,
     Config,
     Model,
@@ -108,6 +110,20 @@ _BF16 = ("is_bf16_supported", "is_bfloat16_supported", "is_torch_bf16_gpu_availa
 _LARGE_TENSOR = 16 * MIB  # elements. Smaller ones are a script's own bookkeeping
 
 
+def _suggested(py: Machine, method: str, call: Call) -> Value | None:
+    """By an Optuna trial. The script is read with each value that bears on memory."""
+    is_range = method == "suggest_int"
+    named = call.named("name", *(("low", "high", "step") if is_range else ("choices",)))
+    name, options = named.get("name", NONE).data, named.get("choices", NONE).data
+    bounds = [named.get("low", NONE).data, named.get("high", NONE).data, named.get("step", Value(1)).data]
+    if is_range and all(type(each) is int for each in bounds) and bounds[2] > 0 and REST not in named:
+        numbers = range(bounds[0], bounds[1] + 1, bounds[2])[: MOST_READINGS + 1]
+        options = [Value(each, call.spot) for each in numbers]
+    if isinstance(name, str) and is_list(options) and 0 < len(options) <= MOST_READINGS:
+        return py.pick(name, call.spot, list(options))
+    return None
+
+
 class Training(Library):
     def __init__(self, disk: Disk, environment: dict[str, Value]) -> None:
         self.circumstances, self._disk, self.environment, self.script = disk.circumstances, disk, environment, Script()
@@ -118,6 +134,9 @@ class Training(Library):
         root = dotted.partition(".")[0]
         self._has_extension |= root in extension_names()  # it patches is_bf16_supported
         return True if root in _INSTALLED else None
+
+    def value(self, py: Machine, dotted: str) -> Value | None:
+        return Value("cuda") if dotted == f"{CARD.dotted}.type" else None
 
     def is_known(self, module: str) -> bool:
         return module.partition(".")[0] in _HARMLESS
@@ -164,6 +183,8 @@ class Training(Library):
         """A method of a value that is not followed, which its name and its keywords may still give away."""
         last, named = Name(dotted).last, call.keywords
         assert call.receiver
+        if last in ("suggest_categorical", "suggest_int"):
+            return _suggested(py, last, call)
         if "max_length" in named and "truncation" in named:
             return encoded(py, self.script, last, call, None)
         if last in ("map", "with_transform", "filter") and not dotted.startswith(("pandas", "concurrent", "multi")):

@@ -44,6 +44,8 @@ from vramfit.trainers.python.keywords import extension_names
 
 FAMILY: tuple[str, ...] = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes")
 FAMILY += tuple(name + ending for name in extension_names() for ending in ("", "_zoo"))
+CARD = Name("torch.<the card>")  # the device of a model that is on it
+_GIVING_TEXT = ("", "os", "sys", "str", "input", "pathlib", "json", "yaml", "argparse")
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 _PARTS = re.compile(r"(named_)?(parameters|modules|children|buffers)")
 _SAME = re.compile(r"train|eval|for_training|for_inference|get_base_model|__enter__|__copy__|tie_weights")
@@ -166,6 +168,8 @@ class Model(Tracked):
     def attribute(self, py: Machine, name: str, spot: Spot) -> Value | None:
         if name == "config":
             return self.fields["config"]
+        if name == "device" and self.get("placed") is True:
+            return Value(CARD)
         if _FOLLOWED.fullmatch(name) or _HARMLESS.fullmatch(name):
             return Value(Method(Value(self), name))
         if _FACTS.fullmatch(name):
@@ -324,7 +328,7 @@ def loaded(py: Machine, script: Script, loader: str, named: dict[str, Value], sp
 
 def is_a_name(value: Value) -> bool:
     """Whether a trainer's `model` is a checkpoint's name, known or not, and no model."""
-    is_plain = origin_of(value).partition(".")[0] in ("", "os", "sys", "str", "pathlib", "json", "yaml", "argparse")
+    is_plain = origin_of(value).partition(".")[0] in _GIVING_TEXT
     is_called = origin_of(value).startswith(".") and value.spot and value.spot.text.endswith(")")
     return is_plain and not is_called and not within([value], Model) and not isinstance(value.data, Thing)
 

@@ -65,7 +65,7 @@ _POSITIONS = {
 }
 _OBJECTS = (  # where one of these depends on a branch, the script is read each way
     *("args", "peft_config", "adapters", "quantization_config", "config", "optimizers", "optimizer", "ref_model"),
-    *("data_collator", "train_dataset", REST),
+    *("data_collator", "train_dataset", "callbacks", REST),
 )
 _CALLED = ("formatting_func", "reward_funcs", "compute_metrics", "preprocess_logits_for_metrics", "tools")
 _FOLLOWED = ("train", "evaluate", "predict", "add_callback", "hyperparameter_search")
