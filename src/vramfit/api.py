@@ -44,8 +44,9 @@ def check(target: object, /, **options: object) -> Estimate:
     """
     from vramfit.cli import check as command
     from vramfit.cli.command import OUTPUT, SET, Call
+    from vramfit.cli.pasted import OOM
 
-    declared = {each.name: each for each in command.COMMAND.options if each.group != OUTPUT and each != command.OOM}
+    declared = {each.name: each for each in command.COMMAND.options if each.group != OUTPUT and each != OOM}
     raw = {OTHER_NAMES.get(name, name): value for name, value in options.items()}
     raw = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in raw.items()}
     changes = raw.pop(SET.name, None)

@@ -43,3 +43,10 @@ def test_any_other_is_a_doubt(call, keyword, check):
 @pytest.mark.parametrize("optimizer", ["AdamW(model.parameters(), amsgrad=True)", "NAdam(model.parameters())"])
 def test_an_optimizer_that_optim_could_not_name_is_a_doubt_and_no_error(optimizer, check):
     assert "optim" in doubts(check, trainer=f"optimizers=(torch.optim.{optimizer}, None)")
+
+
+def test_a_reader_that_gives_up_offers_the_live_check(check):
+    line = "vramfit.check(trainer).require()"
+    assert line not in str(check(SCRIPT.format(name=MODEL, **CALLS)).json["warnings"])
+    assert line in check(SCRIPT.format(name=MODEL, **CALLS | {"arguments": "**elsewhere()"})).json["warnings"][0]
+    assert line in " ".join(check("import mine\nmine.main()").err.split())

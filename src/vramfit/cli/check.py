@@ -164,8 +164,9 @@ def worst_of_files(call: Call) -> Result:
 
 
 def of_live_trainer(call: Call, trainer: object) -> Result:
+    from vramfit.readers.live.gathered import kind_of
     from vramfit.readers.live.state import seeds_kept
-    from vramfit.readers.live.trainer import LiveTrainer, kind_of
+    from vramfit.readers.live.trainer import LiveTrainer
 
     kind_of(trainer)  # refuses anything else before torch is imported
     if option := next((each for each in (FROM, OTHER_MODEL, ACCELERATE, DEEPSPEED) if call.value(each)), None):

@@ -22,7 +22,7 @@ from vramfit.units import ITEM_BYTES
 
 class Weight(NamedTuple):
     name: str
-    count: int
+    size: int  # in elements
     dtype: str  # torch's name; empty for a quantized one
     is_trained: bool
     is_vector: bool
@@ -62,7 +62,9 @@ class LiveModel:
         if base is None:
             raise VramfitError(f"{type(model).__name__} holds no model of transformers, so it has no config to size.")
         self.base, self.config = base, base.config
-        self.adapters, self.weights, self.spare = self._adapters(), [], []
+        self.adapters = self._adapters()
+        self.weights: list[Weight] = []
+        self.spare: list[Weight] = []  # of adapters that are switched off
         for each in weights_of(model):
             is_spare = any(f".{name}." in f"{each.name}." for name in self._idle_adapters) and not each.is_trained
             (self.spare if is_spare else self.weights).append(each)
@@ -125,7 +127,7 @@ class LiveModel:
     def _usual_dtype(self) -> str:
         counts = Counter[str]()
         for each in self._loaded:
-            counts[each.dtype] += each.count
+            counts[each.dtype] += each.size
         return counts.most_common(1)[0][0]
 
     @property

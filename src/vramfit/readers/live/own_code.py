@@ -164,6 +164,8 @@ def _of_the_model(model: Any) -> Iterator[tuple[str, str]]:
             yield kind.__name__, "is a module that is not transformers' own"
         elif _is_own(module.forward):
             yield f"{kind.__name__}.forward", "is replaced by code of your own"
+        if (loss := vars(module).get("_loss_function")) and _is_own(loss):
+            yield "loss_function", "is a loss of your own"
         kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
         for hook in (each for hooks in kinds for each in hooks.values() if _is_own(each)):
             name = getattr(hook, "__name__", type(hook).__name__)

@@ -22,6 +22,7 @@ from vramfit.trainers.launch.commands import PROGRAMS
 
 MOST_RUNS = 16
 _REFUSED = re.compile("refuses|cannot be trained in full")
+ASK_THE_TRAINER = "A script can also size itself: put `vramfit.check(trainer).require()` before `trainer.train()`."
 _COMMAND = Path("the command")
 _EMULATION = (
     "torch answers is_bf16_supported() with true on this card too, unless it is given including_emulation=False. "
@@ -41,7 +42,8 @@ def _found_in(target: Path | Sequence[str], circumstances: Circumstances) -> lis
     if not runs:
         raise NoTraining(
             f"{name} starts no training that vramfit knows: a Trainer, a loop that calls backward on a loaded model, "
-            f"or {either(f'`{each.usage}`' for each in PROGRAMS)}. Describe the run to `vramfit explain`."
+            f"or {either(f'`{each.usage}`' for each in PROGRAMS)}. Describe the run to `vramfit explain`. "
+            f"{ASK_THE_TRAINER}"
         )
     stages: dict[object, list[Found]] = {}
     for each in runs:
@@ -110,6 +112,8 @@ def open_script(target: Path | Sequence[str], request: Request, capacity: Capaci
     files: dict[Found, ScriptFile] = {}
     worst = [_worst_path(runs, partial(opened, at)) for at, runs in enumerate(_found_in(target, circumstances))]
     for index, file in enumerate(worst):
+        if file.reading.doubts and file.found.is_in_doubt and file.found.is_script and file.found.trainer != "manual":
+            file.reading.warnings.insert(0, ASK_THE_TRAINER)
         if file.found.asks_for_emulated_bf16 and not {"dtype", "autocast"} & {*request.flags}:
             if fits(replace(again(index, emulated=True).job, doubts=())):
                 file.reading.warnings.append(_EMULATION.format("fits too"))
