@@ -139,3 +139,31 @@ def test_a_public_report(report):
 def test_every_public_report_is_replayed_or_listed(shared):
     reports = json.loads((shared / "data" / "oom-reports.json").read_text())
     assert sorted(each["id"] for each in reports) == sorted([*(each.name for each in REPORTS), *NOT_REPLAYED])
+
+
+def traceback(*lines):
+    frames = "".join(f'  File "/env/site-packages/some/file.py", line 7, in forward\n    {each}\n' for each in lines)
+    return f"Traceback (most recent call last):\n{frames}"
+
+
+UPCAST = traceback("hidden = self.mlp(hidden)", "loss = self.loss_function(logits=logits)", "logits = logits.float()")
+
+
+def test_a_traceback_that_ends_in_logits_invents_no_batch_for_a_run_without_them(vramfit):
+    paste = (UPCAST + newer("4.64 GiB")).encode()
+    outcome = vramfit("explain Qwen/Qwen3-8B --trainer trl --oom -", stdin=paste)
+    assert "ends in the logits, and nothing there has that size" in outcome.prose
+    assert "batch 1 × 1,024 tokens" in outcome.prose and "mask" not in outcome.prose
+    assert "1 × 8,192 is estimated" in vramfit("explain Qwen/Qwen3-8B --oom -", stdin=paste).prose
+
+
+@pytest.mark.parametrize(
+    ("line", "window", "label"),
+    [
+        ("logits = logits.float()", "central_activation", "logits"),
+        ("return Variable._execution_engine.run_backward(", "central_autograd", "gradient"),
+    ],
+)
+def test_the_frames_choose_among_tensors_of_one_size(vramfit, line, window, label):
+    found = vramfit(f"{LINE} --format json", stdin=(traceback(line) + newer(allocated=5)).encode()).json["oom"]
+    assert found["window"] == window and label in found["tensor"]["label"]

@@ -1,5 +1,6 @@
 """Finds the failed request in a run's timeline, and tells apart what asked for memory and what held it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -65,19 +66,33 @@ def _nearest(message: Message, timeline: Timeline, point: Point, wanted: set[int
     """Of several candidates, the one that comes when as much is allocated as the message says; else the fullest."""
     level, best = message.allocated_bytes or 2**62, None
     for live, kind, window, counts in _allocations(timeline, point, wanted) if wanted else ():
-        if best is None or abs(live - level) < abs(best.live_bytes - level):
+        is_nearer = best is None or abs(live - level) < abs(best.live_bytes - level)
+        if is_nearer and window in message.frames.windows:
             best = _Match(live, kind, window, counts.copy(), timeline, point)
     return best
 
 
+def named_by_frames(message: Message, timeline: Timeline) -> list[int]:
+    """The kinds of tensor that the traceback could end in. Without one, that is all of them."""
+    made = {
+        kind
+        for section in (*timeline.loading, *timeline.first_step, *timeline.step)
+        if section.window in message.frames.windows
+        for kind, position in section.events
+        if position is None
+    }
+    return [kind for kind in sorted(made) if re.search(message.frames.labels, timeline.kinds[kind].label)]
+
+
 def _matching(message: Message, timeline: Timeline, point: Point) -> set[int]:
-    return {kind for kind, size in enumerate(pricer_of(timeline).sizes(point)) if _is_request(message, size)}
+    sizes = pricer_of(timeline).sizes(point)
+    return {kind for kind in named_by_frames(message, timeline) if _is_request(message, sizes[kind])}
 
 
 def _at_another_length(message: Message, timeline: Timeline, point: Point) -> _Match | None:
     """Batches are often shorter than the limit. Some length fits nearly any size, so only the largest is tried."""
     sizes, longer = (pricer_of(timeline).sizes(each) for each in (point, point._replace(length=2 * point.length)))
-    growing = [kind for kind, size in enumerate(sizes) if size and longer[kind] >= 1.9 * size]
+    growing = [kind for kind in named_by_frames(message, timeline) if 0 < 1.9 * sizes[kind] <= longer[kind]]
     if not growing:
         return None
     kind = max(growing, key=sizes.__getitem__)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from vramfit.doubt import Doubt
 from vramfit.estimator import assess
 from vramfit.memory.peaks import pricer_of
+from vramfit.oom.diagnosis import named_by_frames
 from vramfit.oom.message import Message
 from vramfit.result import Estimate
 from vramfit.units import format_bytes
 
 _MOST_TOKENS = 2**22
+_NEAR_ENOUGH = 0.9
 
 
 class Size(NamedTuple):
@@ -22,11 +24,12 @@ class Size(NamedTuple):
 def inferred_size(message: Message, estimate: Estimate, given: Mapping[str, Any]) -> Size | None:
     """The length and batch that were not given, where the assumed ones are too small to make the failed request.
 
-    The largest tensor that grows with the number of tokens is the likeliest to have been refused.
+    Of the tensors that the traceback could end in, the largest that grows with the number of tokens is the likeliest.
     """
     job, timeline, point = estimate.workings.job, estimate.workings.timeline, estimate.workings.point
     sizes, doubled = (pricer_of(timeline).sizes(each) for each in (point, point._replace(length=2 * point.length)))
-    growing = [kind for kind, size in enumerate(sizes) if size and 1.9 * size < doubled[kind] < 2.1 * size]
+    named = named_by_frames(message, timeline)
+    growing = [kind for kind in named if 1.9 * sizes[kind] < doubled[kind] < 2.1 * sizes[kind]]
     if not growing or job.data or {"sequence_len", "batch_size"} <= given.keys():
         return None
     kind, assumed = max(growing, key=sizes.__getitem__), point.batch * point.length
@@ -40,6 +43,9 @@ def inferred_size(message: Message, estimate: Estimate, given: Mapping[str, Any]
     limit = point.length if "sequence_len" in given else job.model.spec.max_length if job.model.spec else tokens
     batch = point.batch if "batch_size" in given else -(-tokens // limit)
     length = min(limit, -(-tokens // batch))
+    inferred_bytes = pricer_of(timeline).sizes(point._replace(batch=batch, length=length))[kind]
+    if inferred_bytes < _NEAR_ENOUGH * message.requested_bytes:  # such as a tile, which stops growing
+        return None
     options = {name: value for name, value in (("batch_size", batch), ("sequence_len", length)) if name not in given}
     return Size(
         options,

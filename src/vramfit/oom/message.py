@@ -1,10 +1,11 @@
 """Reads the message that PyTorch's caching allocator raises, in the wordings since torch 1.0."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vramfit.errors import VramfitError
 from vramfit.gpus.cards import all_cards
+from vramfit.oom.frames import Frames, frames_of
 from vramfit.units import GIB, KIB, MIB
 
 MAX_PASTE_BYTES = 8 * MIB
@@ -43,6 +44,7 @@ class Message:
     idle_bytes: int | None = None  # reserved by PyTorch, and holding no tensor
     own_bytes: int | None = None  # all that this process holds, its CUDA context included
     allowed_bytes: int | None = None  # set_per_process_memory_fraction
+    frames: Frames = field(default=Frames(), metadata={"internal": True})
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -92,6 +94,7 @@ def parse_message(paste: str, source: str) -> Message:
         )
     if other := _OTHER_DEVICE.search(text, max(0, request.start() - _LONGEST_MESSAGE), request.start()):
         raise VramfitError(f"{source} holds an error of {other[1]}, and vramfit models only CUDA. Drop --oom.")
+    frames = frames_of(text[: request.start()])
     text = text[request.end() : request.end() + _LONGEST_MESSAGE].partition("Tried to allocate")[0]
     found = {
         name: _bytes(match[1])[0]
@@ -105,4 +108,4 @@ def parse_message(paste: str, source: str) -> Message:
         own = None
     figures = {f"{name}_bytes": found.get(name) for name in ("total", "free", "allocated", "idle", "allowed")}
     requested, rounding = _bytes(request[1])
-    return Message(requested, rounding, own_bytes=own, **figures)
+    return Message(requested, rounding, own_bytes=own, frames=frames, **figures)

@@ -93,6 +93,11 @@ def _request(diagnosis: "Diagnosis") -> str:
     size, tensor = format_bytes(diagnosis.message.requested_bytes), diagnosis.tensor
     if diagnosis.message.requested_bytes in _SHARED_SEGMENTS:
         return f"{size} is a segment that small tensors share, so it names none. The card was already full."
+    if tensor is None and (place := diagnosis.message.frames.words):
+        return (
+            f"{size}. The traceback ends in {place}, and nothing there has that size in this run. "
+            "Compare the trainer, the releases and the settings below with your own."
+        )
     if tensor is None or diagnosis.window is None:
         return f"{size}. No tensor of this run has that size: compare the settings below with your own."
     others = diagnosis.also_matching
