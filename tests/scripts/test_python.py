@@ -81,7 +81,6 @@ def test_an_unknown_setting_is_named_and_never_fits_until_it_is_given(check, cod
     ("code", "name"),
     [
         ("model = patch(model)", "patch"),
-        ("model = torch.compile(model)", "torch.compile"),
         ("model.merge_things()", "model.merge_things"),
         ("for p in model.parameters():\n    p.data = other", "data"),
         ("class Trainer(Trainer):\n    def compute_loss(self): ...", "Trainer"),

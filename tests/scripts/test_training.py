@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from vramfit.estimator import worst_case
 from vramfit.gpus.capacity import capacity_for
 from vramfit.options.declared import parse_options
 from vramfit.readers.scripts.opening import open_script
@@ -112,7 +113,9 @@ def read(text):
 
 
 def doubts(text):
-    return [doubt.about for file in read(text) for doubt in file.job.doubts]
+    """Those that have no worst case, or one for which the card has no room."""
+    cases = [worst_case(file.job) for file in read(text)]
+    return [doubt.about for case in cases for doubt in (*case.unbounded, *(case.bounded and case.too_costly()))]
 
 
 @pytest.mark.parametrize(("code", "length"), LENGTHS, ids=range(len(LENGTHS)))
@@ -233,13 +236,13 @@ more["callbacks"] = [Own()]"""
         ("transformers.models.qwen3.modeling_qwen3.Qwen3MLP.forward = print", "", "forward"),
         ("ballast = torch.empty(2**33, device='cuda')", "", "torch.empty"),
         (CALLBACK.format(UNFREEZES), "", "requires_grad"),
-        (CALLBACK.format(f"{OTHER}.cuda()"), "", "held"),
+        (CALLBACK.format(f"{OTHER}.cuda()"), "", "from_pretrained"),
         ("from elsewhere import Probe\nmore['callbacks'] = [Probe()]", "", "Probe"),
         ("class SFTTrainer(SFTTrainer):\n    def get_train_dataloader(self): ...", "", "SFTTrainer"),
-        (f"class Own:\n    judge = {OTHER}.to('cuda')", "", "held"),
-        ("judge = transformers.pipeline('text-generation', 'Qwen/Qwen3-8B')", "", "held"),
+        (f"class Own:\n    judge = {OTHER}.to('cuda')", "", "from_pretrained"),
+        ("judge = transformers.pipeline('text-generation', 'Qwen/Qwen3-8B')", "", "from_pretrained"),
         ("import vllm\nsampler = vllm.LLM(NAME)", "", "from_pretrained"),
-        (f"more['compute_metrics'] = lambda _: {OTHER}.cuda()", "", "held"),
+        (f"more['compute_metrics'] = lambda _: {OTHER}.cuda()", "", "from_pretrained"),
         ("torch.cuda.set_per_process_memory_fraction(0.25)", "", "held"),
         ("", f"{OTHER}.cuda()", "from_pretrained"),
         ("from elsewhere import score", "score(model)", "score"),

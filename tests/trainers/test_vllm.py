@@ -166,9 +166,7 @@ def test_a_limit_that_is_null_is_no_limit(check):
 
 
 def test_axolotl_does_not_limit_completions_by_itself(check):
-    assert "fill the model's context" in " ".join(
-        check(f"{AXOLOTL}{LORA}trl: {{use_vllm: true, num_generations: 4}}")["assumed_worst"]
-    )
+    assert "until its context is full" in doubts(check(f"{AXOLOTL}{LORA}trl: {{use_vllm: true, num_generations: 4}}"))
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def _files(call: Call, flags: dict[str, Any]) -> "Sequence[TrainingFile]":
     from vramfit.readers.scripts.script_file import Request
 
     capacity = capacity_for(flags.get("gpu"), flags.get("test_set_gpu_mem_capacity"))
-    request = Request(flags, capacity.half_dtype, model, call.overrides, (), accelerate, deepspeed)
+    request = Request(flags, capacity.half_dtype, model, call.overrides, accelerate, deepspeed)
     return open_script(path or launch, request, capacity)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vramfit.documents.document import Document, Node
+from vramfit.doubt import Worst
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import Unknown, Value, guessed, plain, plain_or
 from vramfit.releases.accepted import Use
@@ -69,6 +70,7 @@ class Found:
     options: dict[str, Value] = field(default_factory=dict)  # vramfit's own, which the launch decides
     launcher: dict[str, Any] | None = None  # the values of accelerate's file, with its command line over them
     unknowns: dict[str, tuple[Spot, str]] = field(default_factory=dict)  # by the name for --harmless, with the cause
+    worst: dict[str, Worst | None] = field(default_factory=dict)  # of those unknowns that have a worst case
     earlier: list["Found"] = field(default_factory=list)  # runs whose trainers are still held
     model_identity: int = 0
     lacks_gpu_count: bool = False
@@ -103,11 +105,18 @@ class Found:
         """The runs of a sweep over seeds or learning rates are one run."""
         values = sorted((str(key), repr(plain_or(value, "?"))) for key, value in self.settings().items())
         beside = [each[1:] for each in self.beside]
-        return self.position, self.trainer, repr((values, self.launcher, beside)), *self.unknowns
+        limits = {key: each.data.most for key, each in self.settings().items() if isinstance(each.data, Unknown)}
+        return self.position, self.trainer, repr((values, self.launcher, beside, limits, self.worst)), *self.unknowns
 
     @property
     def is_in_doubt(self) -> bool:
         return bool(self.unknowns) or not all(Entry(each, "").is_known for each in self.settings().values())
+
+    def bound(self, name: str, spot: Spot, cause: str, worst: Worst | None) -> None:
+        """An unknown with its worst case. One name for two different calls has none."""
+        is_other = name in self.unknowns and self.unknowns[name][0].place != spot.place
+        self.worst[name] = None if is_other else worst
+        self.unknowns.setdefault(name, (spot, cause))
 
     def put(self, key: str, value: Value | None, name: str | None = None) -> None:
         if value is not None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vramfit.doubt import Doubt
 from vramfit.errors import NoTraining, VramfitError, either
-from vramfit.estimator import fits, worst_trial
+from vramfit.estimator import worst_case, worst_trial
 from vramfit.gpus.capacity import Capacity
 from vramfit.readers.folder import PYTHON
 from vramfit.readers.scripts.call import Circumstances
@@ -81,10 +81,10 @@ def _worst_path(runs: Sequence[Found], opened: Callable[[Found], ScriptFile]) ->
     unread = [Doubt("path", f"On another path, {each}") for each in errors if not _REFUSED.search(str(each))]
     worst = files[0]
     if files[1:]:
-        fitting = [each for each in files if fits(replace(each.job, doubts=()))]
+        fitting = [each for each in files if worst_case(each.job).survives]
         failing = [each for each in files if each not in fitting]
         worst = max(failing or files, key=lambda each: worst_trial(each.job).peak_bytes)
-        unread += [doubt for each in files for doubt in each.job.doubts]
+        unread += [doubt for each in files for doubt in each.job.doubts if not doubt.worst]
         place = _deciding_place(worst.found, next(each for each in (*fitting, *files) if each is not worst).found)
         others = "The run fits on another, so that line decides" if failing and fitting else "This is the worst way"
         worst.reading.warnings.append(f"{place} could go more than one way. {others}.")
@@ -107,6 +107,7 @@ def open_script(target: Path | Sequence[str], request: Request, capacity: Capaci
         file = files[found] = _at_worst_split(ScriptFile(found, request, partial(again, index)))
         doubts = room_doubts(file, files)
         file.job = replace(file.job, doubts=(*file.job.doubts, *doubts))
+        file.beside = tuple(doubt for doubt in doubts if doubt.worst)
         return file
 
     files: dict[Found, ScriptFile] = {}
@@ -115,7 +116,7 @@ def open_script(target: Path | Sequence[str], request: Request, capacity: Capaci
         if file.reading.doubts and file.found.is_in_doubt and file.found.is_script and file.found.trainer != "manual":
             file.reading.warnings.insert(0, ASK_THE_TRAINER)
         if file.found.asks_for_emulated_bf16 and not {"dtype", "autocast"} & {*request.flags}:
-            if fits(replace(again(index, emulated=True).job, doubts=())):
+            if worst_case(again(index, emulated=True).job).survives:
                 file.reading.warnings.append(_EMULATION.format("fits too"))
             else:
                 file.job = replace(

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from vramfit.doubt import Doubt
+from vramfit.doubt import Doubt, Extra, Worst
 from vramfit.errors import VramfitError
-from vramfit.estimator import assess, fits, prepare
+from vramfit.estimator import assess, prepare
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.models.lookup import load_model
 from vramfit.options.quantization import saved_quantization
@@ -48,7 +48,7 @@ def _held_beside(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> dict[st
         same = earlier.model_identity == found.model_identity != 0
         kept = ("optimizer",) if same else ("optimizer", "weights", "adapters")
         held[f"the trainer of {earlier.start.place} still holds"] = _kept_bytes(files[earlier].job, *kept)
-    for weights in found.beside if _LOADER not in file.request.harmless else ():
+    for weights in found.beside:
         name = f"the model of {weights.spot.place} holds"
         held[name] = held.get(name, 0) + (_weights_bytes(weights, file) or 0)
     free = job.capacity.free_bytes or 0
@@ -88,14 +88,15 @@ def _of_a_load(load: Load, file: ScriptFile) -> Iterator[Doubt]:
 def room_doubts(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> list[Doubt]:
     """`files` has the script's earlier runs."""
     job, found, doubts = file.job, file.found, []
-    if (held := _held_beside(file, files)) and job.capacity.free_bytes:
-        left = replace(job.capacity, free_bytes=max(1, job.capacity.free_bytes - sum(held.values())))
-        if not fits(replace(job, capacity=left, doubts=())) and fits(replace(job, doubts=())):
-            words = " and ".join(f"{name} {format_bytes(size)}" for name, size in held.items())
-            doubts.append(Doubt("held", f"{words[0].upper()}{words[1:]}, and the run has no room for that. Free it."))
-    if _LOADER not in file.request.harmless:
-        doubts += _unsized(found.beside, file)
-        doubts += (doubt for load in found.loads for doubt in _of_a_load(load, file))
+    held = {name: size for name, size in _held_beside(file, files).items() if size}
+    if held:
+        words = " and ".join(f"{name} {format_bytes(size)}" for name, size in held.items())
+        extras = [Extra(f"what {name}", size) for name, size in held.items()]
+        worst = Worst("the script keeps more on the card", tensors=lambda _: extras)
+        about = _LOADER if all(name.startswith("the model of") for name in held) else "held"
+        doubts.append(Doubt(about, f"{words[0].upper()}{words[1:]}, and the run has no room for that. Free it.", worst))
+    doubts += _unsized(found.beside, file)
+    doubts += (doubt for load in found.loads for doubt in _of_a_load(load, file))
     resized = found.entries.get("words") or found.entries.get("added_words")
     if resized and resized.spot:
         doubts += resizing_doubts(job, Resizing("words", f"{resized.spot.place}:", "Pass mean_resizing=False."))

@@ -14,12 +14,13 @@ from vramfit.errors import VramfitError
 from vramfit.files import write_text
 from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
-from vramfit.options.declared import HARMLESS, RUN_OPTIONS, flag, parse_options
+from vramfit.options.declared import RUN_OPTIONS, flag, parse_options
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.quantization import saved_quantization
 from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
 from vramfit.readers.scripts.values import Value, guessed, plain_or
+from vramfit.readers.scripts.worst_cases import of_call, of_setting
 from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.releases.requirements import wanted
 from vramfit.releases.written_for import written_for
@@ -29,7 +30,7 @@ from vramfit.trainers import config_format_named
 from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, key_list
 from vramfit.trainers.common.reading import Reading
-from vramfit.trainers.common.rows import hold_at_limit
+from vramfit.trainers.common.rows import MAY_PAD, hold_at_limit
 from vramfit.trainers.common.sampling import COMPLETION, PROMPT
 from vramfit.trainers.launch.configs import LauncherConfigs
 from vramfit.trainers.python.keywords import MODEL_LENGTH, settling_options
@@ -50,7 +51,6 @@ class Request:
     half_dtype: str
     model: str | None = None
     overrides: Sequence[str] = ()
-    harmless: Sequence[str] = ()
     accelerate: Path | None = None
     deepspeed: Path | None = None
 
@@ -59,7 +59,9 @@ class ScriptFile(TrainingFile):
     def __init__(self, found: Found, request: Request, reread: Callable[[Path, str], "ScriptFile"]) -> None:
         """`reread` gives this run again, with another text in the place of one file's."""
         said = _launch_options(found)
-        request = replace(request, harmless=(*request.harmless, *said.pop("harmless", ())))
+        if harmless := (*request.flags.get("harmless", ()), *said.pop("harmless", ())):
+            request = replace(request, flags={**request.flags, "harmless": tuple(dict.fromkeys(harmless))})
+        self.beside: tuple[Doubt, ...] = ()  # of what else the script keeps on the card
         self.found, self.request, self.reread, self._said = found, request, reread, said
         self.script = script_of(found.trainer, request.half_dtype)
         config_format = self.script.format if found.is_script else config_format_named(found.trainer)
@@ -145,11 +147,12 @@ class ScriptFile(TrainingFile):
         if "assistant_only_loss" in unknown:
             reading.take("keep_thinking", keys, "assistant_only_loss", True)
         own = [*self.found.own_rows, *(key for key in unknown if key in WORDING)]
+        reading.fills_rows |= any(key not in ("formatting_func", *WORDING) for key in own)
         if own and self._lacks_length() and "sequence_len" not in self.request.flags:
             if "full_rows" not in reading.flags:
                 reading.errs(own[0], LOW, "may make rows longer than the data, and nothing cuts them")
         else:
-            hold_at_limit(reading, keys, ((key, "may pad or reword the rows") for key in own))
+            hold_at_limit(reading, keys, ((key, MAY_PAD) for key in own))
 
     def _unresolved(self, task: str) -> dict[str, Value]:
         """Each setting that bears on memory and is not known, by the option that supplies it or else by its key."""
@@ -168,7 +171,7 @@ class ScriptFile(TrainingFile):
     def _doubts(self, reading: Reading) -> list[Doubt]:
         certain = (name for name in self._said if plain_or(self.found.options.get(name)) is not None)
         given, doubts = {*self.request.flags, *certain}, []
-        supplied = {*given, *self.request.harmless, *["set vocab_size=N"] * self._has_vocabulary()}
+        supplied = {*given, *["set vocab_size=N"] * self._has_vocabulary()}
         supplied |= {"sequence_len", "prompt_len"} if "dataset" in given else set()
         supplied |= {"lora_targets"} if {"lora_attn", "lora_mlp"} & supplied else set()
         for name, value in self._unresolved(reading.known("task")).items():
@@ -177,14 +180,16 @@ class ScriptFile(TrainingFile):
                 remedy = f"Give {flag(name) if ' ' not in name else '--' + name}." if is_option else _harmless(name)
                 spot = value.spot or value.site or self.found.start
                 what = "The length" if name == "sequence_len" else name.partition(" ")[2].partition("=")[0] or name
-                doubts.append(Doubt(name, f"{spot.place}: {what} could not be worked out. {remedy}"))
+                worst = of_setting(name, value, self.model.spec)
+                doubts.append(Doubt(name, f"{spot.place}: {what} could not be worked out. {remedy}", worst))
         entry = self.found.entries.get(self.trainer.model_key)
         if entry and not entry.is_known and not self.request.model:
             place = (entry.spot or self.found.start).place
             doubts.append(Doubt("model", f"{place}: the model's name could be changed here. Give it with --model."))
         for name, (spot, what) in self.found.unknowns.items():
             if not {name, name.rpartition(".")[2]} & supplied:
-                doubts.append(Doubt(name, f"{spot.place}: {name} {what}. {_harmless(name)}"))
+                worst = of_call(name, self.found) if self.model.spec else None
+                doubts.append(Doubt(name, f"{spot.place}: {name} {what}. {_harmless(name)}", worst))
         return doubts
 
     @property
@@ -211,6 +216,8 @@ class ScriptFile(TrainingFile):
 
     def vary(self, change: Change) -> Variant | None:
         variant = super().vary(change)
+        if variant and self.beside:
+            variant = replace(variant, job=replace(variant.job, doubts=(*variant.job.doubts, *self.beside)))
         if variant is None or not variant.settings:
             return variant
         patches = patches_for(self.found, self._whole(variant.settings))
@@ -254,7 +261,7 @@ def _launch_options(found: Found) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, value in found.options.items():
         try:
-            options |= parse_options({name: plain_or(guessed(value))}, RUN_OPTIONS | {HARMLESS.name: HARMLESS})
+            options |= parse_options({name: plain_or(guessed(value))})
         except VramfitError as error:
             raise VramfitError(f"{(value.spot or found.start).place}: {error} {flag(name)} overrides that.") from None
     return options

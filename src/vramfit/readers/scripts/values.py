@@ -46,6 +46,7 @@ class Unknown:
     origin: str = ""  # the dotted name of the imported thing that it came from, with the attributes taken since
     holds: bool | None = None  # its truth, which `unknown and False` has
     is_optional: bool = False  # its key may be absent. At the end of a list, it stands for any number of members
+    most: int | None = None  # what `min` keeps it within
 
 
 class Name(NamedTuple):

@@ -12,13 +12,14 @@ from vramfit.trainers.common.reading import Reading
 REWORDS = "changes how samples are worded or tokenized"
 OTHER_DATA = "brings rows that were not measured"
 PADS = "pads every row to the limit"
+MAY_PAD = "may pad or reword the rows"  # a script's own code, of which its reader knows more
 JOINS = "joins samples into full rows"
 
 
 def hold_at_limit(reading: Reading, keys: Keys, reasons: Iterable[tuple[str, str]]) -> None:
     """Count every row at the full length if there is any reason to: a key, with what it does to the rows."""
     found = list(reasons) if "full_rows" not in reading.flags else []
-    reading.fills_rows |= any(not what.endswith((REWORDS, OTHER_DATA)) for _, what in found)
+    reading.fills_rows |= any(not what.endswith((REWORDS, OTHER_DATA, MAY_PAD)) for _, what in found)
     for key, what in found[:1]:
         reading.take("full_rows", keys, key, True)
         reading.warnings.append(f"{key} {what}, so every row counts at the full length.")

@@ -141,6 +141,9 @@ def _selected(py: Machine, name: str, call: Call) -> Value | None:
         return one_of([*members, *call.values])
     rest = [] if is_spread else call.arguments[1:]
     result = computed(py, _SELECTING[name], [Value(Items(members)), *rest], call.spot, call.keywords)
+    limits = [each.data for each in members if type(each.data) is int and each.data > 0]
+    if name == "min" and is_spread and limits and isinstance(result.data, Unknown):
+        return result._replace(data=replace(result.data, guess=Value(min(limits), call.spot), most=min(limits)))
     is_member = is_spread and is_known(result.data)
     return next(each for each in members if each.data == result.data) if is_member else result
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from vramfit.doubt import Worst
 from vramfit.readers.scripts.found import Weights
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.source import Spot
@@ -40,6 +41,7 @@ from vramfit.readers.scripts.values import (
     plain_or,
     truth,
 )
+from vramfit.trainers.common.worst_cases import generating
 from vramfit.trainers.python.keywords import extension_names
 
 FAMILY: tuple[str, ...] = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes")
@@ -208,7 +210,7 @@ class Model(Tracked):
             return Value(copy)
         elif name.endswith("generate"):
             is_batched = any(each.get("batch", 1) != 1 for each in within(call.values, Tokens))
-            py.events.append(Generated(self, call.name, call.spot, is_batched))
+            py.events.append(Generated(self, call.name, call.spot, is_batched, _worst_of_generate(call)))
         elif not _HARMLESS.fullmatch(name):
             return Value(self) if _SAME.fullmatch(name) else Part(fields={MODEL: Value(self)}).method(py, name, call)
         return Value(Unknown(origin=f"transformers.{name}"))
@@ -373,3 +375,14 @@ class Pipeline(Foreign):
         is_batched = call.keywords.get("batch_size", Value(1)).data != 1
         py.events.append(Generated(self.get(MODEL), call.name, call.spot, is_batched))
         return Value(Unknown(origin="transformers.pipeline"))
+
+
+def _worst_of_generate(call: Call) -> Worst | None:
+    """None unless the number of rows is known, and no keyword keeps more than the cache."""
+    named, batches = call.keywords, [each.get("batch", 1) for each in within(call.values, Tokens)]
+    beams = [plain_or(named[key]) for key in ("num_beams", "num_return_sequences") if key in named]
+    keeps_more = any(re.match(r"output_|generation_config|assistant|penalty_alpha|cache_impl", key) for key in named)
+    if keeps_more or not batches or not all(type(each) is int for each in (*batches, *beams)):
+        return None
+    new_tokens = plain_or(named.get("max_new_tokens") or named.get("max_length") or UNKNOWN)
+    return generating(new_tokens if type(new_tokens) is int else None, max(batches) * max(beams, default=1))

@@ -38,7 +38,9 @@ def _take(run: Trained, event: object, script: Script, *, is_later: bool) -> Non
     elif isinstance(event, Evaluated):
         _evaluate(found, event, script)
     elif isinstance(event, Generated) and event.is_batched:
-        found.unknowns[event.name] = event.spot, "generates for a whole batch, with a cache that is not counted"
+        found.bound(
+            event.name, event.spot, "generates for a whole batch, with a cache that is not counted", event.worst
+        )
     elif isinstance(event, Pass):
         _evaluate(found, Evaluated(event.model, event.spot, event.batch, Value(event.length)), script)
         if plain_or(event.batch) != 1:

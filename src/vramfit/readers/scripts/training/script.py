@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from vramfit.doubt import Worst
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.found import Found, Weights
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
@@ -112,6 +113,7 @@ class Generated:
     name: str
     spot: Spot
     is_batched: bool
+    worst: Worst | None = None
 
 
 @dataclass(frozen=True)

@@ -176,6 +176,8 @@ class Trainer(Tracked):
         for event in during:
             if isinstance(event, Generated | Evaluated | Pass) and event.model in beside:
                 found.unknowns[Call([], {}, event.spot).name] = event.spot, "runs another model during training"
+            elif isinstance(event, Generated) and event.worst:
+                found.bound(event.name, event.spot, "generates during training, with a cache of its own", event.worst)
         py.events[first_event:] = [each for each in during if not isinstance(each, Placed)]
         note_run(py, found, self, model, beside)
         py.undecided = earliest(py.undecided, fork_of([snapshot.fields.get(key, NONE) for key in _OBJECTS]))
