@@ -6,6 +6,7 @@ from typing import Any
 from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
 from vramfit.options.layering import layered, with_model_defaults
+from vramfit.options.targets import ALL_LINEAR
 from vramfit.run.job import Job
 from vramfit.run.optimizations import OPTIMIZATIONS
 from vramfit.search.fixes.advice import Change, Variant, Vary
@@ -19,14 +20,34 @@ _TRAINER_DEFAULTS = (
 )
 
 
+def _in_keywords(before: Job, after: Job, change: Change) -> Variant:
+    """Another method brings settings that the change leaves to their defaults, and a script's defaults are others."""
+    from vramfit.readers.changes import instructions
+    from vramfit.trainers.python.keywords import LOADER, PYTHON, as_named_by, keywords_of
+
+    keywords, run, steps = keywords_of(before.run.trainer), vars(after.run), list[str]()
+    settings = keywords.fix(change)
+    if before.run.method == "full" != after.run.method:
+        settings |= PYTHON.write({**run, "lora_targets": ALL_LINEAR}, "lora_r", "lora_targets")
+        steps.append(
+            f"add the adapters with {f'{keywords.loader}.get_peft_model' if keywords.loader else 'LoraConfig'}"
+        )
+    if keywords.loader and "method" in change:
+        old, new = (keywords.write(each, "method", call=LOADER) for each in (vars(before.run), run))
+        settings = {key: each for key, each in settings.items() if not key.startswith("bnb_")}
+        settings |= {key: bool(new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+    elif change.get("method") == "qlora":
+        settings |= PYTHON.write(run, "double_quant", "compute_dtype")
+        steps.append("pass the 4-bit settings in a BitsAndBytesConfig")
+    launch = (*steps, *instructions(change, before.run, after.run))
+    return Variant(after, as_named_by(after.behaviours, settings), launch, change)
+
+
 def _in_own_keys(before: Job, after: Job, change: Change) -> Variant:
     from vramfit.readers.changes import SHARDING, instructions, keys_for
-    from vramfit.trainers.python.keywords import keywords_of
 
     if before.run.trainer not in CONFIG_FORMATS:
-        return Variant(
-            after, keywords_of(before.run.trainer).fix(change), instructions(change, before.run, after.run), change
-        )
+        return _in_keywords(before, after, change)
     trainer = config_format_named(before.run.trainer)
     old, new = keys_for(trainer, before.run), keys_for(trainer, after.run)
     settings = {key: value for key, value in new.items() if old.get(key) != value}
@@ -57,6 +78,9 @@ def under_another_trainer(job: Job, options: Mapping[str, Any], change: Change) 
 
 def varying(job: Job, given: Mapping[str, Any], *, worded: bool) -> Vary:
     """`given` holds the parsed options that `job` came from. Only fixes need to be `worded`, which takes imports."""
+
+    if job.run.prompt_len:  # no fix makes the user's prompts shorter
+        given = {"prompt_len": job.run.prompt_len, **given}
 
     def vary(change: Change) -> Variant | None:
         if "trainer" in change:

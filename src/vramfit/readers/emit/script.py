@@ -15,7 +15,17 @@ from vramfit.trainers.common.arguments import LOOP_SWITCHES
 from vramfit.trainers.common.sampling import write_sampling
 from vramfit.trainers.common.schedule import saving, schedule
 from vramfit.trainers.launch.configs import blank_document
-from vramfit.trainers.python.keywords import ARGUMENTS, FOUR_BIT, LORA, PYTHON, Code, Keywords, call_source, keywords_of
+from vramfit.trainers.python.keywords import (
+    ARGUMENTS,
+    FOUR_BIT,
+    LORA,
+    PYTHON,
+    Code,
+    Keywords,
+    as_named_by,
+    call_source,
+    keywords_of,
+)
 from vramfit.trainers.trl.tasks import SFT_LOSS_TYPES
 from vramfit.units import TORCH_DTYPES
 
@@ -182,9 +192,7 @@ def _arguments(job: Job) -> Mapping[str, Any]:
         "report_to": "none",
     }
     if not _has_loader(job):
-        kind = "activation" if behaviours.checkpointing_has_new_name else "gradient"
-        checkpointing = PYTHON.write(vars(run), "checkpointing", call=ARGUMENTS)
-        arguments |= {key.replace("gradient", kind): value for key, value in checkpointing.items()}
+        arguments |= as_named_by(behaviours, PYTHON.write(vars(run), "checkpointing", call=ARGUMENTS))
     if job.objective.generates:
         said = {name: value for name, value in vars(run).items() if value is not None}
         if _has_loader(job) and run.generation != "server":

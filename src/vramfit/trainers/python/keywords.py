@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from vramfit.options.objectives import OBJECTIVES
+from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.key_lists import HIGH, LOW, Unmodelled, key_list
 from vramfit.units import TORCH_DTYPES
 
@@ -301,6 +302,12 @@ def options_by_keyword() -> dict[str, str]:
 def settling_options() -> dict[str, str]:
     """By key, the option whose flag makes up for a value that could not be worked out."""
     return {key: row.option for key, row in _rows() if row.option and row.settled}
+
+
+def as_named_by(behaviours: Behaviours, keywords: Mapping[str, T]) -> dict[str, T]:
+    """Under the names that a release of transformers has for them."""
+    name = "activation_checkpointing" if behaviours.checkpointing_has_new_name else "gradient_checkpointing"
+    return {re.sub("^gradient_checkpointing", name, key): value for key, value in keywords.items()}
 
 
 def is_of_arguments(key: str) -> bool:
