@@ -1,7 +1,7 @@
 """What `estimate` and `plan` return. Sizes are bytes per GPU."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal, cast
 
 from vramfit.data.lengths import Summary
@@ -122,6 +122,24 @@ class LongestLength:
     trainer: str
     sequence_len: int | None  # at batch 1; None where nothing fits, or the trainer cannot run it
     uncertain: bool = False
+    strategy: str | None = None  # under which that length fits
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A way to spend less of the recommended run on padding."""
+
+    name: Literal["packing", "group_by_length"]
+    batch_size: int
+    run_seconds: float
+    cost: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overview:
+    schema: int = 1
+    models: tuple[Estimate, ...]  # for each family and method, the largest that fits
+    families: tuple[str, ...]  # of each of them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +147,9 @@ class Comparison:
     schema: int = 1
     model: str
     cards: tuple[Estimate, ...]  # each on the fewest GPUs that fit, or else on the most that were tried
+    chosen: tuple[Mapping[str, Any], ...] = ()  # for each card, the options that were added to the user's
+    changes: tuple[tuple[str, ...], ...] = ()  # for each card, those of them that a plan would not make, in words
+    cheapest: int | None = None  # its place in `cards`
     warnings: tuple[str, ...] = ()
 
 
@@ -148,6 +169,9 @@ class Plan(_Result):
     highest_ranks: tuple[int | None, ...] = ()
     most_generations: tuple[int | None, ...] = ()  # the same for GRPO's completions of each prompt
     longest: tuple[LongestLength, ...] = ()
+    # The options that were added to the user's, for the first row or the nearest miss.
+    chosen: Mapping[str, Any] = field(default_factory=dict)
+    speedups: tuple[Speedup, ...] = ()
     made_from: InitVar[Grid | None] = None
 
     @property

@@ -24,6 +24,7 @@ _SETTINGS = {"help_option_names": [*_HELP, _HELP_ALL], "token_normalize_func": l
 _NO_VALUE = " "  # typer would show an empty one as the type
 _SUMMARY = "Find the fine-tuning configurations that fit on a GPU, without the GPU."
 _EXAMPLES = (
+    "vramfit --gpu 3090",
     "vramfit meta-llama/Llama-3.1-8B --gpu 4090",
     "vramfit explain Qwen/Qwen3-8B --gpu T4 -s 2048 --trainer trl",
     "vramfit check train.yaml --gpu L4",
@@ -130,7 +131,7 @@ def _built(name: str, words: list[str] | None = None) -> Any:
 
     parameters = _parameters(options, for_help=words is None or is_short_help)
     if argument := command.argument:
-        names = _model_names if argument is MODEL else None
+        names = _model_names if argument.metavar == MODEL.metavar else None
         declared = typer.Argument(
             "", metavar=argument.metavar, help=argument.help, show_default=False, autocompletion=names
         )

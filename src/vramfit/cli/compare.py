@@ -9,7 +9,7 @@ def run(call: Call) -> int:
     from vramfit.report.streams import note
 
     given, output = call.options(COMPARE_OPTIONS), call.format
-    found = compare(call.model(), given)
+    found = compare(call.model(), given, verdict_only=output == "table")
     if output == "table":
         from vramfit.report.compare import print_comparison
 
@@ -27,8 +27,8 @@ COMMAND = Command(
     MODEL,
     (*COMPARE_OPTIONS.values(), SET, FORMAT),
     examples=(
-        "vramfit compare meta-llama/Llama-3.1-70B -s 4k --trainer trl",
-        "vramfit compare Qwen/Qwen3-8B --method full --gpu L40S,H100,H200",
+        "vramfit compare meta-llama/Llama-3.1-70B -s 4k",
+        "vramfit compare Qwen/Qwen3-8B --method full --gpu L40S,H100,8xH100",
         "vramfit compare Qwen/Qwen3-8B --dataset chats.jsonl --price L4=0.8,H100=2.5",
     ),
 )

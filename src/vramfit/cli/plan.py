@@ -1,10 +1,11 @@
-"""`vramfit MODEL`, which is `vramfit plan MODEL`."""
+"""`vramfit MODEL`, which is `vramfit plan MODEL`. Without a model, what the card can take."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vramfit.cli.answer import EMIT, options_to_emit, print_emitted, set_column
 from vramfit.cli.command import DOES_NOT_FIT, DONE, FORMAT, HTML, MODEL, SET, Call, Command
+from vramfit.errors import VramfitError
 from vramfit.options.declared import RANKING_OPTIONS, RUN_OPTIONS, Option, Run
 from vramfit.report.streams import note
 
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
 
 SWEPT_DEFAULTS = {
     "sequence_len": "512 up to the longest that fits; in a sweep, 16 to 32768",
-    "batch_size": "the largest that fits; in a sweep, 1 to 64",
+    "batch_size": "the fastest that fits; in a sweep, 1 to 64",
     "lora_r": "16; in a sweep, 1 to 128",
 }
+_OF_ONE_MODEL = (RUN_OPTIONS["dataset"], SET, HTML, EMIT, *RANKING_OPTIONS.values())
 
 
 def _as_list(option: Option) -> Option:
@@ -45,7 +47,8 @@ def _findings(found: "Plan", given: dict[str, Any]) -> "Findings":
 
     if (miss := found.nearest_miss) is None:
         return Findings()
-    options = _options_of(miss.run, given) | {"grad_accum": miss.run.grad_accum}
+    options = _options_of(miss.run, given | dict(found.chosen)) | {"grad_accum": miss.run.grad_accum}
+    options = {name: value for name, value in options.items() if name != "effective_batch" or name in given}
     return Findings(advise(miss, varying(miss.workings.job, options, worded=True)))
 
 
@@ -60,7 +63,35 @@ def _print_data(call: Call, found: "Plan") -> None:
         note(*found.warnings)
 
 
+def _overview(call: Call) -> int:
+    from vramfit.gpus.capacity import capacity_for
+    from vramfit.report.data import ESTIMATE_COLUMNS, as_json, estimate_row, print_csv, print_json
+    from vramfit.report.overview import command, print_overview
+    from vramfit.search.overview import overview
+
+    given = call.options()
+    if capacity_for(given.get("gpu"), given.get("test_set_gpu_mem_capacity")).free_bytes is None:
+        raise VramfitError(f"`vramfit plan` needs MODEL, or --gpu NAME to list what a card can train. {MODEL.help}")
+    if own := next((each for each in _OF_ONE_MODEL if call.raw.get(each.name)), None):
+        raise VramfitError(f"{own.flag} needs MODEL. Without it, `vramfit --gpu NAME` lists what the card can train.")
+    found = overview(given, verdict_only=call.format == "table")
+    typed = {name: ",".join(value) if isinstance(value, list) else value for name, value in call.raw.items()}
+    typed = {name: value for name, value in typed.items() if name in RUN_OPTIONS and value}
+    commands = [command(each, typed) for each in found.models]
+    if call.format == "json":
+        print_json(as_json(found) | {"commands": commands})
+    elif call.format == "csv":
+        print_csv(map(estimate_row, found.models), ESTIMATE_COLUMNS)
+    elif found.models:
+        print_overview(found, typed)
+    if not found.models:
+        note("No current model of the main families trains here. `vramfit models` lists smaller and older ones.")
+    return DONE if found.models else DOES_NOT_FIT
+
+
 def plan(call: Call) -> int:
+    if not call.argument.strip():
+        return _overview(call)
     from vramfit.report.advice import Findings
     from vramfit.report.plan import print_plan
     from vramfit.report.recommended import print_rows, print_trainers_and_notes, why_empty
@@ -69,7 +100,13 @@ def plan(call: Call) -> int:
     given, ranking = options_to_emit(call, call.options(sweep=True)), call.options(RANKING_OPTIONS)
     is_table, page = call.format == "table" and not call.value(EMIT), call.value(HTML)
     # With a page to write, nothing is printed until that has worked.
-    found = recommend.plan(call.model(), given, ranking, print_rows if is_table and not page else None)
+    found = recommend.plan(
+        call.model(),
+        given,
+        ranking,
+        print_rows if is_table and not page else None,
+        trainers=bool(page) or not call.value(EMIT),
+    )
     advised = found.nearest_miss and (page or (is_table and found.sort == "recommended"))
     findings = _findings(found, given) if advised else Findings()
     if page:
@@ -95,9 +132,10 @@ def plan(call: Call) -> int:
 
 COMMAND = Command(
     plan,
-    MODEL,
+    replace(MODEL, required=False, help=f"{MODEL.help} Without it, the largest models that the card can train."),
     (*map(_as_list, RUN_OPTIONS.values()), SET, *RANKING_OPTIONS.values(), FORMAT, HTML, EMIT),
     examples=(
+        "vramfit --gpu 3090",
         "vramfit meta-llama/Llama-3.1-8B --gpu 4090",
         "vramfit Qwen/Qwen3-8B --gpu T4 --dataset chats.jsonl --emit trl > train.yaml",
         "vramfit google/gemma_2b --gpu L4 -r 16,64 -s 2k,4k --sort tokens",

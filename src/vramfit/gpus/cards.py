@@ -29,6 +29,12 @@ _NOISE = re.compile(
 
 # What drivers and shops call a card, by the key of its name here.
 _OTHER_NAMES = {"gb10": "dgxspark", "spark": "dgxspark", "gh200480gb": "gh200", "h20141gb": "h203e"}
+# What each notebook service lends for free.
+_SERVICES = {"colab": ("T4", 1), "kaggle": ("T4", 2)}
+_COUNTED = (
+    re.compile(r"(?P<count>\d{1,6}) ?[x×] ?(?P<card>.+)", re.IGNORECASE),
+    re.compile(r"(?P<card>.*\d.*?) ?[x×:] ?(?P<count>\d{1,6})", re.IGNORECASE),
+)
 # Those that people own or rent most, from the smallest up.
 COMMON_CARDS = ("T4", "L4", "RTX 4090", "RTX 5090", "L40S", "A100-80GB", "H100-80GB", "H200")
 
@@ -144,6 +150,17 @@ def _is_named(card: Card, key: str) -> bool:
 def matching_cards(name: str) -> list[Card]:
     key = _key(name)
     return [card for card in all_cards() if _is_named(card, key)]
+
+
+def counted(name: str) -> tuple[str, int | None]:
+    """The card's name, and how many there are if it says so, as 2xT4, T4x2, H100:8 and kaggle do."""
+    if name.lower() in _SERVICES:
+        return _SERVICES[name.lower()]
+    matches = (pattern.fullmatch(name[:200]) for pattern in _COUNTED)
+    match = next((each for each in matches if each and matching_cards(each["card"])), None)
+    if match and not int(match["count"]):
+        raise VramfitError(f"--gpu {quoted(name)} is no GPU at all. Give a count of 1 or more.")
+    return (match["card"], int(match["count"])) if match else (name, None)
 
 
 def _model_number(name: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Never, TypeVar
 from vramfit import values
 from vramfit.data.names import Names, parse_columns, parse_names
 from vramfit.errors import VramfitError, either, quoted
+from vramfit.gpus.cards import counted
 from vramfit.options.aliases import meant
 from vramfit.options.formats import FORMATS
 from vramfit.options.objectives import OBJECTIVES, RUN_LENGTH
@@ -155,7 +156,8 @@ class Options(Generic[Unset]):
     """
 
     gpu: str | None = option(
-        values.text, "NAME", "A known card, such as 'RTX 4090'; see `vramfit gpus`.", "the visible GPU", CARD)
+        values.text, "NAME", "A card from `vramfit gpus`, such as 4090; with a count, 8xH100; or colab or kaggle.",
+        "the visible GPU", CARD)
     test_set_gpu_mem_capacity: int | None = option(
         values.size, "SIZE", "Pretend that this much is free to PyTorch: bytes, 8GiB or '24 GB'.",
         "the card's", CARD, aliases=("--vram",))
@@ -364,8 +366,8 @@ class Options(Generic[Unset]):
     gpus_per_node: int | Unset = option(
         integer(1, 2**10), "N", "GPUs that share one host's RAM.", "--gpus, at most 8", SHARDING)
     strategy: str = option(
-        _strategy, "NAME", "single, ddp, fsdp, fsdp2, or zero0 to zero3.", "single; ddp above 1 GPU",
-        SHARDING)
+        _strategy, "NAME", "single, ddp, fsdp, fsdp2, or zero0 to zero3.",
+        "single; above 1 GPU ddp, and in a plan the fastest that fits", SHARDING)
     cpu_offload: str = option(
         choice("none", "optimizer", "all"), "WHAT", "What moves to host RAM: none, optimizer or all.", Is("none"),
         SHARDING)
@@ -474,7 +476,17 @@ def parse_options(
             parsed[name] = _parse_swept(each, value, sweep) if each.swept else each.parse(value)
         except ValueError as error:
             raise VramfitError(f"{each.flag} {quoted(value)}: {error}") from None
-    return parsed
+    return _with_gpu_count(parsed, declared) if isinstance(parsed.get("gpu"), str) else parsed
+
+
+def _with_gpu_count(parsed: dict[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
+    """--gpu 2xT4 is --gpu T4 --gpus 2."""
+    card, count = counted(parsed["gpu"])
+    if count is None or "gpus" not in declared:
+        return parsed | ({"gpu": card} if count == 1 else {})
+    if parsed.get("gpus", count) != count:
+        raise VramfitError(f"--gpu {quoted(parsed['gpu'])} contradicts --gpus {parsed['gpus']}. Use --gpu {card!r}.")
+    return parsed | {"gpu": card} | parse_options({"gpus": count}, declared)
 
 
 def _parse_swept(each: Option, value: object, sweep: bool) -> Any:

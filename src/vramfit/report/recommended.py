@@ -5,6 +5,7 @@ import sys
 from rich.console import RenderableType
 from rich.text import Text
 
+from vramfit.options.declared import Run
 from vramfit.report import wording
 from vramfit.report.advice import Findings
 from vramfit.report.brief import fix_lines
@@ -15,6 +16,14 @@ from vramfit.result import Estimate, LongestLength, Plan
 from vramfit.trainers import CONFIG_FORMATS, trainer_named
 
 Cells = dict[str, str]  # by header
+_SPEEDUPS = {
+    "packing": "--packing, which joins samples and so makes fewer updates,",
+    "group_by_length": "The trainer's group_by_length sampler",
+}
+
+
+def strategy(run: Run) -> str:
+    return run.strategy + "+offload" * (run.cpu_offload != "none")
 
 
 def recipe(estimate: Estimate) -> str:
@@ -31,7 +40,7 @@ def recipe(estimate: Estimate) -> str:
 
 def rows(plan: Plan) -> list[tuple[Estimate, Cells]]:
     """From the shortest length up."""
-    found = []
+    found, strategies = [], {strategy(each.run) for each in plan.configs}
     for each, rank, generations in sorted(
         zip(plan.configs, plan.highest_ranks, plan.most_generations, strict=True),
         key=lambda row: row[0].run.sequence_len,
@@ -42,6 +51,8 @@ def rows(plan: Plan) -> list[tuple[Estimate, Cells]]:
         cells = {
             "Completion" if generations else "Length": f"{run.completion_len or run.sequence_len:,}",
             "Batch × accum": f"{run.batch_size:,} × {run.grad_accum:,}",
+            "Strategy": len(strategies) > 1 and strategy(run),
+            "vLLM": run.vllm_share and f"{run.vllm_share:g}",
             "Cut off": each.dataset and wording.cut_off(each.dataset),
             "Peak": wording.gibibytes(each.peak_bytes),
             "Generations up to": generations and str(generations),
@@ -84,6 +95,27 @@ def _what_would_fit(plan: Plan) -> str:
 def why_empty(plan: Plan, miss: Estimate) -> tuple[str, str]:
     """A headline, and then what would fit and by how much `miss` does not."""
     return wording.empty_plan(miss), f"{_what_would_fit(plan)} {wording.nothing_fits(miss)}".strip()
+
+
+def _choices(plan: Plan) -> list[tuple[str, str]]:
+    """What the plan settled that the table does not show, and what would make its run quicker."""
+    first, lines = plan.configs[0], []
+    run = first.run
+    if run.cpu_offload != "none" and "cpu_offload" in plan.chosen:
+        flags, host = f"--strategy {run.strategy} --cpu-offload {run.cpu_offload}", first.node_host_bytes
+        lines.append(
+            (
+                "Chosen",
+                f"{flags}, as nothing fits without. It is slow, and takes {wording.gibibytes(host)} of host RAM.",
+            )
+        )
+    elif "strategy" in plan.chosen:
+        lines.append(("Chosen", f"--strategy {run.strategy}, the fastest that fits at {run.sequence_len:,} tokens."))
+    for at, each in enumerate(plan.speedups):
+        cost = f", costing about {wording.money(each.cost)}" if each.cost else ""
+        words = f"{_SPEEDUPS[each.name]} takes {wording.duration(each.run_seconds)} at batch {each.batch_size:,}{cost}."
+        lines.append(("" if at else "Faster", words))
+    return lines
 
 
 def launch_hint(estimate: Estimate) -> str:
@@ -155,6 +187,7 @@ def print_trainers_and_notes(plan: Plan, findings: Findings) -> None:
         show(Text.assemble((headline, "bold red"), " ", text(words)), "")
     footing = columns("left", "wrap")
     lines = [*fix_lines(first, findings, 4), *(("Not certain.", text(reason, "yellow")) for reason in doubts(plan))]
+    lines += [(title, text(words)) for title, words in (_choices(plan) if plan.configs else ())]
     lines += [*(("Note", text(words)) for words in plan.warnings), ("Assumed", text(in_short(first), "dim"))]
     for title, words_or_more in lines:
         footing.add_row(Text(title, "bold"), words_or_more)

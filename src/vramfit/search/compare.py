@@ -1,28 +1,45 @@
-"""`compare`: one run on each of several cards, on the fewest GPUs that take it."""
+"""`compare`: the plan's recommended run on each of several cards, on the fewest GPUs that take it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vramfit import values
 from vramfit.errors import VramfitError, quoted
-from vramfit.estimator import assess, prepare, worst_case, worst_trial
-from vramfit.gpus.cards import COMMON_CARDS, find_card
+from vramfit.estimator import prepare
+from vramfit.gpus.cards import COMMON_CARDS, counted, find_card
 from vramfit.models.model import Model
-from vramfit.options.declared import RUN_OPTIONS
+from vramfit.options.declared import DATA, RUN_OPTIONS
 from vramfit.result import Comparison, Estimate
 from vramfit.run.job import Job
+from vramfit.search.fixes.adjustments import EXPANDABLE, neutral_adjustments
 from vramfit.search.grid import doublings
-from vramfit.search.recipe import weights_could_fit
-from vramfit.trial import usable_bytes
+from vramfit.search.planner import SHARDING_TRAINERS, Planner
+from vramfit.search.setup import Row
+from vramfit.trainers import trainer_named
 
 MOST_GPUS = 64
+_PLANNED = {"batch_size", "sync_each_batch", "vllm_share"}  # the plan chooses these by itself
 
 
-def _card_names(value: object) -> tuple[str, ...]:
+class Offer(NamedTuple):
+    card: str
+    gpus: int | None  # None for the fewest that fit
+
+
+class Change(NamedTuple):
+    """One that leaves the result of training the same."""
+
+    words: str
+    options: Mapping[str, Any]
+
+
+def _offers(value: object) -> tuple[Offer, ...]:
     """Splits at commas only, since a card's name can hold spaces."""
     names = value.split(",") if isinstance(value, str) else values.items(value)
-    return tuple(dict.fromkeys(find_card(values.text(name)).name for name in names if str(name).strip()))
+    pairs = (counted(values.text(name)) for name in names if str(name).strip())
+    return tuple(dict.fromkeys(Offer(find_card(name).name, count) for name, count in pairs))
 
 
 def _prices(value: object) -> dict[str, float]:
@@ -30,86 +47,154 @@ def _prices(value: object) -> dict[str, float]:
     pairs = (
         value.items() if isinstance(value, Mapping) else (each.rpartition("=")[::2] for each in str(value).split(","))
     )
-    prices = {name.strip() and find_card(name).name: RUN_OPTIONS["price"].parse(price) for name, price in pairs}
+    prices = {name.strip() and _priced_card(name): RUN_OPTIONS["price"].parse(price) for name, price in pairs}
     if "" in prices and not isinstance(value, Mapping) and "," in str(value):
         raise ValueError("name each price's card, as in L4=0.8,H100=2.5.")
     return prices
 
 
+def _priced_card(name: str) -> str:
+    card, count = counted(name)
+    if (count or 1) > 1:
+        raise ValueError(f"a price is that of one GPU, so give it as {card}=PRICE.")
+    return find_card(card).name
+
+
 COMPARE_OPTIONS = {name: each for name, each in RUN_OPTIONS.items() if name != "test_set_gpu_mem_capacity"} | {
     "gpu": replace(
         RUN_OPTIONS["gpu"],
-        parse=_card_names,
+        parse=_offers,
         metavar="NAMES",
-        help="The cards, such as T4,L4,H100.",
+        help="The cards, such as T4,L4,8xH100. A count is kept.",
         default="the common ones",
     ),
     "gpus": replace(RUN_OPTIONS["gpus"], help="The most GPUs to try.", default=str(MOST_GPUS), value=None),
     "price": replace(
         RUN_OPTIONS["price"], parse=_prices, metavar="LIST", help="Of one GPU for an hour: L4=0.8,H100=2.5."
     ),
-    "strategy": replace(RUN_OPTIONS["strategy"], default="single; fsdp2 or zero3 above 1 GPU"),
+    **{
+        name: replace(RUN_OPTIONS[name], default="as the plan recommends")
+        for name in ("sequence_len", "batch_size", "grad_accum", "strategy")
+    },
 }
 
 
-def _jobs(model: Model, options: Mapping[str, Any], most: int) -> list[Job]:
-    """One job for each number of GPUs, the fewest first. If all are refused, raises the first refusal."""
-    jobs, refusals = [], []
-    for gpus in doublings(1, most):
-        for strategy in (
-            [options["strategy"]] if "strategy" in options else ["single"] if gpus == 1 else ["fsdp2", "zero3"]
-        ):
-            sharding = {"gpus": gpus, "strategy": strategy} | ({"sync_each_batch": True} if "fsdp" in strategy else {})
-            try:
-                jobs.append(prepare(model, sharding | dict(options)))
-                break
-            except VramfitError as error:
-                refusals.append(error)
-    if not jobs:
+def _other_trainers(job: Job) -> Iterator[Change]:
+    """Axolotl is worth moving to only for its loader, which shards 4-bit weights before they reach the card."""
+    for name in SHARDING_TRAINERS[: 2 if job.format and job.run.gpus > 1 else 1]:
+        trainer = trainer_named(name)
+        if name != job.run.trainer and job.run.head == "lm" and job.run.task in trainer.objectives:
+            yield Change(trainer.title, {"trainer": name})
+
+
+def _savings(job: Job) -> Iterator[Change]:
+    """The fixes that leave the result the same, one of each kind, the most usual first."""
+    seen: set[str] = set()
+    for each in (*[EXPANDABLE] * (not job.run.expandable_segments), *neutral_adjustments(job)):
+        options = each.at(each.steps[0])
+        if each.name not in seen and _PLANNED.isdisjoint(options):
+            seen.add(each.name)
+            yield Change(each.words.format(**options), options)
+
+
+class _Cards:
+    """So many of one card. What the user gave is never changed."""
+
+    def __init__(self, model: Model, options: Mapping[str, Any]) -> None:
+        self.model, self.options, self.planner = model, options, Planner(model, options)
+
+    def _planner(self, changes: Sequence[Change]) -> Planner:
+        changed = {name: value for each in changes for name, value in each.options.items()}
+        return Planner(self.model, {**self.options, **changed}) if changes else self.planner
+
+    def _row(self, changes: Sequence[Change], may_offload: bool) -> Row | None:
+        with suppress(VramfitError):  # the changes do not go together
+            planner = self._planner(changes)
+            return planner.first_to_fit(planner.wanted_lengths(), may_offload=may_offload)
+        return None
+
+    def _is_open(self, change: Change) -> bool:
+        return self.options.keys().isdisjoint(change.options)
+
+    def fitting(self, *, may_offload: bool) -> tuple[Row, list[Change]] | None:
+        """With as few changes as make it fit."""
+        job = self.planner.job
+        if (row := self._row([], may_offload)) or job.run.engine == "trace":  # each change would cost traces
+            return row and (row, [])
+        for moved in [[each] for each in _other_trainers(job) if self._is_open(each)] or [[]]:
+            if moved and (row := self._row(moved, may_offload)):
+                return row, moved
+            with suppress(VramfitError):  # that trainer cannot take the other options
+                planner = self._planner(moved)
+                changes = [*moved, *filter(self._is_open, _savings(planner.job))] if planner.setups else []
+                if changes and (row := self._row(changes, may_offload)):
+                    for change in changes[::-1]:
+                        rest = [each for each in changes if each is not change]
+                        if fewer := self._row(rest, may_offload):
+                            row, changes = fewer, rest
+                    return row, changes
+        return None
+
+    def nearest_miss(self) -> Row:
+        return self.planner.smallest(self.planner.wanted_lengths()[-1])
+
+
+def _on_fewest(model: Model, options: Mapping[str, Any], counts: Sequence[int]) -> tuple[Row, list[Change]]:
+    """More GPUs come before offloading. If every count is refused, raises the first refusal."""
+    tried, refusals, offloads = [], [], options.get("cpu_offload", "none") != "none"
+    for gpus in counts:
+        try:
+            tried.append(_Cards(model, {**options, "gpus": gpus}))
+        except VramfitError as error:
+            refusals.append(error)
+            continue
+        if found := tried[-1].fitting(may_offload=offloads):
+            return found
+    if not tried:
         raise refusals[0]
-    return jobs
+    return (None if offloads else tried[-1].fitting(may_offload=True)) or (tried[-1].nearest_miss(), [])
 
 
-def _on_fewest(model: Model, options: Mapping[str, Any], most: int) -> Estimate | str:
-    """The estimate on the fewest GPUs that fit, or the reason why the card cannot run it at all."""
-    try:
-        jobs = _jobs(model, options, most)
-        last_bytes = 0
-        for job in filter(weights_could_fit, jobs[:-1]):
-            trial = worst_trial(job)
-            if worst_case(job, trial).survives:
-                return assess(job, trial)
-            # Each doubling saves half of what the last one did, so all that follow save as much again at most.
-            if job.run.gpus > 2 and last_bytes and 2 * trial.peak_bytes - last_bytes > usable_bytes(job):
-                break
-            last_bytes = trial.peak_bytes
-        return assess(jobs[-1])
-    except VramfitError as error:
-        return str(error)
+def price_of_a_token(estimate: Estimate) -> float | None:
+    run, rate = estimate.run, estimate.tokens_per_second
+    return run.price * run.gpus / 3600 / rate if run.price and rate else None
 
 
-def compare(model: Model, given: Mapping[str, Any]) -> Comparison:
+def _cheapest(estimates: Sequence[Estimate]) -> int | None:
+    costs = {at: each.cost or price_of_a_token(each) for at, each in enumerate(estimates) if each.verdict == "fits"}
+    return min(((cost, at) for at, cost in costs.items() if cost), default=(0, None))[1]
+
+
+def compare(model: Model, given: Mapping[str, Any], *, verdict_only: bool = False) -> Comparison:
     """`given` holds parsed `COMPARE_OPTIONS`."""
     options = dict(given)
     prices, most = options.pop("price", {}), options.pop("gpus", MOST_GPUS)
-    cards = options.pop("gpu", None) or tuple(dict.fromkeys((*COMMON_CARDS, *filter(None, prices))))
-    if strays := [name for name in prices if name and name not in cards]:
+    usual = dict.fromkeys((*COMMON_CARDS, *filter(None, prices)))
+    offers = options.pop("gpu", None) or [Offer(card, None) for card in usual]
+    if strays := [name for name in prices if name and all(name != offer.card for offer in offers)]:
         raise VramfitError(f"--price names {quoted(strays[0])}, which --gpu does not. Add it there.")
     if "dataset" in options:  # a data set that cannot be read is an error, and no reason to leave out a card
-        prepare(
-            model,
-            {name: options[name] for name in ("dataset", "eval_dataset", "columns", "tokenizer") if name in options}
-            | {"gpu": cards[0]},
-        )
+        of_data = {name: value for name, value in options.items() if RUN_OPTIONS[name].group == DATA or name == "task"}
+        prepare(model, of_data | {"gpu": offers[0].card})
 
-    def on(card: str) -> Estimate | str:
+    found, refusals = [], {}
+    for card, gpus in offers:
         price = prices.get(card, prices.get(""))
-        return _on_fewest(model, options | {"gpu": card} | ({"price": price} if price else {}), most)
-
-    found = {card: on(card) for card in cards}
-    estimates = tuple(each for each in found.values() if isinstance(each, Estimate))
-    refusals = {card: each for card, each in found.items() if isinstance(each, str)}
-    if not estimates:
-        raise VramfitError(refusals[cards[0]])
-    left_out = tuple(f"{card} is left out: {why}" for card, why in refusals.items())
-    return Comparison(model=model.name, cards=estimates, warnings=left_out)
+        own = options | {"gpu": card} | ({"price": price} if price else {})
+        try:
+            row, changes = _on_fewest(model, own, [gpus] if gpus else doublings(1, most))
+            chosen = {name: value for name, value in row.options.items() if name not in own}
+            found.append((row.estimate(verdict_only=verdict_only), chosen, tuple(each.words for each in changes)))
+        except VramfitError as error:
+            refusals[card] = error
+    if not found:
+        raise refusals[offers[0].card]
+    estimates, choices, words = zip(*found, strict=True)
+    return Comparison(
+        model=model.name,
+        cards=estimates,
+        chosen=choices,
+        changes=words,
+        cheapest=_cheapest(estimates),
+        warnings=tuple(f"{card} is left out: {why}" for card, why in refusals.items()),
+    )

@@ -8,12 +8,10 @@ from functools import cache
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, paddings, sweep_timelines_of, timeline_of, worst_case
 from vramfit.memory.timeline import Point
-from vramfit.models.weights.modules import count_parameters
 from vramfit.result import Estimate
 from vramfit.run.doubts import doubts_of, unbounded
 from vramfit.run.job import Job
 from vramfit.trial import Trial, usable_bytes
-from vramfit.units import ITEM_BYTES
 
 SHORTEST_USEFUL_LENGTH = 128
 _FIRST_STEP = 0.9
@@ -26,18 +24,6 @@ def known_capacity(job: Job) -> int:
             "No GPU was found. Name a card with --gpu (see `vramfit gpus`), or give a size with --vram, such as 24GiB."
         )
     return job.capacity.free_bytes
-
-
-def weights_could_fit(job: Job) -> bool:
-    """Whether the weights alone leave room. A search skips any other job without simulating it."""
-    run, spec = job.run, job.model.spec
-    if spec is None or run.cpu_offload != "none":
-        return True
-    each = job.format.bits / 8 if job.format else ITEM_BYTES["bf16"]
-    if run.method == "full" and run.strategy == "single":  # and as much again for the gradients
-        each *= 2
-    sharing = 1 if run.strategy in ("single", "ddp") else run.gpus
-    return count_parameters(spec) * each / sharing <= usable_bytes(job)
 
 
 @cache

@@ -1,35 +1,31 @@
 """`plan`: one row that an expert would launch for each length, and the longest length under each trainer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from vramfit.errors import VramfitError
 from vramfit.estimator import fits, prepare
-from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
-from vramfit.options.declared import RUN_OPTIONS
-from vramfit.options.layering import applies, with_model_defaults
-from vramfit.options.targets import DEFAULT_SWITCHES
-from vramfit.result import Estimate, Grid, LargestBatch, LongestLength, Plan
+from vramfit.options.layering import applies
+from vramfit.result import Estimate, Grid, LargestBatch, LongestLength, Plan, Speedup
 from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
+from vramfit.run.vllm import vllm_notes
 from vramfit.search.grid import doublings, length_limit
-from vramfit.search.recipe import SHORTEST_USEFUL_LENGTH, Recipe, known_capacity, weights_could_fit
+from vramfit.search.planner import COMPARED_TRAINERS, METHODS, USUAL_LENGTH, Planner
+from vramfit.search.recipe import known_capacity
+from vramfit.search.setup import Row, Setup
+from vramfit.search.strategies import REPLICATED, SHARDED, open_strategies, suits, weights_could_fit
 from vramfit.trainers import trainer_named
 
-EFFECTIVE_BATCH = 16
-_USUAL = {"lora_r": 16, **DEFAULT_SWITCHES}
-_SHORTEST_ROW, _USUAL_LENGTH = 512, 2048
-_HIGHEST_RANK, _MOST_GENERATIONS, _MOST_ROWS = 128, 64, 64
-_HELD_SHARE = 0.99  # of a data set's samples
+_HIGHEST_RANK, _MOST_GENERATIONS = 128, 64
 _SHORTENED = "Each trial of this model takes seconds, so the plan is short. Name other lengths with -s."
-METHODS = ("qlora", "lora", "full")
-COMPARED_TRAINERS = ("transformers", "trl", "axolotl", "unsloth")
 # The table says what the card can take, whatever the lengths that the data has or the user asked about.
-_LEFT_OUT = ("dataset", "eval_dataset", "sequence_len", "batch_size")
+_LEFT_OUT = ("dataset", "eval_dataset", "columns", "sequence_len", "batch_size")
 _MANY_EXPERTS = 32
+_WORTH_OFFERING = 0.9  # of the run's time
 
 
 def _is_slow(job: Job) -> bool:
@@ -40,161 +36,149 @@ def _is_slow(job: Job) -> bool:
     return (spec.num_experts or 0) >= _MANY_EXPERTS and not job.behaviours.experts_are_fused
 
 
-class _Planner:
-    def __init__(self, model: Model, given: Mapping[str, Any]) -> None:
-        options = with_model_defaults(model, given)
-        self.lists = {
-            name: sorted(value) if isinstance(value, tuple) else [value]
-            for name, value in options.items()
-            if RUN_OPTIONS[name].swept
-        }
-        if len(self.lists.get("sequence_len", ())) > _MOST_ROWS:
-            raise VramfitError(
-                f"A recommended plan has at most {_MOST_ROWS} lengths. Name fewer, or add --sort tokens."
-            )
-        # Of several ranks or switches, the nearest to the usual one.
-        chosen = {
-            name: min(self.lists[name], key=lambda value: abs(value - usual))
-            for name, usual in _USUAL.items()
-            if name in self.lists
-        }
-        self.options = {name: value for name, value in options.items() if name not in self.lists} | chosen
-        self.options |= {"sequence_len": self.lists["sequence_len"][0]} if "sequence_len" in self.lists else {}
-        if "grad_accum" not in options:
-            self.options.setdefault("effective_batch", EFFECTIVE_BATCH)
-        job = prepare(model, self.options)
-        if job.run.sync_each_batch is False and "sync_each_batch" not in options:  # else gradients stay whole
-            self.options["sync_each_batch"] = True
-        self.model, self.rank = model, job.point.rank
-        self.recipe = cache(lambda batch: Recipe(prepare(model, self.options | {"batch_size": batch})))
-        least = job.run.batch_size
-        each_gpu = -(-self.options.get("effective_batch", EFFECTIVE_BATCH) // job.run.gpus)
-        self.batches = self.lists.get("batch_size") or [
-            n for n in range(least, max(least, each_gpu) + 1) if each_gpu % n == 0 or n == least
-        ]
-        self.smallest = self.recipe(self.batches[0])
-
-    def survives(self, point: Point) -> bool:
-        return self.recipe(point.batch).survives_exactly(point)
-
-    def lengths(self) -> Sequence[int]:
-        if "sequence_len" in self.lists:
-            return self.lists["sequence_len"]
-        job, limit = self.smallest.job, length_limit(self.model)
-        if "completion_len" in self.options:
-            return [job.run.sequence_len]
-        if job.data and not (job.run.packing or job.preparation.fills_rows or job.objective.generates):
-            limit = min(limit, (job.data.with_unused or job.data).longest)
-        # With sampling, the rows are lengths of the completion.
-        prompt = job.run.prompt_len or 0
-        longest = (self.smallest.longest(self.batches[0], self.rank, limit) or 0) - prompt
-        if longest <= 0:
-            return ()
-        rows = doublings(min(_SHORTEST_ROW, longest), longest)
-        if _is_slow(job) and not job.data:
-            rows = tuple(each for each in rows if each in (_USUAL_LENGTH, longest))
-        return [prompt + each for each in rows]
-
-    def points(self) -> list[Point]:
-        """Each length with the largest batch that survives. A longer row never has a larger batch."""
-        points: list[Point] = []
-        batches = self.batches[::-1]
-        for length in self.lengths():
-            if point := next(filter(self.survives, (Point(each, length, self.rank) for each in batches)), None):
-                points.append(point)
-                batches = batches[batches.index(point.batch) :]
-        return points
-
-    def highest_rank(self, point: Point) -> int | None:
-        if not self.rank or _is_slow(self.smallest.job):
-            return None
-        asked = self.lists.get("lora_r", [])
-        higher = [rank for rank in (asked if asked[1:] else doublings(1, _HIGHEST_RANK)) if rank > self.rank]
-        return next((rank for rank in reversed(higher) if self.survives(point._replace(rank=rank))), self.rank)
-
-    def most_generations(self, point: Point) -> int | None:
-        """The most completions of each prompt that fit. An update then holds at least that many samples."""
-        run = self.recipe(point.batch).job.run
-        if not run.num_generations:
-            return None
-        shown = self.options | {"batch_size": point.batch, "sequence_len": point.length, "prompt_len": run.prompt_len}
-        more = doublings(run.num_generations, max(run.num_generations, _MOST_GENERATIONS))[:0:-1]
-        return next((n for n in more if fits(prepare(self.model, shown | {"num_generations": n}))), run.num_generations)
-
-    def recommended(self, points: Sequence[Point]) -> Point:
-        if (data := self.smallest.job.data) and not self.smallest.job.objective.generates:
-            held = (data.with_unused or data).quantile(_HELD_SHARE)
-            return next((each for each in points if each.length >= held), points[-1])
-        return next((each for each in reversed(points) if each.length <= _USUAL_LENGTH), points[0])
-
-    def nearest_miss(self) -> Estimate:
-        length = self.lists.get("sequence_len", [min(SHORTEST_USEFUL_LENGTH, length_limit(self.model))])[0]
-        return self.smallest.estimate(Point(self.batches[0], length, self.rank))
+def _each_length(planner: Planner, best: Row | None) -> list[Row]:
+    """A length that the user named gets the strategy that is fastest there. The others share that of `best`."""
+    if planner.named_lengths:
+        return list(filter(None, (planner.first_to_fit([length]) for length in planner.named_lengths)))
+    if not planner.setups:
+        return []
+    setup = (best or planner.smallest()).setup
+    longest = max(setup.longest(planner.limit) or 0, best.point.length if best else 0)
+    lengths = planner.lengths_up_to(longest)
+    if _is_slow(setup.job) and not setup.job.data:
+        lengths = [each for each in lengths if each in (USUAL_LENGTH, longest)]
+    others = (planner.fastest(length, [setup]) for length in lengths if not best or length != best.point.length)
+    return sorted(filter(None, (best, *others)), key=lambda row: row.point.length)
 
 
-def _rows(planner: _Planner, most: int | None, verdict_only: bool) -> Plan:
-    job, points = planner.smallest.job, planner.points()
-    first = points and planner.recommended(points)
-    shown = sorted(points, key=lambda each: each != first)[:most]
-    configs = tuple(planner.recipe(each.batch).estimate(each, verdict_only=verdict_only) for each in shown)
-    miss = None if configs else planner.nearest_miss()
-    lengths = tuple(each.length for each in points) or (job.run.sequence_len,)
-    warnings = [warning for each in ([miss] if miss else configs) for warning in each.warnings]
-    warnings += (miss or configs[0]).assumed_worst
-    if _is_slow(job):
-        warnings.append(_SHORTENED)
+def _highest_rank(row: Row, asked: Sequence[int]) -> int | None:
+    if not (rank := row.point.rank) or _is_slow(row.job):
+        return None
+    higher = [each for each in (asked if asked[1:] else doublings(1, _HIGHEST_RANK)) if each > rank]
+    return next((n for n in reversed(higher) if row._replace(point=row.point._replace(rank=n)).survives()), rank)
+
+
+def _most_generations(row: Row) -> int | None:
+    """The most completions of each prompt that fit. An update then holds at least that many samples."""
+    if not (given := row.job.run.num_generations):
+        return None
+    more = doublings(given, max(given, _MOST_GENERATIONS))[:0:-1]
+    return next((n for n in more if fits(prepare(row.job.model, row.options | {"num_generations": n}))), given)
+
+
+def _without_padding(planner: Planner, row: Row) -> Iterator[Speedup]:
+    """Grouping keeps the worst batch, which is that of the longest samples. The others hardly need padding."""
+    job, length = row.job, row.point.length
+    assert job.data
+    mean = max(1, round(job.data.tokens(length) / job.data.samples))
+    alike = replace(job.data, counts=((mean, job.data.samples),))
+    by_size = sorted(row.setup.candidates(length), key=lambda each: -each.point.batch)
+    largest = next(filter(Row.survives, by_size))
+    timing = largest.timing(replace(largest.job, data=alike))
+    if timing.run_seconds and job.objective.supervised:
+        yield Speedup("group_by_length", largest.point.batch, timing.run_seconds, timing.cost)
+    with suppress(VramfitError):  # not every task or model can be packed
+        setup = Setup(job.model, row.setup.options | {"packing": True}, planner.lists.get("batch_size", ()))
+        packed = planner.fastest(length, [setup]) if setup.job.run.packing else None
+        if packed and (timing := packed.timing()).run_seconds:
+            yield Speedup("packing", packed.point.batch, timing.run_seconds, timing.cost)
+
+
+def _speedups(planner: Planner, row: Row, estimate: Estimate) -> tuple[Speedup, ...]:
+    if not (row.setup.pads and estimate.run_seconds) or _is_slow(row.job) or "packing" in planner.options:
+        return ()
+    worthwhile = (
+        each for each in _without_padding(planner, row) if each.run_seconds < _WORTH_OFFERING * estimate.run_seconds
+    )
+    return tuple(sorted(worthwhile, key=lambda each: each.run_seconds))
+
+
+def _warnings(shown: Sequence[Estimate]) -> list[str]:
+    """What is said of vLLM differs at each length, so only the first row's is kept."""
+    first, *others = shown
+    per_row = {note for each in others for note in vllm_notes(each.workings.job)}
+    rest = (warning for each in others for warning in each.warnings if warning not in per_row)
+    return [*first.warnings, *rest, *first.assumed_worst, *[_SHORTENED] * _is_slow(first.workings.job)]
+
+
+def _rows(planner: Planner, given: Mapping[str, Any], most: int | None, verdict_only: bool) -> tuple[Plan, Row]:
+    """With its first row, or its nearest miss."""
+    wanted, best = planner.wanted_lengths(), planner.recommended()
+    rows = _each_length(planner, best)
+    if rows and not (best and best.point.length in wanted):  # the nearest to what was wanted
+        best = next((row for row in reversed(rows) if row.point.length <= wanted[0]), rows[0])
+    first = best or planner.smallest()
+    shown = sorted(rows, key=lambda row: row != first)[:most]
+    configs = tuple(row.estimate(verdict_only=verdict_only) for row in shown)
+    miss = None if configs else first.estimate()
+    job = first.setup.recipe(first.setup.batches[0], first.vllm_share).job
+    lengths = tuple(row.point.length for row in rows) or (job.run.sequence_len,)
     return Plan(
         model=job.model.name,
         capacity_bytes=known_capacity(job),
         configs=configs,
-        frontier=tuple(LargestBatch(each.length, each.batch) for each in points),
+        chosen={name: value for name, value in first.options.items() if name not in given or name in planner.lists},
+        frontier=tuple(LargestBatch(row.point.length, row.point.batch) for row in rows),
         frontier_run=job.run,
         nearest_miss=miss,
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=tuple(dict.fromkeys(_warnings([miss] if miss else configs))),
         sort="recommended",
-        highest_ranks=tuple(map(planner.highest_rank, shown)),
-        most_generations=tuple(map(planner.most_generations, shown)),
-        made_from=Grid((job,), (planner.rank,), lengths, tuple(planner.batches), frozenset(planner.options)),
-    )
+        highest_ranks=tuple(_highest_rank(row, planner.lists.get("lora_r", ())) for row in shown),
+        most_generations=tuple(map(_most_generations, shown)),
+        speedups=_speedups(planner, first, configs[0]) if configs else (),
+        made_from=Grid(
+            (job,), (first.point.rank,), lengths, tuple(first.setup.batches), frozenset(first.setup.options)
+        ),
+    ), first
 
 
-def _longest_length(job: Job, options: Mapping[str, Any], method: str, trainer: str) -> LongestLength:
-    """`options` are those that `job` was made from."""
-    kept = {name: value for name, value in options.items() if applies(name, method) and name not in _LEFT_OUT}
-    try:
-        own = prepare(job.model, kept | {"method": method, "trainer": trainer})
-        for optimistic in (False, True) if weights_could_fit(own) else ():
-            recipe = Recipe(own, optimistic=optimistic)
-            if length := recipe.longest(own.run.batch_size, own.point.rank, length_limit(job.model)):
-                return LongestLength(method, trainer, length, optimistic or bool(unbounded(own)))
-    except VramfitError:
-        pass  # this trainer or method cannot take the other options
+def _longest_length(planner: Planner, first: Row, method: str, trainer: str) -> LongestLength:
+    """Where the strategy is open, under the first that takes any length: the plan's own, none, or sharding."""
+    job, strategies = first.job, open_strategies(planner.options)
+    kept = {name: value for name, value in planner.options.items() if applies(name, method) and name not in _LEFT_OUT}
+    own = [each for each in strategies if each.items() <= first.setup.options.items()][-1:]
+    usual = [each for each in (REPLICATED, SHARDED) if each in strategies]
+    tried = [*own, *(each for each in usual if each not in own)] if method == job.run.method else usual or own
+    for strategy in tried:
+        with suppress(VramfitError):  # this trainer or method cannot take the other options
+            setup = Setup(job.model, kept | strategy | {"method": method, "trainer": trainer})
+            is_possible = weights_could_fit(setup.job) and (not strategy or suits(setup.job))
+            for optimistic in (False, True) if is_possible else ():
+                if length := setup.longest(length_limit(job.model), optimistic=optimistic):
+                    uncertain = optimistic or bool(unbounded(setup.smallest(length).job))
+                    return LongestLength(method, trainer, length, uncertain, setup.job.run.strategy)
     return LongestLength(method, trainer, None)
 
 
-def _table_of_trainers(job: Job, options: Mapping[str, Any]) -> tuple[LongestLength, ...]:
+def _table_of_trainers(planner: Planner, first: Row) -> tuple[LongestLength, ...]:
+    job = first.job
     if _is_slow(job):
         return ()
     trainers = dict.fromkeys((*COMPARED_TRAINERS, job.run.trainer))
     able = [name for name in trainers if job.run.task in trainer_named(name).objectives]
-    return tuple(_longest_length(job, options, method, trainer) for method in METHODS for trainer in able)
+    return tuple(_longest_length(planner, first, method, trainer) for method in METHODS for trainer in able)
 
 
 def recommend(
-    model: Model, given: Mapping[str, Any], most: int | None = None, print_rows: Callable[[Plan], None] | None = None
+    model: Model,
+    given: Mapping[str, Any],
+    most: int | None = None,
+    print_rows: Callable[[Plan], None] | None = None,
+    *,
+    trainers: bool = True,
 ) -> Plan:
     """`given` comes from `parse_options(..., sweep=True)`.
 
     A terminal passes `print_rows`, which is called before the table of trainers is worked out. It shows no figure of
-    the allocator's cache, so the rows then have none.
+    the allocator's cache, so the rows then have none. Without `trainers`, only a plan that is empty gets that table.
     """
-    planner = _Planner(model, given)
-    job = planner.smallest.job
-    known_capacity(job)
-    rows = _rows(planner, most, verdict_only=print_rows is not None)
+    planner = Planner(model, given)
+    rows, first = _rows(planner, given, most, verdict_only=print_rows is not None)
     if print_rows:
         print_rows(rows)
-    return replace(rows, longest=_table_of_trainers(job, planner.options), made_from=rows.grid)
+    if rows.configs and not trainers:
+        return rows
+    return replace(rows, longest=_table_of_trainers(planner, first), made_from=rows.grid)
 
 
 def plan(
@@ -202,11 +186,13 @@ def plan(
     given: Mapping[str, Any],
     ranking: Mapping[str, Any],
     print_rows: Callable[[Plan], None] | None = None,
+    *,
+    trainers: bool = True,
 ) -> Plan:
     """The recommended plan, or a sweep if `ranking` asks for another order."""
     sort = ranking.get("sort", "utilization" if ranking.get("plain_ranking") else "recommended")
     if sort == "recommended":
-        return recommend(model, given, ranking.get("num_configs"), print_rows)
+        return recommend(model, given, ranking.get("num_configs"), print_rows, trainers=trainers)
     from vramfit.search import sweep
 
     if "effective_batch" in given:
