@@ -16,6 +16,8 @@ from vramfit import VramfitError, estimate
 from vramfit.data import measure
 from vramfit.data.lengths import Preparation
 from vramfit.data.measure import lengths_of
+from vramfit.estimator import prepare
+from vramfit.models.lookup import load_model
 from vramfit.options.declared import parse_options
 from vramfit.readers.training_file import open_training_file
 
@@ -209,3 +211,56 @@ def test_an_emitted_script_loads_the_rows_that_were_measured(vramfit, own_model,
     exec(script[script.index("dataset_1 = ") : script.index("trainer = ")], names)
     assert list(names["dataset"]) == [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]
     assert list(names["held_out"]) == [{"prompt": "e", "completion": "f"}]
+
+
+SCRIPT = """\
+from datasets import load_dataset
+from transformers import AutoTokenizer
+from trl import SFTConfig, SFTTrainer
+NAME, more = {model!r}, {{}}
+tok = AutoTokenizer.from_pretrained(NAME)
+tok.pad_token = tok.eos_token
+data = load_dataset("json", data_files={{"train": ["d/*.jsonl"], "test": "held.jsonl"}})
+{line}
+settings = SFTConfig(max_length=2048, eval_strategy="epoch")
+SFTTrainer(NAME, settings, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tok, **more).train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [
+        ("print(data, len(data['train']))", (128, 512)),
+        ("data = data.shuffle(seed=1)", (128, 512)),
+        ("data = load_dataset('json', data_files='held.jsonl', split='train').train_test_split(0.1)", (512, 512)),
+        (
+            "data = {'train': data['train'], 'test': data['test'].map(lambda row: {'text': row['text'] * 9})}",
+            (128, 2048),
+        ),
+        *(
+            (line, (2048, 2048))
+            for line in (
+                "data = data.map(lambda row: {'text': row['text'] * 9})",
+                "data['train'] = data['train'].map(lambda row: {'text': row['text'] * 9})",
+                "data['train'].set_transform(lambda rows: {'text': rows['body']})",
+                "data = data.rename_column('body', 'text')",
+                "import mine; mine.reword(data)",
+                "more = {'formatting_func': lambda row: row['text'] * 9}",
+                "tok.chat_template = 'mine'",
+                "tok = AutoTokenizer.from_pretrained('org/other')",
+                "data = load_dataset('json', data_files='held.jsonl', field='rows')",
+                "data = load_dataset('json', data_files=['d/a.jsonl', 'absent.jsonl'])",
+                "open('held.jsonl', 'w').write(input()); data = load_dataset('json', data_files='held.jsonl')",
+                "data['train'].map(str).to_json('d/new.jsonl'); data = load_dataset('json', data_files='d/*.jsonl')",
+                "import random\nif random.random() > 0.5: data = data.map(lambda row: {'text': row['text'] * 9})",
+            )
+        ),
+    ],
+)
+def test_a_scripts_data_is_used_only_if_its_rows_are_unchanged(vramfit, own_model, tokenizer, line, wanted):
+    save("d/a.jsonl", 64, 128), save("held.jsonl", 512, 512)
+    Path("train.py").write_text(SCRIPT.format(model=tokenizer, line=line))
+    answer = json.loads(vramfit("check train.py --gpu L4 --format json").out)
+    runs = answer if isinstance(answer, list) else [answer]
+    points = [prepare(load_model(tokenizer), parse_options(each["run"])).point for each in runs]
+    assert max((each.length, each.eval_length or each.length) for each in points) == wanted

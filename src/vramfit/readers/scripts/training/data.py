@@ -9,6 +9,7 @@ from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.python.objects import bound_parameters, member_of
 from vramfit.readers.scripts.python.standard import entries_in, iterated, special
 from vramfit.readers.scripts.source import Spot
+from vramfit.readers.scripts.surroundings.disk import EXPORTS, Disk
 from vramfit.readers.scripts.training.lengths import (
     JOINED,
     PADDED,
@@ -31,6 +32,7 @@ from vramfit.readers.scripts.training.lengths import (
     unbounded,
     up_to,
 )
+from vramfit.readers.scripts.training.origins import KEEPS_ROWS, READS_ROWS, Origin, origin_of_load
 from vramfit.readers.scripts.training.script import Script, each_time, given, origin_of, within
 from vramfit.readers.scripts.values import (
     NONE,
@@ -65,6 +67,7 @@ _ENCODING = ("__call__", "encode", "encode_plus", "batch_encode_plus", "apply_ch
 _OF_A_TOKENIZER = re.compile(
     r"add_(special_)?tokens|(batch_)?decode|(convert|get|save|push|set|build|create)_\w+|pad|tokenize"
 )
+_PADDING = re.compile(r"pad_token(_id)?|(padding|truncation)_side|model_max_length")  # these change no sample's tokens
 _SAME_ROWS = re.compile(
     r"shuffle|select(_columns)?|sort|take|skip|shard|flatten(_indices)?|cast(_column)?|remove_columns|add_column"
     r"|with_format|class_encode_column|align_labels_with_mapping|to_iterable_dataset|to_list|copy|__(deep)?copy__"
@@ -84,18 +87,26 @@ class Rows(Vague, Foreign):
     is_one: bool = False  # a row or a batch, which is iterated as a dict is
     batch: Value | None = None
     is_single: bool = False  # one row, whose other columns are taken to be texts
+    origin: Origin | None = None  # where these are a file's rows, as it holds them
     is_container = True
+
+    def _note_change(self) -> None:
+        if self.origin:
+            self.origin.loaded.is_changed = True
 
     def standing_for(self, objects: frozenset[Any]) -> "Rows | None":
         if not all(isinstance(each, Rows) and each.is_one == self.is_one for each in objects):
             return None
         ordered = sorted(objects, key=lambda each: each.born)
+        for each in ordered:  # a change to the one that stands for them would not reach them
+            each._note_change()
         lacking = Value(Thing("other", call=ordered[0].call))
         names = dict.fromkeys(name for each in ordered for name in each.fields)
         fields = {name: one_of(each.fields.get(name, lacking) for each in ordered) for name in names}
         return Rows(fields=fields, call=self.call, is_one=self.is_one, batch=ordered[-1].batch)
 
     def forget(self, py: Machine, cause: Value) -> bool:
+        self._note_change()
         if IDS in self.fields:
             self.put(py, IDS, Value(tokens(py, unbounded(cause.spot, JOINED), "", self.batch)))
         return True
@@ -123,14 +134,29 @@ class Rows(Vague, Foreign):
     def attribute(self, py: Machine, name: str, spot: Spot) -> Value | None:
         if name in (IDS, *self.fields):
             return self.column(py, name, spot)
+        if EXPORTS.fullmatch(name):  # so that the disk hears of it
+            return Value(Name(f"datasets.Dataset.{name}"))
         if name in ("data", "dataset"):
             return Value(self)
         return Value(Method(Value(self), name)) if _SAME_ROWS.fullmatch(name) or _OF_ROWS.fullmatch(name) else UNKNOWN
 
     def assign(self, py: Machine, name: str, value: Value | None, spot: Spot) -> None:
+        self._note_change()
         self.put(py, name, value or NONE)
 
     def method(self, py: Machine, name: str, call: Call) -> Value | None:
+        result, origin = self._method(py, name, call), self.origin
+        if origin and result and isinstance(made := result.data, Rows):
+            if KEEPS_ROWS.fullmatch(name):
+                for rows in made._splits().values() if name == "train_test_split" else [made]:
+                    rows.origin = origin
+            elif name == "__getitem__" and not self.fields:
+                made.origin = origin.of_split(call.first("").data)
+        if not (_SAME_ROWS.fullmatch(name) or KEEPS_ROWS.fullmatch(name) or READS_ROWS.fullmatch(name)):
+            self._note_change()
+        return result
+
+    def _method(self, py: Machine, name: str, call: Call) -> Value | None:
         key, spot = call.first(""), call.spot
         if name in ("__getitem__", "get", "pop", "setdefault"):
             return self.column(py, key.data, spot) if isinstance(key.data, str) else self._any(py, spot)
@@ -325,6 +351,7 @@ class Tokenizer(Vague, Foreign):
         return Tokenizer(script=self.script)
 
     def forget(self, py: Machine, cause: Value) -> bool:
+        self.script.changes_tokenizer = True
         py.journal.store(self, "added", cause)
         return True
 
@@ -336,6 +363,7 @@ class Tokenizer(Vague, Foreign):
         return self.fields.get(name) or Value(Unknown(origin="transformers.tokenizer"))
 
     def assign(self, py: Machine, name: str, value: Value | None, spot: Spot) -> None:
+        self.script.changes_tokenizer |= not _PADDING.fullmatch(name)
         if name in ("model_max_length", "max_pixels"):
             py.journal.store(self, name, value)
 
@@ -347,6 +375,7 @@ class Tokenizer(Vague, Foreign):
             limit = call.keywords.get("max_length") or self.fields.get("model_max_length")
             return _encoding(py, _padded(length, call.keywords, limit), ROWS, call.spot)
         if name in ("add_tokens", "add_special_tokens"):
+            self.script.changes_tokenizer = True
             self._add_words(py, call)
         elif name == "__len__":
             return Value(Vocabulary(fields={"added": self.fields.get("added", Value(0))}))
@@ -488,7 +517,7 @@ class Loader(Foreign):
         return Value(Items([any_number_of([Value(batch)])], "iterator"))
 
 
-def of_data(py: Machine, script: Script, dotted: str, call: Call) -> Value | None:
+def of_data(py: Machine, script: Script, disk: Disk, dotted: str, call: Call) -> Value | None:
     """The functions that make a data set, a collator or a loader."""
     root, last, spot = dotted.partition(".")[0], Name(dotted).last, call.spot
     if last == "DataLoader":
@@ -511,7 +540,7 @@ def of_data(py: Machine, script: Script, dotted: str, call: Call) -> Value | Non
     if call.subclass or not (root == "datasets" or dotted.startswith("torch.utils.data.")):
         return None
     if last in ("load_dataset", "load_from_disk", "from_pandas", "from_json", "from_csv", "from_parquet"):
-        return Value(Rows(call=spot))
+        return Value(Rows(call=spot, origin=origin_of_load(call, disk) if last == "load_dataset" else None))
     if last in ("DatasetDict", "IterableDatasetDict"):
         return Value(Rows(fields={**(entries_in(py, call.first(""), spot) if call.arguments else {}), **call.keywords}))
     if last == "from_generator":

@@ -29,6 +29,7 @@ def of_extension(py: Machine, script: Script, dotted: str, call: Call) -> Value 
         return None
     first = next(iter(call.values), NONE)
     if last in extension.passing_on:
+        script.changes_tokenizer |= last == "get_chat_template"
         return call.keywords.get("tokenizer", first) if last == "get_chat_template" else first
     if last == extension.train_function:
         return py.call(py.attribute(first, "train", call.spot), call._replace(arguments=call.arguments[1:]))

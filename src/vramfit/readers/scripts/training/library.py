@@ -65,6 +65,16 @@ from vramfit.trainers.python.keywords import (
 )
 from vramfit.units import MIB
 
+# The keywords with which a tokenizer is the checkpoint's own.
+_PLAIN_LOADING = {
+    "model_name",
+    "model_max_length",
+    "padding_side",
+    "pad_token",
+    "trust_remote_code",
+    "token",
+    "use_fast",
+}
 _INSTALLED = ("torch", "transformers", "peft", "trl", "datasets", "accelerate", "numpy", "yaml", "tqdm")
 # They leave alone the lists, dicts and objects that they are given.
 _HARMLESS = (
@@ -171,7 +181,7 @@ class Training(Library):
         if root in (*FAMILY, "datasets", "modelscope", "liger_kernel") or TRAINERS.fullmatch(dotted):
             found = self._of_the_card(py, dotted, call) or of_extension(py, self.script, dotted, call)
             found = found or self._made(py, dotted, call) or self._of_a_model(py, last, call)
-            if found := found or of_data(py, self.script, dotted, call):
+            if found := found or of_data(py, self.script, self._disk, dotted, call):
                 return found
         found = self._loops.call(py, dotted, call) or self._other(py, dotted, call) or of_tokens(py, dotted, call)
         if not found and could_change(dotted) and (models := within(call.values, Model)):
@@ -247,6 +257,8 @@ class Training(Library):
         name = named.pop("pretrained_model_name_or_path", None) or named.get("model_name") or Value(Unknown(), spot)
         if loader.endswith(("Tokenizer", "TokenizerFast", "Processor")):
             fields = {key: each for key, each in named.items() if key in ("model_max_length", "max_pixels")}
+            self.script.tokenizers.append(name)
+            self.script.changes_tokenizer |= not _PLAIN_LOADING.issuperset(named)
             made = Value(Tokenizer(fields=fields, script=self.script), spot)
             if loader.endswith("Processor"):
                 py.journal.store(self.script, "images", made)
@@ -294,6 +306,7 @@ class Training(Library):
         if name in ("setup_chat_format", "clone_chat_template"):
             model, is_chatml = model_in(py, self.script, call.first(MODEL), spot), name == "setup_chat_format"
             model.resize(py, call._replace(arguments=[]), Value(2 if is_chatml else Unknown()), is_added=True)
+            self.script.changes_tokenizer = True
             tokenizer = call.named(MODEL, "tokenizer").get("tokenizer", UNKNOWN)
             return Value(Items([Value(model), tokenizer, *[UNKNOWN] * (not is_chatml)], "tuple"))
         if name == "create_reference_model":

@@ -16,6 +16,7 @@ from vramfit.readers.scripts.values import Value, plain_or
 
 def _evaluate(found: Found, event: Evaluated, script: Script) -> None:
     """The engines have one batch and one length for all of a run's evaluation, so the largest of each counts."""
+    found.data = found.data._replace(evaluation=None)  # this call may be given other rows
     evaluates = found.evaluation or found.get("eval_strategy", found.get("evaluation_strategy", "no")) != "no"
     before = found.entries[EVAL_BATCH].value if EVAL_BATCH in found.entries else Value(8)
     if not evaluates or plain_or(event.batch, 2**30) > plain_or(before, 2**30):

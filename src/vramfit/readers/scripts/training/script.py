@@ -77,6 +77,8 @@ class Script(Tracked):
 
     kind: str = "process"
     longest_cut: Value | None = None  # of any tokenizer. It stands in for a length that is not followed
+    tokenizers: list[Value] = field(default_factory=list)  # the name of each that it loads
+    changes_tokenizer: bool = False  # in a way that could change a sample's length
     contexts: dict[object, list[Value]] = field(default_factory=dict)  # that decorate each function
 
 

@@ -9,7 +9,7 @@ from vramfit.readers.scripts.gather import gather
 from vramfit.readers.scripts.python.machine import Call, Machine
 from vramfit.readers.scripts.python.objects import library_part
 from vramfit.readers.scripts.source import Spot
-from vramfit.readers.scripts.training.data import IDS, Collator, Tokenizer, collated, rows_of
+from vramfit.readers.scripts.training.data import IDS, Collator, Rows, Tokenizer, collated, rows_of
 from vramfit.readers.scripts.training.lengths import Length, length_of, shorter, tokens, up_to
 from vramfit.readers.scripts.training.models import Model, is_a_name, model_in, models_on_card
 from vramfit.readers.scripts.training.passes import Pass
@@ -53,6 +53,7 @@ from vramfit.readers.scripts.values import (
     truth,
 )
 from vramfit.trainers.common.key_lists import known_keys
+from vramfit.trainers.common.named_data import NamedData
 from vramfit.trainers.python.keywords import extension_names, extensions
 
 TRAINERS = re.compile(rf"((transformers|trl|{'|'.join(extension_names())})\.([\w.]*\.)?)?([A-Z]\w*)?Trainer")
@@ -170,6 +171,7 @@ class Trainer(Tracked):
         snapshot = self._snapshot()
         found = gather(snapshot, self.script, self.environment)
         self._take_length(py, found, spot)
+        found.data = self._named_data(found)
         used = [model, *within([self.fields.get(key, NONE) for key in ("ref_model", "reward_funcs")], Model)]
         loaded = [each for event in during if isinstance(event, Placed) for each in event.on_card]
         beside = [each for each in dict.fromkeys([*models_on_card(held(py)), *loaded]) if each not in used]
@@ -181,6 +183,23 @@ class Trainer(Tracked):
         py.events[first_event:] = [each for each in during if not isinstance(each, Placed)]
         note_run(py, found, self, model, beside)
         py.undecided = earliest(py.undecided, fork_of([snapshot.fields.get(key, NONE) for key in _OBJECTS]))
+
+    def _named_data(self, found: Found) -> NamedData:
+        """Only where TRL prepares the rows by itself, with the model's own tokenizer."""
+        name, fields = self.get("weights").get("model_name"), self.fields
+        tokenizers = [fields[key].data for key in ("processing_class", "tokenizer") if key in fields]
+        if (
+            self.is_plain
+            or found.own_rows
+            or self.script.changes_tokenizer
+            or any(fields.get(key, NONE).data is not None for key in (REST, "own", "data_collator", "tools"))
+            or "dataset_kwargs" in found.entries
+            or any(plain_or(each) != name for each in self.script.tokenizers)
+            or not all(each is None or isinstance(each, Tokenizer) for each in tokenizers)
+        ):
+            return NamedData()
+        sets = (given(fields.get(key), Rows) for key in ("train_dataset", "eval_dataset"))
+        return NamedData(*(rows.origin.files if rows and rows.origin else None for rows in sets))
 
     def _snapshot(self) -> Thing:
         """As `gather` reads it. Of a config's own fields, those are left out that TRL's files have for the model."""
