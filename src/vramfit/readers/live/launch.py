@@ -5,14 +5,16 @@ from typing import Any
 
 
 def launcher_of(trainer: Any) -> dict[str, Any] | None:
-    """`accelerate launch` hands its fsdp_config on as variables of the same names."""
+    """`accelerate launch` hands its fsdp_config on as variables, of the same names but for one."""
     processes, state = trainer.args.world_size, trainer.accelerator.state
     found = {"distributed_type": "MULTI_GPU", "num_processes": processes}
     found["num_machines"] = -(-processes // int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+    section: dict[str, Any]
     if plugin := getattr(state, "deepspeed_plugin", None):
         section = {"deepspeed_config_file": plugin.deepspeed_config, "zero3_init_flag": bool(plugin.zero3_init_flag)}
         return found | {"distributed_type": "DEEPSPEED", "deepspeed_config": section}
     if trainer.is_fsdp_enabled and not trainer.args.fsdp:
         section = {name.lower(): value for name, value in os.environ.items() if name.startswith("FSDP_")}
+        section["fsdp_transformer_layer_cls_to_wrap"] = section.pop("fsdp_transformer_cls_to_wrap", None)
         return found | {"distributed_type": "FSDP", "fsdp_config": section}
     return found if processes > 1 else None
