@@ -61,7 +61,7 @@ def with_calls(script, steps):
             f"from transformers import BitsAndBytesConfig\n{loading[:-1]}quantization_config=BitsAndBytesConfig())"
         )
     if "LoraConfig" in said:
-        changed += "\nimport peft\nmodel = peft.get_peft_model(model, peft.LoraConfig())"
+        changed += "\nfrom peft import *\nmodel = get_peft_model(model, LoraConfig())"
     if loader := re.search(r"\w+\.get_peft_model", said):
         changed += f"\nmodel = {loader[0]}(model)"
     return script.replace(loading, changed)

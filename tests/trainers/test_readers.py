@@ -311,4 +311,4 @@ def test_a_launcher_config_is_found_from_another_folder(vramfit, saved):
 
 def test_without_a_gpu_it_names_the_two_options(vramfit, saved):
     outcome = vramfit(f"check {saved('trl')}")
-    assert outcome.code == 2 and "--gpu" in outcome.err and "--test-set-gpu-mem-capacity" in outcome.err
+    assert outcome.code == 2 and "--gpu" in outcome.err and "--vram" in outcome.err
