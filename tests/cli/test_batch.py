@@ -77,6 +77,7 @@ def test_a_cell_beats_a_flag(batch):
         (f"model,fast_inference\n{M},true\n", "Did you mean generation?"),
         (f"model,gpu_memory_utilization\n{M},0.5\n", "Did you mean vllm_share?"),
         (f"model,unsloth_tiled_mlp\n{M},true\n", "Did you mean tiled_mlp?"),
+        (f"model,qat_scheme\n{M},true\n", "setting changes memory"),
         (json.dumps({"model": M, "rank": 8}), "Did you mean lora_r?"),
         (f"base_model,lora_r\n{M},1\n", "no `model` column. Rename 'base_model'."),
         (f"{M},16\n", "add a header"),

@@ -14,7 +14,7 @@ from vramfit.report.data import ESTIMATE_COLUMNS, ESTIMATE_KEYS
 from vramfit.search.fixes.advice import Advice
 from vramfit.trainers import options_by_key
 from vramfit.trainers.common.key_lists import key_files, key_list
-from vramfit.trainers.python.keywords import options_by_keyword
+from vramfit.trainers.python.keywords import added_keywords, options_by_keyword
 
 INPUTS = ("model", "set", "uncertain", "assumed_worst", *RUN_OPTIONS, *OTHER_NAMES)
 # What explain and check add to an estimate in JSON.
@@ -36,7 +36,7 @@ def _trainers_settings() -> frozenset[str]:
     """Each key that bears on memory, by its last part where it lies in a section."""
     lists = map(key_list, key_files())
     keys = {key_of(key.rpartition(".")[2]) for each in lists for key in (*each.read, *each.unmodelled)}
-    return frozenset(keys - _LABELS)
+    return frozenset(keys.union(map(key_of, added_keywords())) - _LABELS)
 
 
 def _as_a_setting(key: str) -> str | None:

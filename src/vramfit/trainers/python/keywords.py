@@ -299,6 +299,12 @@ def options_by_keyword() -> dict[str, str]:
     }
 
 
+def added_keywords() -> set[str]:
+    """Those that bear on memory, and that only a library with a loader of its own takes."""
+    tables = (each.table.items() for each in extensions())
+    return {name for table in tables for call, rows in table for name in rows.keys() - PYTHON.table[call].keys()}
+
+
 def settling_options() -> dict[str, str]:
     """By key, the option whose flag makes up for a value that could not be worked out."""
     return {key: row.option for key, row in _rows() if row.option and row.settled}
