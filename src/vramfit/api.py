@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 
 from vramfit import estimator
 from vramfit.models.lookup import load_model
 from vramfit.options.declared import OTHER_NAMES, RANKING_OPTIONS, RUN_OPTIONS, parse_options
 from vramfit.result import Comparison, Estimate, Plan
+from vramfit.trainers.hints import option_meant
+
+_parse_options = partial(parse_options, hint=option_meant)
 
 
 def _reported(found: Estimate, findings: Callable[[], object]) -> Estimate:
@@ -22,7 +26,7 @@ def estimate(model: str | PathLike[str], **options: object) -> Estimate:
     """
     from vramfit.search.recipe import with_longest_fitting
 
-    given = parse_options(options)
+    given = _parse_options(options)
     found = with_longest_fitting(estimator.assess(estimator.prepare(load_model(fspath(model)), given)))
 
     def findings() -> object:
@@ -50,7 +54,7 @@ def check(target: object, /, **options: object) -> Estimate:
     raw = {OTHER_NAMES.get(name, name): value for name, value in options.items()}
     raw = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in raw.items()}
     changes = raw.pop(SET.name, None)
-    parse_options(raw, declared)
+    _parse_options(raw, declared)
     raw[SET.name] = [changes] if isinstance(changes, str) else changes
     if isinstance(target, str | PathLike):
         result = command.worst_of_files(Call("check", fspath(target), raw))
@@ -63,7 +67,7 @@ def plan(model: str | PathLike[str], **options: object) -> Plan:
     """What `vramfit plan` gives. `configs[0]` is the recommendation. Swept options take lists."""
     from vramfit.search import recommend
 
-    given = parse_options(options, RUN_OPTIONS | RANKING_OPTIONS, sweep=True)
+    given = _parse_options(options, RUN_OPTIONS | RANKING_OPTIONS, sweep=True)
     ranking = {name: given.pop(name) for name in RANKING_OPTIONS if name in given}
     return recommend.plan(load_model(fspath(model)), given, ranking)
 
@@ -72,4 +76,4 @@ def compare(model: str | PathLike[str], **options: object) -> Comparison:
     """What `vramfit compare` gives. `gpu` takes a list of cards, and `price` a dictionary by card."""
     from vramfit.search.compare import COMPARE_OPTIONS, compare
 
-    return compare(load_model(fspath(model)), parse_options(options, COMPARE_OPTIONS))
+    return compare(load_model(fspath(model)), _parse_options(options, COMPARE_OPTIONS))

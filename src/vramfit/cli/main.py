@@ -13,9 +13,9 @@ from vramfit.cli.command import BAD_INPUT, COMMANDS, load_command
 from vramfit.cli.words import with_command
 from vramfit.errors import VramfitError, quoted
 from vramfit.files import forget_inputs
-from vramfit.options.aliases import meant
 from vramfit.options.declared import flag
 from vramfit.report.streams import note, prepare_streams
+from vramfit.trainers.hints import option_meant
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended. Neither can be taken for a verdict.
 INTERRUPTED = 130
@@ -30,7 +30,7 @@ def _usage_error(error: Exception, words: list[str]) -> VramfitError:
     name, unknown = with_command(words)[0], getattr(error, "option_name", None)
     if type(error).__name__ != "NoSuchOption" or name not in COMMANDS:
         return VramfitError(getattr(error, "format_message", error.__str__)())
-    near = meant(str(unknown), [option.name for option in load_command(name).options], cutoff=0.7)
+    near = option_meant(str(unknown), [option.name for option in load_command(name).options], cutoff=0.7)
     remedy = f"Did you mean {flag(near)}?" if near else f"See `vramfit {name} --help-all`."
     return VramfitError(f"`vramfit {name}` has no option {quoted(unknown)}. {remedy}")
 

@@ -1,31 +1,27 @@
 """Other common names of our options. They are not accepted, but let an error suggest the right name."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+# The words that are in no trainer's table.
 _ALIASES = {
     "model": "model_name model_id model_name_or_path model_path base_model hub_id",
-    "sequence_len": "seq seq_len seq_length sequence sequence_length length len max_len max_length max_seq_len "
-    "max_seq_length cutoff_len context context_len context_length ctx block_size tokens",
-    "batch_size": "batch bs bsz mbs micro_batch micro_batch_size train_batch_size per_device_batch_size "
-    "per_device_train_batch_size",
-    "eval_batch_size": "per_device_eval_batch_size",
+    "sequence_len": "seq seq_len seq_length sequence sequence_length length len max_len max_seq_len context "
+    "context_len context_length ctx block_size tokens",
+    "batch_size": "batch bs bsz mbs micro_batch train_batch_size per_device_batch_size",
     "effective_batch": "effective_batch_size global_batch_size total_batch_size",
     "epochs": "num_epochs num_train_epochs",
-    "lora_r": "r rank lora_rank",
-    "lora_targets": "targets target_modules lora_target lora_target_modules",
+    "lora_r": "rank",
+    "lora_targets": "targets",
     "lora_dropout": "dropout",
-    "dora": "use_dora peft_use_dora",
     "method": "adapter finetuning_type",
-    "grad_accum": "accum accumulation gradient_accumulation gradient_accumulation_steps grad_accum_steps",
-    "checkpointing": "gradient_checkpointing grad_checkpointing activation_checkpointing grad_ckpt",
-    "optimizer": "optim opt",
-    "attention": "attn attn_impl attn_implementation flash_attn flash_attention",
+    "grad_accum": "accum accumulation gradient_accumulation grad_accum_steps",
+    "checkpointing": "grad_checkpointing activation_checkpointing grad_ckpt",
+    "optimizer": "opt",
+    "attention": "attn attn_impl flash_attention",
     "dtype": "torch_dtype precision",
-    "autocast": "mixed_precision amp bf16 fp16",
-    "quant": "quantization quant_type quantization_bit bits load_in_4bit load_in_8bit bnb_4bit_quant_type",
-    "double_quant": "double_quantization bnb_4bit_use_double_quant",
-    "compute_dtype": "bnb_4bit_compute_dtype",
+    "autocast": "mixed_precision amp",
+    "quant": "quantization quant_type quantization_bit bits",
     "gpu": "card device gpu_name gpu_type gpu_model",
     "gpus": "num_gpus n_gpus ngpus gpu_count world_size num_processes",
     "test_set_gpu_mem_capacity": "capacity gpu_mem gpu_memory",
@@ -33,12 +29,8 @@ _ALIASES = {
     "cpu_offload": "offload",
     "padded": "padding",
     "packing": "sample_packing neat_packing",
-    "modules_to_save": "additional_target lora_modules_to_save",
-    "neftune": "neftune_noise_alpha",
-    "label_smoothing": "label_smoothing_factor",
-    "resume": "resume_from_checkpoint",
     "upcast_norms": "upcast_layernorm",
-    "loss": "loss_type use_liger_kernel",
+    "loss": "loss_type",
     "format": "json csv",
 }
 
@@ -47,11 +39,12 @@ def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())[:200]
 
 
-def meant(name: str, known: Collection[str], cutoff: float = 0.8) -> str | None:
-    """The known option that `name` is another word for, or a near miss of."""
+def meant(name: str, known: Collection[str], cutoff: float = 0.8, keys: Mapping[str, str] | None = None) -> str | None:
+    """The known option that `name` is another word for, or a near miss of. `keys` adds the trainers' words."""
     from difflib import get_close_matches
 
-    exact = {_letters(alias): option for option in known for alias in _ALIASES.get(option, "").split()}
+    exact = {_letters(key): option for key, option in (keys or {}).items() if option in known}
+    exact |= {_letters(alias): option for option in known for alias in _ALIASES.get(option, "").split()}
     own = {_letters(option): option for option in known}
     if found := (exact | own).get(_letters(name)):
         return found

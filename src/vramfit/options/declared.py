@@ -1,7 +1,7 @@
 """Every option, declared once: its flag, CSV column, JSON key, validation and help come from here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Never, TypeVar
@@ -459,14 +459,18 @@ OTHER_NAMES = {alias[2:]: name for name, each in RUN_OPTIONS.items() for alias i
 
 
 def parse_options(
-    raw: Mapping[str, object], declared: Mapping[str, Option] = RUN_OPTIONS, *, sweep: bool = False
+    raw: Mapping[str, object],
+    declared: Mapping[str, Option] = RUN_OPTIONS,
+    *,
+    sweep: bool = False,
+    hint: Callable[[str, Collection[str], float], str | None] = meant,
 ) -> dict[str, Any]:
     """Check and convert what the user gave. None means not given. With `sweep`, swept options are tuples."""
     parsed = {}
     for written, value in raw.items():
         name = OTHER_NAMES.get(written, written)
         if name not in declared:
-            near = meant(name, declared, cutoff=0.7)
+            near = hint(name, declared, 0.7)
             remedy = f"Did you mean {near}?" if near else "`vramfit explain --help-all` lists the options."
             raise VramfitError(f"Unknown option {quoted(name)}. {remedy}")
         if value is None:

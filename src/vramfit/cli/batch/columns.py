@@ -8,13 +8,12 @@ from typing import Any
 
 from vramfit.cli.batch.file import MAX_COLUMNS, Row, key_of
 from vramfit.errors import VramfitError, quoted
-from vramfit.options.aliases import meant
 from vramfit.options.declared import OTHER_NAMES, RUN_OPTIONS
 from vramfit.report.data import ESTIMATE_COLUMNS, ESTIMATE_KEYS
 from vramfit.search.fixes.advice import Advice
-from vramfit.trainers import options_by_key
 from vramfit.trainers.common.key_lists import key_files, key_list
-from vramfit.trainers.python.keywords import added_keywords, options_by_keyword
+from vramfit.trainers.hints import option_meant
+from vramfit.trainers.python.keywords import added_keywords
 
 INPUTS = ("model", "set", "uncertain", "assumed_worst", *RUN_OPTIONS, *OTHER_NAMES)
 # What explain and check add to an estimate in JSON.
@@ -42,9 +41,7 @@ def _trainers_settings() -> frozenset[str]:
 def _as_a_setting(key: str) -> str | None:
     """What to write instead, if ignoring this column could answer another question than the one asked."""
     last = key.rpartition(".")[2]  # experiment trackers export a run's settings as config.max_length
-    if option := meant(key, ("model", "set", *RUN_OPTIONS)) or (last != key and meant(last, RUN_OPTIONS)):
-        return f"Did you mean {option}?"
-    if last not in _LABELS and (option := options_by_key().get(last) or options_by_keyword().get(last)):
+    if option := option_meant(key, ("model", "set", *RUN_OPTIONS)) or (last != key and option_meant(last, RUN_OPTIONS)):
         return f"Did you mean {option}?"
     if option := next((option for option, ending in _ENDINGS.items() if re.search(ending, last)), None):
         return f"Did you mean {option}?"
