@@ -162,6 +162,12 @@ def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) 
         breakdown=live_at_peak(trial.timeline, trial.point, peak_name, trial.unsplit_bytes),
         warnings=(*caveats(settled), *trial.timeline.warnings, *unmatched_names(job.run.harmless, worst.raised)),
         made_from=Workings(
-            job, trial.timeline, trial.point, trial.unsplit_bytes, survives and not obstacle, obstacle, tuple(assumed)
+            job,
+            trial.timeline,
+            trial.point,
+            trial.unsplit_bytes,
+            survives and not obstacle,
+            obstacle,
+            assumed=tuple(assumed),
         ),
     )

@@ -202,3 +202,8 @@ def test_without_xformers_joined_rows_need_a_mask():
     )
     assert (joined.run.attention, joined.run.padding_free) == ("sdpa", True)
     assert any("mask" in label for label in labels(joined) - labels(apart))
+
+
+def test_a_plan_for_another_trainer_does_not_look_at_the_hub():
+    code = "import sys, vramfit; vramfit.plan('Qwen3-0.6B', gpu='T4').longest; print('huggingface_hub' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -64,7 +65,7 @@ class _Search:
         """At the smallest batch. The plan of that model may find room for a larger one."""
         for name, options in self._runs(family, method):
             try:
-                planner = Planner(self.model(name), options, smallest_batch=True)
+                planner = Planner(replace(self.model(name), offline=True), options, smallest_batch=True)
                 row = planner.first_to_fit(planner.wanted_lengths(), may_offload="cpu_offload" in options)
             except VramfitError as error:
                 self.refusals.append(error)

@@ -139,9 +139,11 @@ def _longest_length(planner: Planner, first: Row, method: str, trainer: str) -> 
     own = [each for each in strategies if each.items() <= first.setup.options.items()][-1:]
     usual = [each for each in (REPLICATED, SHARDED) if each in strategies]
     tried = [*own, *(each for each in usual if each not in own)] if method == job.run.method else usual or own
+    # A trainer that is only shown for comparison is no reason to use the network.
+    model = replace(job.model.stands_for or job.model, offline=trainer != job.run.trainer)
     for strategy in tried:
         with suppress(VramfitError):  # this trainer or method cannot take the other options
-            setup = Setup(job.model, kept | strategy | {"method": method, "trainer": trainer})
+            setup = Setup(model, kept | strategy | {"method": method, "trainer": trainer})
             is_possible = weights_could_fit(setup.job) and (not strategy or suits(setup.job))
             for optimistic in (False, True) if is_possible else ():
                 if length := setup.longest(length_limit(job.model), optimistic=optimistic):
