@@ -16,13 +16,12 @@ from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.launch import read_python, read_shell
 from vramfit.readers.scripts.room import room_doubts
-from vramfit.readers.scripts.script_file import Request, ScriptFile
+from vramfit.readers.scripts.script_file import ASK_THE_TRAINER, Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
 from vramfit.trainers.launch.commands import PROGRAMS
 
 MOST_RUNS = 16
 _REFUSED = re.compile("refuses|cannot be trained in full")
-ASK_THE_TRAINER = "A script can also size itself: put `vramfit.check(trainer).require()` before `trainer.train()`."
 _COMMAND = Path("the command")
 _EMULATION = (
     "torch answers is_bf16_supported() with true on this card too, unless it is given including_emulation=False. "
@@ -113,8 +112,6 @@ def open_script(target: Path | Sequence[str], request: Request, capacity: Capaci
     files: dict[Found, ScriptFile] = {}
     worst = [_worst_path(runs, partial(opened, at)) for at, runs in enumerate(_found_in(target, circumstances))]
     for index, file in enumerate(worst):
-        if file.reading.doubts and file.found.is_in_doubt and file.found.is_script and file.found.trainer != "manual":
-            file.reading.warnings.insert(0, ASK_THE_TRAINER)
         if file.found.asks_for_emulated_bf16 and not {"dtype", "autocast"} & {*request.flags}:
             if worst_case(again(index, emulated=True).job).survives:
                 file.reading.warnings.append(_EMULATION.format("fits too"))

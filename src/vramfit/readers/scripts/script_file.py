@@ -33,13 +33,14 @@ from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import MAY_PAD, hold_at_limit
 from vramfit.trainers.common.sampling import COMPLETION, PROMPT
 from vramfit.trainers.launch.configs import LauncherConfigs
-from vramfit.trainers.python.keywords import MODEL_LENGTH, settling_options
+from vramfit.trainers.python.keywords import LOOP, MODEL_LENGTH, PYTHON, settling_options
 from vramfit.trainers.python.script import NEWER_SPELLINGS, script_of
 from vramfit.trainers.trl.data import WORDING
 from vramfit.units import round_up
 
 # The option that makes up for each key whose value could not be worked out.
 _SUPPLIED_BY = settling_options() | {"use_peft": "method", "adapter": "method"}
+ASK_THE_TRAINER = "A script can also size itself: put `vramfit.check(trainer).require()` before `trainer.train()`."
 _IDLE = ("device_map", "do_eval", "model_name_or_path", "base_model", "dataset_name")
 
 
@@ -110,7 +111,7 @@ class ScriptFile(TrainingFile):
             entry = found.entries.get(config_format.model_key)
             place = ((entry and (entry.value.site or entry.spot)) or found.start).place
             remedy = " ".join(found.causes) or self._what_else(config_format.model_key)
-            raise VramfitError(f"{place}: the model's name could not be worked out. {remedy}")
+            raise VramfitError(f"{place}: the model's name could not be worked out. {remedy} {ASK_THE_TRAINER}")
         words = found.get("words") or (model.spec and model.spec.vocab_size + (found.get("added_words") or 0))
         if model.spec and type(words) is int and not self._has_vocabulary():
             words = round_up(words, found.get("words_multiple") or 1)
@@ -135,6 +136,8 @@ class ScriptFile(TrainingFile):
         if reading.data:
             self._read_rows(reading, self._keys(edits))
         reading.doubts += (doubts := self._doubts(reading))
+        if doubts and self.found.is_script and self.found.trainer != PYTHON.trainers[LOOP][0]:
+            reading.warnings.insert(0, ASK_THE_TRAINER)
         reading.warnings += [*self.found.warnings, *(self.found.causes if doubts else ())]
         if self.found.lacks_gpu_count and reading.known("gpus") is None and not reading.lacks_gpu_count:
             reading.lacks_gpu_count = True
