@@ -40,6 +40,10 @@ def written(out):
     return list(csv.DictReader(out.read_text(encoding="utf-8").splitlines()))
 
 
+def measured_bytes(row):
+    return int(row["measured_allocated_bytes"])
+
+
 def tiny_row(name):
     return worker.row(**matrix.tiny(CASES[name]), compile_mode=CASES[name].compile_mode)["row"]
 
@@ -49,8 +53,23 @@ def tiny_row(name):
 def test_each_case_trains_for_real_and_meets_its_prediction(name):
     row = tiny_row(name)
     assert row.keys() <= set(rows.columns())
-    assert int(row["measured_allocated_bytes"]) == pytest.approx(int(row["note_predicted_bytes"]), rel=0.02)
+    # The loader keeps the next batch on the host, which here is the device: two images of 256 patches.
+    waiting_bytes = 2 * 256 * 1536 * 4 if name == "images" else 0
+    assert measured_bytes(row) - waiting_bytes == pytest.approx(int(row["note_predicted_bytes"]), rel=0.02)
     assert float(row["measured_step_seconds"]) > 0
+
+
+@pytest.mark.slow
+def test_the_smaller_model_of_images_trains_too(request):
+    case = matrix.tiny(replace(CASES["images"], models=CASES["images"].models[1:]))
+    case["options"] |= {"sequence_len": 128, "batch_size": 1}
+    case["overrides"].append("vision_tower.num_layers=1")
+    row = worker.row(**case, compile_mode=None)["row"]
+    assert row["measured_outcome"] == "ok"
+    reason = "SmolVLM counts each tile's zeros, and the sum first copies a flag for every pixel to int64"
+    request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+    waiting_bytes = 17 * 3 * 512 * 512 * 4
+    assert measured_bytes(row) - waiting_bytes == pytest.approx(int(row["note_predicted_bytes"]), rel=0.02)
 
 
 @pytest.mark.slow

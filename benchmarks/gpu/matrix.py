@@ -30,7 +30,7 @@ _IMAGES = {"batch_size": 2, "images": 1, "image_size": "512", "lora_targets": "a
 _COMPILED = _LORA | {"sequence_len": 1024}
 _EXPANDABLE = _PADDED | {"expandable_segments": True}
 
-_TINY_MODEL = ("num_layers=2", "model_dim=128", "mlp_dim=256", "num_query_heads=1", "num_kv_heads=1")
+_TINY_MODEL = ("num_layers=2", "model_dim=128", "mlp_dim=256", "num_query_heads=1", "num_kv_heads=1", "vocab_size=1024")
 _TINY_TOWER = ("model_dim=32", "mlp_dim=64", "num_heads=2")
 _TINY_SIZES = {"sequence_len": 32, "prompt_len": 16, "completion_len": 4, "image_size": "64"}
 
@@ -110,9 +110,8 @@ def tiny(case):
         raise Unsuited("it needs a GPU")
     options = case.options | {name: size for name, size in _TINY_SIZES.items() if case.options.get(name)}
     options |= {"optimizer": options["optimizer"].removeprefix("paged_")} if "optimizer" in options else {}
-    # The token that stands for an image is near the end of the whole vocabulary.
-    rest = [f"vision_tower.{each}" for each in _TINY_TOWER] if "images" in options else ["vocab_size=1024"]
-    return {"model": case.models[0], "overrides": [*_TINY_MODEL, *rest], "options": options}
+    tower = [f"vision_tower.{each}" for each in _TINY_TOWER] if "images" in options else []
+    return {"model": case.models[0], "overrides": [*_TINY_MODEL, *tower], "options": options}
 
 
 def estimate(model, options, card):

@@ -68,6 +68,7 @@ def test_a_row_has_the_published_layout(vramfit, saved, shared):
     assert vramfit(f"{SMALL} --format csv", saved(LLAMA)).out.startswith(f"{header},measured_step_seconds,")
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_a_result(saved, tmp_path):
     words = [sys.executable, "-m", "vramfit", *SMALL.split(), saved(LLAMA), "--format", "csv", "--vram", "2GiB"]
     shell = with_a_full_card(tmp_path) | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}

@@ -14,6 +14,7 @@ from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.models.files.saved_head import saved_class
 from vramfit.options.declared import FLASH, Run
 from vramfit.run.job import Job
+from vramfit.trace.batches import FIRST_WORD
 from vramfit.trace.document import config_document
 from vramfit.trace.fake.storage import DTYPES
 from vramfit.trainers import trainer_named
@@ -104,12 +105,20 @@ def _fill_token_ids(config: Any, run: Run) -> None:
             setattr(config, name, 0)
 
 
+def _bring_image_token_in(config: Any) -> None:
+    """A spec names no such token, and the config's default can lie past the end of its vocabulary."""
+    if getattr(config, "image_token_id", 0) >= config.get_text_config().vocab_size:
+        config.image_token_id = FIRST_WORD - 1
+
+
 def build(job: Job) -> Any:
     """The model with fresh weights, unquantized."""
     run, config = job.run, model_config(job)
     native = config.model_type in transformers.CONFIG_MAPPING
     builder = _builder(job, config, native)
     _fill_token_ids(config, run)
+    if run.images and job.model.config is None:
+        _bring_image_token_in(config)
     if run.num_labels:
         config.num_labels, config.problem_type = run.num_labels, None
     trusted = run.trust_remote_code and not native
