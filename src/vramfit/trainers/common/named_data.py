@@ -33,7 +33,7 @@ def _here(name: str, beside: Path) -> list[str] | None:
 
 
 def texts(value: object) -> list[str] | None:
-    listed = value if isinstance(value, list) else [value]
+    listed: list[Any] = value if isinstance(value, list) else [value]
     return listed if listed and all(isinstance(each, str) and each.strip() for each in listed) else None
 
 
