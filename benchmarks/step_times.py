@@ -6,6 +6,7 @@ The efficiencies are calibrated on these runs, so the honest error is the one wi
 """
 
 import csv
+from bisect import bisect
 from functools import cache
 from math import log
 from typing import NamedTuple
@@ -15,10 +16,10 @@ from vramfit.estimator import prepare, worst_trial
 from vramfit.gpus.figures import figure
 from vramfit.models.lookup import load_model
 from vramfit.options.declared import RUN_OPTIONS, parse_options
-from vramfit.run.job import Job
-from vramfit.timing import step_seconds, work_of
+from vramfit.timing import Demand, demand_of, work_of
 
-_SHARES = [float(f"{0.96**step:.2g}") for step in range(180)]  # no kernel beats its data sheet
+KERNEL_RUNS = "kernel-runs.csv"
+_SHARES = sorted({float(f"{0.96**step:.2g}") for step in range(180)})  # no kernel beats its data sheet
 # Where the runs say little, an efficiency stays near what such kernels usually reach.
 _USUAL = {"matmul": 0.8, "fast matmul": 0.65, "attention": 0.5, "memory": 0.8, "link": 0.6, "scatter": 0.1}
 _WEIGHT_OF_USUAL = {"scatter": 0.001}
@@ -26,27 +27,33 @@ _WEIGHT_OF_USUAL = {"scatter": 0.001}
 
 class Timed(NamedTuple):
     row: dict
-    job: Job
-    work: dict
+    demand: Demand
 
     def error(self, reached):
-        seconds = step_seconds(self.job, self.job.capacity.known_card, self.work, reached)
-        return seconds / float(self.row["measured_step_seconds"]) - 1
+        return self.demand.seconds(reached) / float(self.row["measured_step_seconds"]) - 1
 
 
 @cache
 def timed_runs():
     found = []
-    with open(FOLDER / "step-times.csv", newline="", encoding="utf-8") as file:
-        for row in csv.DictReader(file):
+    for name in ("step-times.csv", KERNEL_RUNS):
+        with open(FOLDER / name, newline="", encoding="utf-8") as file:
+            rows = [row for row in csv.DictReader(file) if row["measured_step_seconds"]]
+        for row in (each for each in rows if not each.get("note_inexpressible")):
             options = parse_options({key: value for key, value in row.items() if key in RUN_OPTIONS and value})
             job = prepare(load_model(row["model"]), options)
-            found.append(Timed(row, job, work_of(job, worst_trial(job).timeline, job.point)))
+            work = work_of(job, worst_trial(job).timeline, job.point)
+            found.append(Timed(row | {"file": name}, demand_of(job, job.capacity.known_card, work)))
     return found
 
 
 def graded():
     return [each for each in timed_runs() if each.row["grade"] in "AB"]
+
+
+def _best_share(loss):
+    """By bisection: the loss falls to one minimum and rises again."""
+    return _SHARES[bisect(range(len(_SHARES) - 1), False, key=lambda at: loss(_SHARES[at]) <= loss(_SHARES[at + 1]))]
 
 
 def calibrated(runs):
@@ -61,10 +68,11 @@ def calibrated(runs):
 
     reached = dict(_USUAL)
     for name in [*reached] * 5:
-        reached = min(({**reached, name: share} for share in _SHARES), key=loss)
+        reached[name] = _best_share(lambda share: loss({**reached, name: share}))  # noqa: B023
     return reached
 
 
+@cache
 def left_out_errors():
     """By source: the errors of its runs under efficiencies calibrated on all the others."""
     found = {}
@@ -80,11 +88,13 @@ def _line(name, errors):
 
 def table():
     by_source, shipped = left_out_errors(), figure("efficiencies")
+    kernels = dict.fromkeys(each.row["source"] for each in graded() if each.row["file"] == KERNEL_RUNS)
     return "\n".join(
         [
             "| Runs | Count | Mean error | Worst |\n|---|---:|---:|---:|",
             *(_line(f"{source}, left out", errors) for source, errors in by_source.items()),
             _line("Grades A and B, each source left out", [error for each in by_source.values() for error in each]),
+            _line(f"Those of {KERNEL_RUNS}", [error for source in kernels for error in by_source[source]]),
             _line("Grades A and B, with the shipped efficiencies", [each.error(shipped) for each in graded()]),
             _line(
                 "Grade C, whose loop has an unusual loss",

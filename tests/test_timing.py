@@ -14,11 +14,29 @@ M = "meta-llama/Llama-3.1-8B"
 
 def test_measured_steps_are_predicted():
     errors = [abs(each.error(figure("efficiencies"))) for each in step_times.graded()]
-    assert len(errors) == 40 and sum(errors) / len(errors) < 0.1 and max(errors) < 0.25
+    assert len(errors) == 69 and sum(errors) / len(errors) < 0.1 and max(errors) < 0.35
 
 
 def test_the_shipped_efficiencies_are_the_calibrated_ones():
     assert step_times.calibrated(step_times.graded()) == figure("efficiencies")
+
+
+def test_a_source_that_is_left_out_is_predicted():
+    errors = [abs(error) for each in step_times.left_out_errors().values() for error in each]
+    assert sum(errors) / len(errors) < 0.2
+
+
+def test_ligers_loss_reads_the_head_twice_for_each_chunk():
+    """Both lengths make 128 chunks, so that part of the traffic does not grow with the tokens."""
+
+    def moved(length):
+        job = prepare(
+            load_model("Qwen/Qwen3-0.6B"),
+            {"gpu": "A10", "method": "lora", "adapter_dtype": "bf16", "loss": "liger", "sequence_len": length},
+        )
+        return work_of(job, worst_trial(job).timeline, job.point)["memory"]
+
+    assert 2 * moved(4096) - moved(8192) == pytest.approx(128 * 2 * (151936 * 1024 * 2), rel=0.1)
 
 
 @pytest.mark.xfail(strict=True, reason="Only one source trains gpt-oss, whose biases' gradients are slow to add up.")

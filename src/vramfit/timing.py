@@ -35,15 +35,21 @@ def _made(timeline: Timeline) -> tuple[Counter[int], Counter[int]]:
 
 
 def work_of(job: Job, timeline: Timeline, point: Point) -> dict[str, float]:
-    """One GPU's part of one optimizer update, by resource. Each tensor that an op makes is written and read once."""
+    """One GPU's part of one optimizer update, by resource.
+
+    Each tensor that an op makes is written and read once. The read is free if the L2 cache holds two of its size, as
+    the next op's input and output.
+    """
     steps = job.run.grad_accum
     total: dict[str, float] = Counter()  # type: ignore[assignment]
     for (phase, resource, amount), times in timeline.work.items():
         total[resource] += prod(concrete(amount, point)) * times * (steps if phase == "pass" else 1)
     sizes = pricer_of(timeline).sizes(point)
+    cached = card.l2_bytes // 2 if (card := job.capacity.known_card) else 0
+    moved = [max(0, size) * (1 if size <= cached else 2) for size in sizes]
     # A timeline has two passes where there is accumulation.
     for made, times in zip(_made(timeline), (steps / min(steps, 2), 1), strict=True):
-        total["memory"] += 2 * times * sum(max(0, sizes[kind]) * count for kind, count in made.items())
+        total["memory"] += times * sum(moved[kind] * count for kind, count in made.items())
         total["launches"] += times * sum(made.values())
     return total
 
@@ -62,11 +68,22 @@ def seconds_at_peak(job: Job, card: Card, work: Mapping[str, float]) -> dict[str
     }
 
 
-def step_seconds(job: Job, card: Card, work: Mapping[str, float], reached: Mapping[str, float]) -> float:
-    """The host launches kernels while the card runs earlier ones, so the slower of the two sets the pace."""
-    on_card = sum(seconds / reached[name] for name, seconds in seconds_at_peak(job, card, work).items())
+class Demand(NamedTuple):
+    """What a step asks of the card and of the host."""
+
+    at_peak: Mapping[str, float]  # seconds, by resource
+    launching_seconds: float
+    offloading_seconds: float
+
+    def seconds(self, reached: Mapping[str, float]) -> float:
+        """The host launches kernels while the card runs earlier ones, so the slower of the two sets the pace."""
+        on_card = sum(seconds / reached[name] for name, seconds in self.at_peak.items())
+        return max(on_card, self.launching_seconds) + self.offloading_seconds
+
+
+def demand_of(job: Job, card: Card, work: Mapping[str, float]) -> Demand:
     offloading = work["host"] / figure("host_to_gpu")["per_gpu"] + work["cpu"] / figure("cpu_update")["base"]
-    return float(max(on_card, work["launches"] * figure("launch_seconds")) + offloading / 1e9)
+    return Demand(seconds_at_peak(job, card, work), work["launches"] * figure("launch_seconds"), offloading / 1e9)
 
 
 def _usual_batch(job: Job) -> tuple[Point, float]:
@@ -84,7 +101,7 @@ def timing_of(job: Job, timeline: Timeline) -> Timing:
     if card is None or not timeline.work:
         return Timing()
     point, row_tokens = _usual_batch(job)
-    seconds = step_seconds(job, card, work_of(job, timeline, point), figure("efficiencies"))
+    seconds = demand_of(job, card, work_of(job, timeline, point)).seconds(figure("efficiencies"))
     rate = point.batch * run.grad_accum * run.gpus * row_tokens / seconds
     data = job.data if run.packing or not job.preparation.fills_rows else None  # else the share of padding is unknown
     whole = data.tokens(run.sequence_len) * run.epochs / rate if data else None

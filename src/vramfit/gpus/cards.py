@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vramfit.errors import VramfitError, quoted
 from vramfit.gpus.figures import figure
-from vramfit.units import GIB
+from vramfit.units import GIB, MIB
 
 # The first compute capability of each generation.
 _GENERATIONS = {
@@ -52,6 +52,7 @@ class Card:
     half_tflops: float  # dense, on tensor cores, with sums in fp32
     fp32_tflops: float
     memory_gbps: float
+    l2_bytes: int  # 0 where it is not known
     link_gbps: float  # to another card, one way
     rates_source: str
 
@@ -120,6 +121,7 @@ def _card(row: dict[str, str]) -> Card:
         context_source=context_source,
         is_observed=bool(row["total_gib"]),
         unified=bool(row["unified"]),
+        l2_bytes=int(float(row["l2_mib"] or 0) * MIB),
         rates_source=row["rates_source"],
         **{rate: float(row[rate]) for rate in ("half_tflops", "fp32_tflops", "memory_gbps", "link_gbps")},
     )

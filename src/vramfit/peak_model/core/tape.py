@@ -14,6 +14,7 @@ from vramfit.memory.timeline import BATCH, DEFAULT_STREAM, Dim, Kind, Point, Sha
 from vramfit.peak_model.core.dims import evaluation_point, in_evaluation
 from vramfit.peak_model.core.kernels import Kernels
 from vramfit.run.job import Job
+from vramfit.units import ITEM_BYTES
 
 # How a batch × heads × length × size tensor lies in memory. It decides whether a reshape has to copy.
 CONTIGUOUS, TOKEN_MAJOR, TRANSPOSED = range(3)
@@ -172,6 +173,10 @@ class Tape:
         """A product of matrices with these dimensions: a multiplication and an addition for each."""
         is_native = dtype == "fp16" or (dtype == "bf16" and self.job.capacity.has_bf16)
         self.recorder.work(kernel if is_native else "fp32", 2, *sizes, times=times)
+
+    def moves(self, dtype: str, *sizes: int | Dim, times: float = 1) -> None:
+        """Reads or writes of a tensor of this size, beyond the one of each that making a tensor stands for."""
+        self.recorder.work("memory", ITEM_BYTES[dtype], *sizes, times=times)
 
     def gradient(self, edge: Edge, dtype: str | None = None, shape: Shape | None = None, layout: int = 0) -> Tensor:
         """A gradient for an edge. The engine sums and casts one of another shape or dtype to fit."""

@@ -14,12 +14,22 @@ from vramfit.peak_model.layers.network import PRODUCT, Group, Weights, begin_las
 from vramfit.peak_model.layers.parameters import whole_weight
 
 _ATTENTION = ("q", "k", "v", "o")
+# Further passes over a product's output and its input. matmul_lora reads the input again for lora_A, and addmm_ reads
+# and writes the output. Backward reads the output's gradient for both adapters and for the low-rank part of the
+# input's, reads the input for both adapters, and adds to the input's gradient in place.
+_FORWARD, _BACKWARD = (2, 1), (3, 4)
+_GATE_PASSES = 6  # the gate's backward kernel reads three tensors of the MLP's width, and writes over them
 
 
-def _multiply(tape: Tape, weights: Weights, tokens: Shape, dtype: str) -> list[Tensor | Storage]:
+def _multiply(
+    tape: Tape, weights: Weights, tokens: Shape, dtype: str, passes: tuple[int, int]
+) -> list[Tensor | Storage]:
     """What one product holds beside its input and its output."""
     assert weights.lora_a and weights.lora_b
     tape.multiplies(dtype, *tokens, prod(weights.module.shape))
+    tape.moves(dtype, *weights.module.shape)
+    for width, times in zip(weights.module.shape, passes, strict=True):
+        tape.moves(dtype, *tokens, width, times=times)
     with tape.grad_mode(False):
         held: list[Tensor | Storage] = [
             ops.cast(each, dtype) for each in (whole_weight(tape, weights), *weights.adapters())
@@ -28,7 +38,7 @@ def _multiply(tape: Tape, weights: Weights, tokens: Shape, dtype: str) -> list[T
 
 
 def _product(weights: Weights, x: Tensor, label: str) -> Tensor:
-    with keep_alive(_multiply(x.tape, weights, x.shape[:-1], x.dtype)):
+    with keep_alive(_multiply(x.tape, weights, x.shape[:-1], x.dtype, _FORWARD)):
         return x.tape.new(label, (*x.shape[:-1], weights.module.shape[0]), x.dtype)
 
 
@@ -44,7 +54,7 @@ def adapted(weights: Weights, x: Tensor, label: str) -> Tensor | None:
     inputs = [ops.autocast(x), *_dropped(x)]
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
-        with keep_alive(_multiply(tape, weights, gradient.shape[:-1], gradient.dtype)):
+        with keep_alive(_multiply(tape, weights, gradient.shape[:-1], gradient.dtype, _BACKWARD)):
             return selection.zeros_for(edges, gradient)
 
     output = _product(weights, inputs[0], label)
@@ -61,10 +71,11 @@ def fused_mlp(spec: ModelSpec, layer: Group, x: Tensor) -> Tensor | None:
     begin_last_projection(layer, x)
 
     def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+        tape.moves(gradient.dtype, *inner, times=_GATE_PASSES)
         with keep_alive(tape.hold(f"{PRODUCT} gradient", inner, gradient.dtype)):
             for each in (down, up):
-                _multiply(tape, each, inner[:-1], gradient.dtype)
-            with keep_alive(_multiply(tape, gate, inner[:-1], gradient.dtype)):
+                _multiply(tape, each, inner[:-1], gradient.dtype, _BACKWARD)
+            with keep_alive(_multiply(tape, gate, inner[:-1], gradient.dtype, _BACKWARD)):
                 return selection.zeros_for(edges, gradient)
 
     halves = [_product(each, inputs[0], f"{each.module.name} output") for each in (gate, up)]

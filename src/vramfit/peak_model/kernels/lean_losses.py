@@ -83,6 +83,8 @@ def chunks_by_free_memory(network: Network, hidden: Tensor) -> Tensor:
     ):
         briefly(head in wanted and tape.hold("head gradient of one chunk", head.shape, head.dtype))
     tape.multiplies(tape.autocast or hidden.dtype, *hidden.shape, words, times=1 + len(wanted))
+    for _, dtype in tensors:  # only one chunk was made, and each is written and read
+        tape.moves(dtype, *hidden.shape[:-1], words, times=2)
     return tape.apply("loss", (1,), "fp32", [hidden, head, _bias(network)], selection.zeros_for, saved)
 
 

@@ -105,6 +105,23 @@ def _one_chunk(hidden: Tensor, head: Tensor, rows: Dim, *, trains_head: bool) ->
     return logits
 
 
+def _record_traffic(hidden: Tensor, head: Tensor, rows: Dim, *, trains_head: bool) -> None:
+    """Every chunk passes over the whole head, and a small model with many words has over a hundred chunks."""
+    tape, tokens = hidden.tape, hidden.shape[:-1]
+    dtype, chunks = tape.autocast or hidden.dtype, _chunks(tokens, rows)
+    # The logits are written, read twice by the kernel, written over, and read for each gradient.
+    tape.moves(dtype, *tokens, head.shape[0], times=5 + trains_head)
+    tape.moves(dtype, chunks, *head.shape, times=2)
+    if trains_head:
+        tape.moves(head.dtype, chunks, *head.shape, times=2)
+        for each in () if _sums_in_place(tape, head, dtype) else (dtype, "fp32"):
+            tape.moves(each, chunks, *head.shape, times=2)
+
+
+def _chunks(tokens: Shape, rows: Dim) -> Dim:
+    return Dim(lambda point: -(-count_at(tokens, point) // rows.at(point)))
+
+
 def fused_linear_cross_entropy(network: Network, hidden: Tensor) -> Tensor:
     """The gradients are computed in the forward pass, chunk by chunk, and saved in place of the inputs."""
     tape, head = hidden.tape, network.after["head"].weight
@@ -127,6 +144,7 @@ def fused_linear_cross_entropy(network: Network, hidden: Tensor) -> Tensor:
     held.append(tape.hold("per-token losses", tokens, "fp32"))
     with tape.grad_mode(False), tape.untimed():
         held.append(_one_chunk(hidden, head, rows, trains_head=len(gradients) > 1))
+    _record_traffic(hidden, head, rows, trains_head=len(gradients) > 1)
     # The logits, then each gradient.
     tape.multiplies(tape.autocast or hidden.dtype, *tokens, words, width, times=1 + len(gradients))
     with keep_alive(held):
