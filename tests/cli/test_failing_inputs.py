@@ -15,7 +15,7 @@ CASES = [
     if file.is_file()
     for case in json.loads(file.read_text(encoding="utf-8"))
 ]
-UNBUILT_GROUPS = ("scripts", "layouts", "swift")
+UNBUILT_GROUPS = ("layouts", "swift")
 # LLaMA-Factory does not resolve ${...} and stops at the text, as benchmarks/llamafactory_reference records.
 CORRECTED_EXITS = {"check factory-interpolation.yaml --gpu L4": [2]}
 
@@ -39,7 +39,8 @@ def test_large_images_do_not_fit_under_the_releases_of_their_report(vramfit, sha
 )
 def test_a_case_gets_its_answer(case, vramfit, monkeypatch):
     monkeypatch.chdir(case["root"] / case["folder"])
-    outcome = vramfit("", *shlex.split(case["command"]), "--format", "json")
+    command, *words = shlex.split(case["command"])
+    outcome = vramfit("", command, "--format", "json", *words)
     if outcome.code == 0 and "or_prints" in case:
         assert case["or_prints"] in outcome.out, case["why"]
         return

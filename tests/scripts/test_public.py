@@ -141,3 +141,49 @@ def test_the_model_option_is_offered_only_where_it_is_enough(check, batch, is_en
 
 def test_a_helper_from_another_framework_does_not_refuse_the_script(check):
     assert definite(check(f"import lightning\nlightning.seed_everything(0)\n{SFT}"))["batch_size"] == 2
+
+
+PICTURES = """\
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+NAME = "Qwen/Qwen2.5-VL-3B-Instruct"
+model = AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.bfloat16).cuda()
+processor, optimizer = AutoProcessor.from_pretrained(NAME), torch.optim.AdamW(model.parameters())
+parts = [{"type": "image"}] * 3 + [{"type": "text", "text": %s}]
+text = processor.apply_chat_template([{"role": "user", "content": parts}])
+inputs = processor(text=[%s], images=[Image.new("RGB", (280, 280))] * 3, return_tensors="pt")
+model(**inputs, labels=inputs["input_ids"]).loss.backward()
+optimizer.step()
+"""
+
+
+def test_a_sample_that_the_script_spells_out_has_its_text_and_its_images(check):
+    length = definite(check(PICTURES % ("'a' * 500", "text")))["sequence_len"]
+    assert 500 + 3 * 100 < length < 500 + 3 * 100 + 100
+
+
+@pytest.mark.parametrize("parts", [("input()", "text"), ("'a'", "text + input()"), ("'a'", "f'{text}{input()}'")])
+def test_a_sample_with_unknown_text_is_not_certain(check, parts):
+    assert check(PICTURES % parts).json["uncertain"]
+
+
+@pytest.mark.parametrize(
+    ("ids", "length"),
+    [
+        ("cut(row['q'], most) + cut(row['a'], 100)", 164),
+        ("cut(row['q'], most) if row['x'] else cut(row['a'], 100)", 100),
+        ("cut(row['q'], most) + tok(row['a'])['input_ids']", None),
+    ],
+)
+def test_the_bound_of_one_part_is_not_that_of_the_row(check, ids, length):
+    outcome = check(f"""{LOADED}
+from datasets import load_dataset
+from transformers import Trainer, TrainingArguments
+tok, most = AutoTokenizer.from_pretrained("{MODEL}"), min(64, int(input()))
+def cut(text, most):
+    return tok(text, truncation=True, max_length=most)["input_ids"]
+rows = load_dataset("rows", split="train").map(lambda row: {{"input_ids": {ids}}})
+Trainer(load(), TrainingArguments(), train_dataset=rows).train()
+""")
+    assert definite(outcome)["sequence_len"] == length if length else outcome.json["uncertain"]

@@ -75,6 +75,7 @@ class Found:
     model_identity: int = 0
     lacks_gpu_count: bool = False
     asks_for_emulated_bf16: bool = False
+    has_written_sample: bool = False  # whose length leaves out its images, and the chat template's own text
     own_rows: list[str] = field(default_factory=list)  # the keywords by which the script pads or words its rows
     data: NamedData = field(default_factory=NamedData)  # the files whose rows reach the trainer as they are
     takes_pairs: bool = False  # its command takes key=value, and not --key value

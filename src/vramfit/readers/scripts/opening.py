@@ -18,10 +18,13 @@ from vramfit.readers.scripts.launch import read_python, read_shell
 from vramfit.readers.scripts.room import room_doubts
 from vramfit.readers.scripts.script_file import ASK_THE_TRAINER, Request, ScriptFile
 from vramfit.readers.scripts.source import Source, sources_of
+from vramfit.run.images import image_tokens
 from vramfit.trainers.launch.commands import PROGRAMS
 
 MOST_RUNS = 16
 _REFUSED = re.compile("refuses|cannot be trained in full")
+# For a default system prompt. Of the templates that TRL 1.21 ships, Qwen's add up to about 50 tokens, and others 400.
+_QWEN_TEMPLATE_TOKENS, _TEMPLATE_TOKENS = 64, 1024
 _COMMAND = Path("the command")
 _EMULATION = (
     "torch answers is_bf16_supported() with true on this card too, unless it is given including_emulation=False. "
@@ -62,6 +65,19 @@ def _at_worst_split(file: ScriptFile) -> ScriptFile:
     return max(file, other, key=lambda each: worst_trial(each.job).peak_bytes)
 
 
+def _with_images(file: ScriptFile) -> ScriptFile:
+    """Only the model says how many tokens the images of a sample take."""
+    job, request, text = file.job, file.request, file.found.get("max_length")
+    tower = job.model.spec and job.model.spec.vision_tower
+    if not (file.found.has_written_sample and tower and text) or "sequence_len" in request.flags:
+        return file
+    own = _QWEN_TEMPLATE_TOKENS if tower.kind.startswith("qwen") else _TEMPLATE_TOKENS
+    flags = {**request.flags, "sequence_len": text + own + image_tokens(job)}
+    file = ScriptFile(file.found, replace(request, flags=flags), file.reread)
+    file.reading.warnings.append(f"The chat template is taken to add at most {own:,} tokens of its own.")
+    return file
+
+
 def _deciding_place(worst: Found, other: Found) -> str:
     differing = (spot for key, (way, spot) in worst.choices.items() if other.choices.get(key, (way,))[0] != way)
     return next(differing, worst.start).place
@@ -100,10 +116,10 @@ def open_script(target: Path | Sequence[str], request: Request, capacity: Capaci
         texts = {path: text} if path else {}
         stages = _found_in(target, replace(circumstances, texts=texts, counts_emulated_bf16=emulated))
         runs = stages[min(index, len(stages) - 1)]
-        return _worst_path(runs, lambda found: ScriptFile(found, request, partial(again, index)))
+        return _worst_path(runs, lambda found: _with_images(ScriptFile(found, request, partial(again, index))))
 
     def opened(index: int, found: Found) -> ScriptFile:
-        file = files[found] = _at_worst_split(ScriptFile(found, request, partial(again, index)))
+        file = files[found] = _at_worst_split(_with_images(ScriptFile(found, request, partial(again, index))))
         doubts = room_doubts(file, files)
         file.job = replace(file.job, doubts=(*file.job.doubts, *doubts))
         file.beside = tuple(doubt for doubt in doubts if doubt.worst)

@@ -63,6 +63,7 @@ from vramfit.units import round_up
 
 IDS = "input_ids"
 _SPECIAL_TOKENS = 4  # the most that a tokenizer puts around a text
+_MARKS = 8  # the most that a chat template puts around a turn. An image gets half
 _ENCODING = ("__call__", "encode", "encode_plus", "batch_encode_plus", "apply_chat_template", "prepare_for_model")
 _OF_A_TOKENIZER = re.compile(
     r"add_(special_)?tokens|(batch_)?decode|(convert|get|save|push|set|build|create)_\w+|pad|tokenize"
@@ -327,8 +328,10 @@ def _padded(length: Length, settings: dict[str, Value], limit: Value | None) -> 
         filled = up_to(limit if limit and limit.data is not None else Value(Unknown(), padding.spot), PADDED)
         length = longest([filled, length])
     multiple = settings.get("pad_to_multiple_of", NONE)
-    if multiple.data is None or length.known is None:
+    if multiple.data is None or (length.known is None and not length.most.data.most):
         return length
+    if length.known is None:
+        return up_to(length.most._replace(data=Unknown(fork=fork_of([length.most]))), length.grown_by)
     if type(multiple.data) is not int or multiple.data < 1:
         return up_to(multiple._replace(data=Unknown(fork=fork_of([multiple]))))
     rounded = round_up(length.known, multiple.data)
@@ -368,6 +371,8 @@ class Tokenizer(Vague, Foreign):
             py.journal.store(self, name, value)
 
     def method(self, py: Machine, name: str, call: Call) -> Value | None:
+        if name == "apply_chat_template" and self.script.get("images") is self and (chat := _written_chat(call)):
+            return chat
         if name in _ENCODING:
             return encoded(py, self.script, name, call, self.fields.get("model_max_length"))
         if name == "pad":
@@ -411,6 +416,44 @@ def _encoding(py: Machine, length: Length, shape: str, spot: Spot, batch: Value 
     return Value(Rows(fields=fields, call=spot, is_one=True))
 
 
+@dataclass(eq=False, repr=False)
+class Chat(Foreign):
+    """A processor's text for a conversation that the script spells out, with the most tokens of its turns."""
+
+    kind: str = "text"
+
+    def forget(self, py: Machine, cause: Value) -> bool:
+        return True
+
+
+def _written_chat(call: Call) -> Value | None:
+    """A processor's apply_chat_template, unlike a tokenizer's, gives text by default."""
+    named, count = call.named("conversation"), 0
+    turns = plain_or(named.pop("conversation", None))
+    if truth(named.pop("tokenize", NONE)) is not False or named.keys() - {"add_generation_prompt"}:
+        return None
+    if len(call.arguments) > 1 or not isinstance(turns, list) or not all(isinstance(each, dict) for each in turns):
+        return None
+    for turn in turns:
+        content = turn.get("content")
+        parts = content if isinstance(content, list) else [{"text": content}]
+        if turn.keys() != {"role", "content"} or not all(isinstance(each, dict) for each in parts):
+            return None
+        if any(each.get("type", "text") not in ("text", "image") for each in parts):
+            return None
+        count += _MARKS + sum(_MARKS // 2 + len(str(each.get("text", "")).encode(errors="replace")) for each in parts)
+    return Value(Chat(fields={"tokens": Value(count, call.spot)}))
+
+
+def _written_sample(call: Call) -> Value | None:
+    """The tokens of its text, where a processor is given one such conversation and images of known sizes."""
+    text, images = call.first("text"), call.keywords.get("images", NONE).data
+    chat = given(text.data[0] if is_list(text.data) and len(text.data) == 1 else text, Chat)
+    is_plain = not call.arguments[1:] and call.keywords.keys() <= {"text", "images", "return_tensors"}
+    is_sized = is_list(images) and images and all(given(each, Picture) for each in images)
+    return chat.fields["tokens"] if chat and is_plain and is_sized else None
+
+
 def _note_images(py: Machine, script: Script, images: Value, spot: Spot) -> None:
     """Those of one sample, if it has several."""
     if is_list(images.data) and images.data[1:]:
@@ -447,6 +490,8 @@ def encoded(py: Machine, script: Script, name: str, call: Call, own_limit: Value
     if isinstance(text.data, str) and not call.arguments[1:] and not {"images", "text_pair"} & {*named}:
         added = _SPECIAL_TOKENS * (truth(named.get("add_special_tokens", Value(True))) is not False)
         length = up_to(Value(len(text.data.encode(errors="replace")) + added, spot))  # no token is under a byte
+    if written := _written_sample(call):
+        length, script.has_written_sample = up_to(written), True
     if REST in named or truth(cuts) is None:
         length = up_to(Value(Unknown(fork=fork_of([cuts])), spot))
     elif limit and truth(cuts) and cuts.data != "do_not_truncate":
@@ -454,7 +499,7 @@ def encoded(py: Machine, script: Script, name: str, call: Call, own_limit: Value
         if type(limit.data) is int and limit.data > (script.longest_cut or Value(0)).data:
             script.longest_cut = limit
     length = _padded(length, named, limit)
-    if is_list(text.data) and not text.data[1:]:
+    if written or (is_list(text.data) and not text.data[1:]):
         _note_images(py, script, named.get("images", NONE), spot)
     batch = batch_of(within([text], Tokens))
     is_text = isinstance(text.data, str) or origin_of(text).partition(".")[0] == "str"

@@ -58,12 +58,21 @@ def up_to(most: Value, grown_by: str = "") -> Length:
     return Length(most=most, grown_by=grown_by) if is_number else unbounded(most.spot, grown_by)
 
 
+def _combined(lengths: Sequence[Length], combine: Callable[[list[int]], int]) -> Value | None:
+    """Where one is not known, the first such. It keeps a bound only if they all have one."""
+    first = next((each.most for each in lengths if each.known is None), None)
+    if first is None or not first.data.most:
+        return first
+    bounds = [each.most.data.most if each.known is None else each.known for each in lengths]
+    most = None if None in bounds else combine(bounds)
+    return first._replace(data=replace(first.data, most=most, guess=Value(most, first.spot) if most else None))
+
+
 @lru_cache(maxsize=256)
 def _longest(lengths: frozenset[Length]) -> Length:
     """The same object for the same lengths, so that one that was subtracted is known again."""
     ordered = sorted(lengths, key=lambda each: each.born)
-    unknown = [each.most for each in ordered if each.known is None]
-    most = unknown[0] if unknown else max(ordered, key=lambda each: each.known or 0).most
+    most = _combined(ordered, max) or max(ordered, key=lambda each: each.known or 0).most
     grown_by = next((each.grown_by for each in ordered if each.grown_by), "")
     subtracted = {each.less for each in ordered if each.known != 0}
     return Length(most=most, less=subtracted.pop() if len(subtracted) == 1 else (), grown_by=grown_by)
@@ -89,8 +98,7 @@ def total(lengths: Sequence[Length], spot: Spot) -> Length:
             parts = [filled, *(each for each in parts if each not in (filler, *filler.less))]
     if len(parts) == 1:
         return parts[0]
-    unknown = next((each.most for each in parts if each.known is None), None)
-    most = unknown or Value(sum(each.known or 0 for each in parts), spot)
+    most = _combined(parts, sum) or Value(sum(each.known or 0 for each in parts), spot)
     return Length(most=most, parts=tuple(parts), grown_by=JOINED)
 
 

@@ -1,6 +1,7 @@
 """From the events of one reading to its runs, each with the rest of the script's work on the card."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from vramfit.readers.scripts.found import Found, Load
 from vramfit.readers.scripts.python.journal import Dead
@@ -11,7 +12,7 @@ from vramfit.readers.scripts.training.passes import Pass
 from vramfit.readers.scripts.training.script import Evaluated, Generated, Lent, Placed, Script, Trained
 from vramfit.readers.scripts.training.settings import EVAL_BATCH
 from vramfit.readers.scripts.training.trainers import Trainer, take_length
-from vramfit.readers.scripts.values import Value, plain_or
+from vramfit.readers.scripts.values import Unknown, Value, plain_or
 
 
 def _evaluate(found: Found, event: Evaluated, script: Script) -> None:
@@ -22,6 +23,9 @@ def _evaluate(found: Found, event: Evaluated, script: Script) -> None:
     if not evaluates or plain_or(event.batch, 2**30) > plain_or(before, 2**30):
         found.put(EVAL_BATCH, event.batch)
         found.evaluation = event.spot
+    kept = found.entries[EVAL_BATCH].value if EVAL_BATCH in found.entries else before
+    if evaluates and isinstance(kept.data, Unknown) and before.data is not event.batch.data:
+        found.put(EVAL_BATCH, kept._replace(data=replace(kept.data, most=None)))  # its bound is not the other's
     for key, value in (event.keys | dict.fromkeys(("eval_on_start", "do_eval"), Value(True, event.spot))).items():
         found.put(key, value if key not in found.entries or not found.get(key) else None)
     if event.length:

@@ -76,6 +76,7 @@ class Script(Tracked):
     """What belongs to no one object. Its fields follow the branches, and its other attributes hold for them all."""
 
     kind: str = "process"
+    has_written_sample: bool = False
     longest_cut: Value | None = None  # of any tokenizer. It stands in for a length that is not followed
     tokenizers: list[Value] = field(default_factory=list)  # the name of each that it loads
     changes_tokenizer: bool = False  # in a way that could change a sample's length

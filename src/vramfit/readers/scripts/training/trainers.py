@@ -313,6 +313,7 @@ def take_length(found: Found, length: Length, script: Script) -> None:
     if isinstance(most.data, Unknown) and not most.data.guess:
         most = most._replace(data=Unknown(script.longest_cut, fork=most.data.fork), spot=most.spot or found.start)
     found.put("max_length", most)
+    found.has_written_sample |= script.has_written_sample
     found.own_rows += [length.grown_by] if length.grown_by else []
 
 
