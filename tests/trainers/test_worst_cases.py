@@ -12,12 +12,13 @@ from vramfit.models.lookup import load_model
 from vramfit.options.declared import parse_options
 from vramfit.search.fixes.finder import advise
 from vramfit.trainers.common.key_lists import key_files, known_keys
-from vramfit.trainers.common.worst_cases import _BY_VALUE, COMPILED, WORST_CASES
+from vramfit.trainers.common.worst_cases import _BY_VALUE, COMPILED, WORST_CASES, reward_models
 from vramfit.units import GIB
 
 MODEL = "Qwen/Qwen3-0.6B"
 LORA = f"base_model: {MODEL}; adapter: lora; lora_r: 8; lora_target_linear: true; sequence_len: 512"
 COMPILE = f"{LORA}; torch_compile: true"
+FULL = {"method": "full", "autocast": "none", "trainer": "manual"}
 
 
 def job_of(model=MODEL, doubts=(), **options):
@@ -109,11 +110,18 @@ def test_a_worst_case_that_is_refused_bounds_nothing():
     assert (estimate.verdict, estimate.worst_case_bytes) == ("tight", None)
 
 
-def test_the_worst_case_of_compiling_covers_a_measured_run():
-    """paiml/qwen-train-canary at af23a25: 53,036,974,080 bytes eager, and 35,877,027,840 compiled."""
-    options = {"method": "full", "autocast": "none", "sequence_len": 512, "batch_size": 16, "checkpointing": False}
-    job = job_of("Qwen/Qwen2.5-Coder-1.5B-Instruct", [Doubt("c", "C.", COMPILED)], trainer="manual", **options)
-    assert assess(job).worst_case_bytes > 53_036_974_080
+@pytest.mark.parametrize(
+    ("model", "options", "compiled_gib"),
+    [
+        # paiml/qwen-train-canary at af23a25, DJLougen/axolotl-dgx-spark at 97523ce, and torchtune's README at bd2a0fc.
+        ("Qwen/Qwen2.5-Coder-1.5B-Instruct", FULL | {"sequence_len": 512, "batch_size": 16}, 33.4),
+        (MODEL, {"trainer": "axolotl", "sequence_len": 1024, "batch_size": 8}, 17.4),
+        ("meta-llama/Llama-3.2-3B", FULL | {"sequence_len": 4096, "batch_size": 2}, 51.0),
+    ],
+)
+def test_the_worst_case_of_compiling_covers_measured_runs(model, options, compiled_gib):
+    estimate = assess(job_of(model, [Doubt("c", "C.", COMPILED)], checkpointing=False, **options))
+    assert estimate.worst_case_bytes > estimate.peak_bytes > compiled_gib * GIB
 
 
 def test_the_longest_sample_that_fits_does(vramfit):
@@ -146,3 +154,18 @@ def test_weights_go_to_a_server_through_two_buffers():
         return [kind.bytes_at(at.point) for kind in at.timeline.kinds if "vLLM's server" in kind.label]
 
     assert (buffers("1.10"), buffers("1.11")) == ([], [GIB])
+
+
+def test_older_code_is_counted_with_eager_attention():
+    old = api.estimate("gpt2-small", gpu="L4", versions="transformers=4.46")
+    eager = api.estimate("gpt2-small", gpu="L4", versions="transformers=4.46", attention="eager")
+    assert old.verdict == "fits" and old.worst_case_bytes > eager.peak_bytes
+
+
+def test_several_reward_models_count_as_the_largest_and_the_weights_of_the_rest():
+    def job(**more):
+        return job_of(task="grpo", method="lora", sequence_len=128, gpu="H200", **more)
+
+    doubt = Doubt("r", "R.", reward_models([MODEL, "Qwen/Qwen3-4B"]))
+    both, largest = assess(job(reward_model=MODEL, doubts=[doubt])), assess(job(reward_model="Qwen/Qwen3-4B"))
+    assert both.worst_case_bytes > largest.peak_bytes + GIB

@@ -453,7 +453,6 @@ class Run(Options[Never]):
 RUN_OPTIONS = declared_options(Run)
 DATA_OPTIONS = tuple(name for name, each in RUN_OPTIONS.items() if each.group == DATA)
 DATA_SETS = ("dataset", "eval_dataset")
-HARMLESS = RUN_OPTIONS["harmless"]
 RANKING_OPTIONS = declared_options(Ranking)
 OTHER_NAMES = {alias[2:]: name for name, each in RUN_OPTIONS.items() for alias in each.aliases}
 

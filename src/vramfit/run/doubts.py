@@ -16,6 +16,7 @@ from vramfit.options.targets import modules_for
 from vramfit.options.workload import RunSizes
 from vramfit.run.checkpoint import loading_outruns_quantization, unknown_skipped_bytes
 from vramfit.run.job import Job
+from vramfit.run.older_code import worst_of_older_code
 from vramfit.run.packages import release_doubts
 from vramfit.run.vllm import vllm_doubts
 from vramfit.units import ITEM_BYTES
@@ -73,26 +74,6 @@ def _of_loading(job: Job) -> Iterator[Doubt]:
         )
 
 
-def _broadcast_products(sizes: RunSizes) -> Iterator[Extra]:
-    """mamba2_chunk_scan before transformers 5.18 multiplies by broadcasting and then sums, where it now calls einsum.
-
-    Two such products stay bound while the forward pass makes a third. The backward of one makes two.
-    """
-    scan = sizes.spec.recurrent
-    assert scan
-    chunks, state = -(-sizes.point.length // scan.chunk), scan.value_size * scan.key_size
-    heads = sizes.tokens // sizes.point.length * scan.value_heads * ITEM_BYTES["fp32"]
-    scores, outputs, states = (
-        chunks * scan.chunk * each for each in (scan.chunk * scan.key_size, scan.chunk * scan.value_size, state)
-    )
-    carried = (chunks + 1) ** 2 * state
-    forward, backward = scores + states + max(outputs, carried), 2 * max(scores, outputs, states, carried)
-    yield Extra("the scan's products before they are summed", heads * max(forward, backward))
-
-
-_OLDER_SCAN = Worst("this release's scan is not followed", tensors=_broadcast_products)
-
-
 def _of_code(job: Job) -> Iterator[Doubt]:
     """Cases in which the run executes other modeling code than the estimate follows."""
     model, run = job.model, job.run
@@ -128,7 +109,7 @@ def _of_code(job: Job) -> Iterator[Doubt]:
             "versions",
             f"transformers {run.versions.transformers} writes {model_type} otherwise than the later releases that "
             "the built-in model follows, and can need more. Upgrade it, or use --engine trace where it is installed.",
-            _OLDER_SCAN if "m" in model.spec.mixer_pattern else None,
+            worst_of_older_code(model.spec),
         )
 
 

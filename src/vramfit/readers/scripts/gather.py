@@ -19,6 +19,7 @@ from vramfit.readers.scripts.values import (
     truth,
 )
 from vramfit.trainers.common.reading import MODELLED_TASKS
+from vramfit.trainers.common.worst_cases import reward_models
 from vramfit.trainers.python.keywords import (
     ARGUMENTS,
     CONFIG,
@@ -172,12 +173,15 @@ def _take_other_models(found: Found, trainer: Thing) -> None:
     if trainer.get("ref_model") is not None:
         found.put("ref_model", Value(True, trainer.fields["ref_model"].site))
     rewards = trainer.fields.get("reward_funcs", NONE)
+    names = []
     for each in rewards.data if is_list(rewards.data) else [rewards]:
         is_model = isinstance(each.data, Thing) and each.data.kind == MODEL
         if is_model or isinstance(each.data, str):
-            if "reward_model_name_or_path" in found.entries:
-                found.unknowns["reward_funcs"] = each.spot or found.start, "names more than one reward model"
             found.put("reward_model_name_or_path", each.data.fields["model_name"] if is_model else each)
+            names.append(found.get("reward_model_name_or_path"))
+    if names[1:]:
+        worst = reward_models(names) if all(isinstance(name, str) for name in names) else None
+        found.bound("reward_funcs", rewards.spot or found.start, "names more than one reward model", worst)
 
 
 def options_in(environment: Mapping[str, Value]) -> dict[str, Value]:
