@@ -60,5 +60,6 @@ def test_a_larger_card_never_gets_a_worse_verdict():
 def test_a_loader_that_races_ahead_is_judged_by_the_whole_model():
     racing = {"model": "meta-llama/Llama-3.1-8B", "versions": "transformers=5.2", "sequence_len": 128}
     small, large = (estimate(**racing, test_set_gpu_mem_capacity=size * GIB) for size in (14, 17))
-    assert (small.verdict, large.verdict) == ("tight", "fits") and "14.96 GiB" in small.uncertain[0]
+    assert (small.verdict, large.verdict) == ("tight", "fits") and "read weights faster" in small.uncertain[0]
+    assert small.worst_case_bytes == large.worst_case_bytes == 2 * small.parameters
     assert estimate(**racing, test_set_gpu_mem_capacity=14 * GIB, async_load=False).verdict == "fits"

@@ -63,7 +63,8 @@ def _with_doubts(job: Job, cells: Sequence[object]) -> Job:
         texts = [text.replace(doubt.words, "").replace(doubt.reason, "").strip() for text in texts]
     judged_again = {OUTLIERS, ROUTING, *(doubt.about for doubt in own if doubt.worst)}
     found = [(name or "uncertain", words) for text in texts for words, name in _NAMED_DOUBT.findall(text)]
-    doubts = [Doubt(name, words, WORST_CASES.get(name)) for name, words in found if name not in judged_again]
+    cases = WORST_CASES if job.model.spec else {}  # they are sized by its shapes
+    doubts = [Doubt(name, words, cases.get(name)) for name, words in found if name not in judged_again]
     return replace(job, doubts=tuple(doubts))
 
 
