@@ -20,6 +20,7 @@ from vramfit.releases.versions import parse_versions
 from vramfit.result import Verdict
 from vramfit.run.caveats import caveats
 from vramfit.run.job import Job
+from vramfit.run.optimizations import OPTIMIZATIONS
 from vramfit.run.resolve import resolve
 from vramfit.trace.engine import library_errors, trace
 from vramfit.units import ITEM_BYTES, format_bytes
@@ -34,10 +35,7 @@ OPTIONS = {
 COMPILE_MODES = ("default", "reduce-overhead")
 _RUNNABLE = ("transformers", "trl", "manual")
 # The steps would leave these out, and the row would still name them.
-_NOT_RUN = (
-    *("neftune", "label_smoothing", "resume", "load_best_model", "reward_model", "quantize_experts"),
-    *("lora_kernels", "tiled_mlp", "activation_offload"),
-)
+_NOT_RUN = ("neftune", "label_smoothing", "resume", "load_best_model", "reward_model", "quantize_experts")
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ON_CPU = "There is no CUDA device, so this checks the tracer against the libraries, and says nothing of a GPU."
 _CPU_KERNELS = "bitsandbytes has other kernels on the CPU, whose temporaries are measured but not predicted."
@@ -106,6 +104,7 @@ def _refuse_unmeasurable(job: Job, compile_mode: str | None) -> None:
         "--kl with --method full, whose reference TRL loads from disk": run.kl and run.method == "full",
         "--images or --eval-samples in GRPO": samples and (run.images or run.eval_samples),
         **{f"{flag(name)}. Drop it": getattr(run, name) for name in _NOT_RUN},
+        **{f"{flag(name)} {str(on).lower()}. Drop it": getattr(run, name) == on for name, on in OPTIMIZATIONS.items()},
     }
     for refusal, asked in refusals.items():
         if asked:
