@@ -187,3 +187,15 @@ rows = load_dataset("rows", split="train").map(lambda row: {{"input_ids": {ids}}
 Trainer(load(), TrainingArguments(), train_dataset=rows).train()
 """)
     assert definite(outcome)["sequence_len"] == length if length else outcome.json["uncertain"]
+
+
+def test_adapters_made_by_hand_are_named_as_the_cause(check):
+    outcome = check(f"""{LOADED}
+from transformers import BitsAndBytesConfig, Trainer
+from elsewhere import add_adapters
+model = load(quantization_config=BitsAndBytesConfig(load_in_4bit=True))
+add_adapters(model)
+Trainer(model).train()
+""")
+    assert outcome.code == 2
+    assert "line 10 changes a quantized model by hand" in " ".join(outcome.err.split())

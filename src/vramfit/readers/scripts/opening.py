@@ -22,7 +22,9 @@ from vramfit.run.images import image_tokens
 from vramfit.trainers.launch.commands import PROGRAMS
 
 MOST_RUNS = 16
-_REFUSED = re.compile("refuses|cannot be trained in full")
+_NO_ADAPTERS = "cannot be trained in full"
+_OWN_ADAPTERS = "Only peft's adapters are modelled. The nearest run is `vramfit explain MODEL --method qlora`."
+_REFUSED = re.compile(f"refuses|{_NO_ADAPTERS}")
 # For a default system prompt. Of the templates that TRL 1.21 ships, Qwen's add up to about 50 tokens, and others 400.
 _QWEN_TEMPLATE_TOKENS, _TEMPLATE_TOKENS = 64, 1024
 _COMMAND = Path("the command")
@@ -90,6 +92,9 @@ def _worst_path(runs: Sequence[Found], opened: Callable[[Found], ScriptFile]) ->
         try:
             files.append(opened(found))
         except VramfitError as error:
+            changed = (spot for spot, cause in found.unknowns.values() if cause.startswith("can change the model"))
+            if _NO_ADAPTERS in str(error) and (spot := next(changed, None)):
+                error = VramfitError(f"{spot.place} changes a quantized model by hand. {_OWN_ADAPTERS}")
             errors.append(error)
     if not files:
         raise errors[0]
