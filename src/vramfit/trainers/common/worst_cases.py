@@ -198,7 +198,7 @@ def resized(added: int) -> Worst:
 
 def whole_context(spec: ModelSpec | None) -> Worst | None:
     """For a length that nothing limits."""
-    return spec and Worst("samples may fill the model's context", {"sequence_len": spec.max_length})
+    return Worst("samples may fill the model's context", {"sequence_len": spec.max_length}) if spec else None
 
 
 def generating(new_tokens: int | None, rows: int = 1, *, takes_loss: bool = False) -> Worst:
