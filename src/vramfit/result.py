@@ -123,6 +123,7 @@ class LongestLength:
     sequence_len: int | None  # at batch 1; None where nothing fits, or the trainer cannot run it
     uncertain: bool = False
     strategy: str | None = None  # under which that length fits
+    cpu_offload: str | None = None
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,17 @@ def _print_data(call: Call, found: "Plan") -> None:
         note(*found.warnings)
 
 
+def _planned_stage(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    """The config is that of the plan's own strategy, where that is DeepSpeed's."""
+    from vramfit.search.planner import Planner
+
+    is_open = given.get("gpus", 1) > 1
+    row = is_open and Planner(call.model(), {name: given[name] for name in given.keys() - {"strategy"}}).recommended()
+    if not row or not row.job.run.strategy.startswith("zero"):
+        return {}
+    return {"strategy": row.job.run.strategy, "cpu_offload": row.job.run.cpu_offload}
+
+
 def _overview(call: Call) -> int:
     from vramfit.gpus.capacity import capacity_for
     from vramfit.report.data import ESTIMATE_COLUMNS, as_json, estimate_row, print_csv, print_json
@@ -98,6 +109,8 @@ def plan(call: Call) -> int:
     from vramfit.search import recommend
 
     given, ranking = options_to_emit(call, call.options(sweep=True)), call.options(RANKING_OPTIONS)
+    if call.value(EMIT) == "deepspeed" and not call.raw.get("strategy"):
+        given |= _planned_stage(call, given)
     is_table, page = call.format == "table" and not call.value(EMIT), call.value(HTML)
     # With a page to write, nothing is printed until that has worked.
     found = recommend.plan(

@@ -90,7 +90,7 @@ def print_comparison(comparison: Comparison) -> None:
     trainer = f"{trainer_named(kept[0].run.trainer).title}{' elsewhere' * (len(kept) < len(rows))}; " if kept else ""
     lines += [
         ("Assumed", f"{trainer}16-bit types by card; batch × accumulation on each GPU. Times and costs are rough."),
-        ("Versions", libraries(run)),
+        ("Versions", libraries((kept or [first])[0].run)),
         *(("At worst", words) for words in first.assumed_worst),
     ]
     shared = [warning for warning in first.warnings if all(warning in each.warnings for each in comparison.cards)]

@@ -34,8 +34,11 @@ def print_overview(overview: Overview, given: Mapping[str, str]) -> None:
     shards = first.run.gpus > 1
     headers = (*_HEADERS, *["Strategy"] * shards)
     table = columns("left", "right", "left", "left", "right", *["left"] * shards, headers=headers)  # type: ignore[arg-type]
-    for each in sorted(overview.models, key=lambda each: list(wording.METHODS).index(each.run.method)):
+    ordered = sorted(overview.models, key=lambda each: list(wording.METHODS).index(each.run.method))
+    for at, each in enumerate(ordered):
         run = each.run
+        if at and run.method != ordered[at - 1].run.method:
+            table.add_row()
         name = each.model if width() >= 90 + 10 * shards else each.model.rpartition("/")[2]
         cells = (name, wording.count(each.parameters), run.method, run.trainer, wording.gibibytes(each.peak_bytes))
         table.add_row(*cells, *[run.strategy] * shards)
@@ -43,10 +46,10 @@ def print_overview(overview: Overview, given: Mapping[str, str]) -> None:
     shape = f"Each fits at batch {first.run.batch_size:,} × {first.run.sequence_len:,} tokens{rank}"
     show(
         heading(_title(first)),
-        text(f"{shape}, with its trainer's defaults.", "dim"),
-        text(f"transformers={first.run.versions.transformers} ({first.run.versions.reason}).", "dim"),
+        text(f"{shape}, with transformers {first.run.versions.transformers}.", "dim"),
         "",
         table,
         "",
     )
-    show(f"Its plan: {_command('MODEL', 'METHOD', 'TRAINER', given)}", wide=True)
+    largest = command(max(overview.models, key=lambda each: each.parameters), given)
+    show(f"Plan one: {_command('MODEL', 'METHOD', 'TRAINER', given)}", f"Such as:  {largest}", wide=True)

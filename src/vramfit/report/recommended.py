@@ -64,10 +64,14 @@ def rows(plan: Plan) -> list[tuple[Estimate, Cells]]:
     return found
 
 
+def _offloads(cell: LongestLength) -> bool:
+    return cell.cpu_offload not in (None, "none")
+
+
 def longest_rows(plan: Plan) -> list[Cells]:
     by_method: dict[str, Cells] = {}
     for each in plan.longest:
-        cell = f"{each.sequence_len:,}{'?' * each.uncertain}" if each.sequence_len else "–"
+        cell = f"{each.sequence_len:,}{'?' * each.uncertain}{'*' * _offloads(each)}" if each.sequence_len else "–"
         row = by_method.setdefault(each.method, {"Longest length": wording.METHODS[each.method].split()[0]})
         row[trainer_named(each.trainer).title] = cell
     return list(by_method.values())
@@ -88,8 +92,9 @@ def _what_would_fit(plan: Plan) -> str:
     flags = [
         f"--{name} {value}" for name in ("method", "trainer") if (value := getattr(best, name)) != getattr(run, name)
     ]
+    how = ", offloaded to host RAM" * _offloads(best)
     verb = "might" if best.uncertain else "would"
-    return f"{'With ' + ' '.join(flags) + ', up' if flags else 'Up'} to {best.sequence_len:,} tokens {verb} fit."
+    return f"{'With ' + ' '.join(flags) + ', up' if flags else 'Up'} to {best.sequence_len:,} tokens {verb} fit{how}."
 
 
 def why_empty(plan: Plan, miss: Estimate) -> tuple[str, str]:
@@ -130,8 +135,11 @@ def _rows_table(plan: Plan) -> RenderableType:
     shown = rows(plan)
     headers = list(shown[0][1])
     widths = [2 + max(len(header), *(len(cells[header]) for _, cells in shown)) for header in headers]
-    while (room := width() - 5 - sum(widths)) < -2 and headers[-1] != "Peak":  # a narrow terminal loses the last ones
-        del headers[-1], widths[-1]
+    # A narrow terminal loses what else would fit, and then the time and the cost.
+    spare = sorted(headers[headers.index("Peak") + 1 :], key=lambda header: not header.endswith("up to"))
+    while (room := width() - 5 - sum(widths)) < -2 and spare:
+        at = headers.index(spare.pop(0))
+        del headers[at], widths[at]
     table = columns("right")
     table.show_header = True
     for header in headers:
@@ -155,9 +163,9 @@ def _longest_table(plan: Plan) -> list[RenderableType]:
     table = columns("left", *["right"] * (len(cells[0]) - 1), headers=tuple(cells[0]))  # type: ignore[arg-type]
     for row in cells:
         table.add_row(*row.values())
-    if any(each.uncertain for each in plan.longest):
-        return [table, text("  ? is not certain; `explain` says why.", "dim"), ""]
-    return [table, ""]
+    keys = ["? is not certain; `explain` says why."] * any(each.uncertain for each in plan.longest)
+    keys += ["* offloads to host RAM."] * any(map(_offloads, plan.longest))
+    return [table, *[text(f"  {' '.join(keys)}", "dim")] * bool(keys), ""]
 
 
 def _first(plan: Plan) -> Estimate:

@@ -97,6 +97,10 @@ def _savings(job: Job) -> Iterator[Change]:
             yield Change(each.words.format(**options), options)
 
 
+def _merged(changes: Sequence[Change]) -> dict[str, Any]:
+    return {name: value for each in changes for name, value in each.options.items()}
+
+
 class _Cards:
     """So many of one card. What the user gave is never changed."""
 
@@ -104,8 +108,7 @@ class _Cards:
         self.model, self.options, self.planner = model, options, Planner(model, options)
 
     def _planner(self, changes: Sequence[Change]) -> Planner:
-        changed = {name: value for each in changes for name, value in each.options.items()}
-        return Planner(self.model, {**self.options, **changed}) if changes else self.planner
+        return Planner(self.model, {**self.options, **_merged(changes)}) if changes else self.planner
 
     def _row(self, changes: Sequence[Change], may_offload: bool) -> Row | None:
         with suppress(VramfitError):  # the changes do not go together
@@ -116,6 +119,17 @@ class _Cards:
     def _is_open(self, change: Change) -> bool:
         return self.options.keys().isdisjoint(change.options)
 
+    def _with_savings(self, moved: Sequence[Change]) -> list[Change]:
+        """Every one that the run can take beside those before it. None shrinks weights that are too large."""
+        planner, changes = self._planner(moved), list(moved)
+        if not planner.setups:
+            return []
+        for change in filter(self._is_open, _savings(planner.job)):
+            with suppress(VramfitError):
+                prepare(self.model, planner.setups[0].options | _merged([*changes, change]))
+                changes.append(change)
+        return changes
+
     def fitting(self, *, may_offload: bool) -> tuple[Row, list[Change]] | None:
         """With as few changes as make it fit."""
         job = self.planner.job
@@ -125,8 +139,7 @@ class _Cards:
             if moved and (row := self._row(moved, may_offload)):
                 return row, moved
             with suppress(VramfitError):  # that trainer cannot take the other options
-                planner = self._planner(moved)
-                changes = [*moved, *filter(self._is_open, _savings(planner.job))] if planner.setups else []
+                changes = self._with_savings(moved)
                 if changes and (row := self._row(changes, may_offload)):
                     for change in changes[::-1]:
                         rest = [each for each in changes if each is not change]

@@ -17,7 +17,7 @@ from vramfit.search.grid import doublings, length_limit
 from vramfit.search.planner import COMPARED_TRAINERS, METHODS, USUAL_LENGTH, Planner
 from vramfit.search.recipe import known_capacity
 from vramfit.search.setup import Row, Setup
-from vramfit.search.strategies import REPLICATED, SHARDED, open_strategies, suits, weights_could_fit
+from vramfit.search.strategies import REPLICATED, SHARDED, offloads, open_strategies, suits, weights_could_fit
 from vramfit.trainers import trainer_named
 
 _HIGHEST_RANK, _MOST_GENERATIONS = 128, 64
@@ -132,24 +132,36 @@ def _rows(planner: Planner, given: Mapping[str, Any], most: int | None, verdict_
     ), first
 
 
+def _longest_under(setup: Setup) -> LongestLength | None:
+    run = setup.job.run
+    for optimistic in (False, True) if weights_could_fit(setup.job) else ():
+        if length := setup.longest(length_limit(setup.job.model), optimistic=optimistic):
+            uncertain = optimistic or bool(unbounded(setup.smallest(length).job))
+            return LongestLength(run.method, run.trainer, length, uncertain, run.strategy, run.cpu_offload)
+    return None
+
+
 def _longest_length(planner: Planner, first: Row, method: str, trainer: str) -> LongestLength:
-    """Where the strategy is open, under the first that takes any length: the plan's own, none, or sharding."""
+    """Where the strategy is open, under the first that takes the usual length: the plan's own, DDP, or sharding."""
     job, strategies = first.job, open_strategies(planner.options)
     kept = {name: value for name, value in planner.options.items() if applies(name, method) and name not in _LEFT_OUT}
     own = [each for each in strategies if each.items() <= first.setup.options.items()][-1:]
     usual = [each for each in (REPLICATED, SHARDED) if each in strategies]
-    tried = [*own, *(each for each in usual if each not in own)] if method == job.run.method else usual or own
+    tried = usual or own
+    if method == job.run.method:
+        tried = [*usual, *own] if offloads(job) else [*own, *(each for each in usual if each not in own)]
     # A trainer that is only shown for comparison is no reason to use the network.
     model = replace(job.model.stands_for or job.model, offline=trainer != job.run.trainer)
+    best = LongestLength(method, trainer, None)
     for strategy in tried:
         with suppress(VramfitError):  # this trainer or method cannot take the other options
             setup = Setup(model, kept | strategy | {"method": method, "trainer": trainer})
-            is_possible = weights_could_fit(setup.job) and (not strategy or suits(setup.job))
-            for optimistic in (False, True) if is_possible else ():
-                if length := setup.longest(length_limit(job.model), optimistic=optimistic):
-                    uncertain = optimistic or bool(unbounded(setup.smallest(length).job))
-                    return LongestLength(method, trainer, length, uncertain, setup.job.run.strategy)
-    return LongestLength(method, trainer, None)
+            found = _longest_under(setup) if not strategy or suits(setup.job) else None
+            if found and (found.sequence_len or 0) > (best.sequence_len or 0):
+                best = found
+        if (best.sequence_len or 0) >= min(USUAL_LENGTH, length_limit(model)):
+            break
+    return best
 
 
 def _table_of_trainers(planner: Planner, first: Row) -> tuple[LongestLength, ...]:

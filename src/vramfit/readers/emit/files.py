@@ -20,13 +20,13 @@ from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import SWITCHES, adapted_modules, for_peft
 from vramfit.readers.changes import as_flags, keys_for
 from vramfit.readers.emit.checkpoint import checkpoint_name, other_tokenizer, refuse_larger_tokenizer
+from vramfit.readers.emit.launcher import beyond_accelerate
 from vramfit.readers.emit.refusals import refuse_other_rows, refuse_other_weights
 from vramfit.readers.emit.script import python_script
 from vramfit.readers.training_file import TrainingFile
 from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
 from vramfit.run.sampling import VLLM_OPTIONS, generation_of
-from vramfit.run.sharding import ZERO_SIZES
 from vramfit.trainers import CONFIG_FORMATS, config_format_named
 from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.launch.accelerate import accelerate_config
@@ -145,10 +145,8 @@ def _trainer_file(
 
 
 def _accelerate_file(run: Run) -> str:
-    if run.strategy.startswith("zero"):
-        usual = ZERO_SIZES | {"zero_overlap": run.strategy == "zero3"}
-        if differing := [name for name, value in usual.items() if getattr(run, name) != value]:
-            raise VramfitError(f"accelerate's file has no setting for {flag(differing[0])}. Use --emit deepspeed.")
+    if differing := beyond_accelerate(run):
+        raise VramfitError(f"accelerate's file has no setting for {flag(differing[0])}. Use --emit deepspeed.")
     header = ["accelerate launch --config_file FILE YOUR_SCRIPT", *[_about_shards(run)] * (run.saving == "sharded")]
     return "\n".join((*map(as_comment, header), *as_yaml_lines(accelerate_config(run)))) + "\n"
 

@@ -8,6 +8,7 @@ from vramfit.models.media import has_tower
 from vramfit.options.declared import RUN_OPTIONS, SHARDS_WEIGHTS, Run
 from vramfit.options.targets import SWITCHES, for_peft
 from vramfit.readers.emit.checkpoint import other_tokenizer
+from vramfit.readers.emit.launcher import launch_command
 from vramfit.readers.emit.script_data import datasets_imports, filler, real_data
 from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
@@ -290,16 +291,11 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
     imports, model = _imports(job, config, trainer), _own_model(job) if has_loader else _transformers_model(job)
     if _has_tokenizer(job) and not has_loader:
         model += _tokenizer_lines(job)
-    launch = (
-        "accelerate launch --config_file FILE, which `--emit accelerate` writes"
-        if run.strategy != "single"
-        else "CUDA_VISIBLE_DEVICES=0 python"  # Trainer takes every card that it sees
-    )
     variables = [f'os.environ["{name}"] = "{value}"' for name, value in _keywords(job).variables(vars(run)).items()]
     parts = [
         [
             f"# Trains{'' if job.data else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
-            f"# Run it with {launch}.",
+            f"# Run it: {launch_command(run)}",
             *[f"# vramfit: --prompt-len {run.prompt_len}"] * bool(run.prompt_len),
         ],
         [
