@@ -36,6 +36,8 @@ ROWS = {
     "conversations": {"conversations": [{"from": "human", "value": "a a"}, {"from": "gpt", "value": "a a a a"}]},
     "alpaca": {"instruction": "a", "input": "a", "output": "a a a a"},
     "alpaca without input": {"instruction": "a a", "output": "a a a a"},
+    "questions": {"question": "a a", "answer": "a a a a"},
+    "turns": {"turns": [_ASKED, _ANSWERED]},
     "text": {"text": "a a a a a a"},
     "completions": {"prompt": "a a", "completion": " a a a a"},
     "labelled": {"prompt": "a a", "completion": " a a a a", "label": True},
@@ -68,6 +70,8 @@ _LAUNCHES = [
         for rows in ("messages", "conversations", "alpaca", "alpaca without input", "completions")
     ),
     ("--method full --eval-batch-size 1", "messages"),
+    ("--method lora --eval-dataset rows.jsonl --eval-batch-size 1", "questions"),
+    ("--method lora --columns messages=turns", "turns"),
     ("--method lora --task dpo", "pairs"),
     ("--method lora --task orpo", "pairs"),
     ("--method lora --task kto", "labelled"),

@@ -37,12 +37,15 @@ def prepare(model: Model, given: Mapping[str, Any], doubts: Iterable[Doubt] = ()
     for names, lengths in ((job.run.dataset, data), (job.run.eval_dataset, eval_data)):
         if lengths and lengths.shape == "prompts" and not job.objective.generates:
             raise VramfitError(f"{each_of(names)[0]} has prompts and no completion. Add those, or use --task grpo.")
-    notes = (*job.notes, *_about_splits(data, eval_data))
+    notes = (*job.notes, *_about_evaluation(job, data, eval_data))
     return replace(job, doubts=tuple(doubts), data=data, eval_data=eval_data, notes=notes)
 
 
-def _about_splits(data: Lengths | None, eval_data: Lengths | None) -> list[str]:
-    if not (data and data.left_out) or eval_data:
+def _about_evaluation(job: Job, data: Lengths | None, eval_data: Lengths | None) -> list[str]:
+    if eval_data:
+        batches = f"in batches of {job.run.eval_batch_size:,} (--eval-batch-size)"
+        return [f"Evaluation's longest sample has {eval_data.longest:,} tokens, and it runs {batches}."]
+    if not (data and data.left_out):
         return []
     others = f" and {len(data.left_out) - 1} more" * (len(data.left_out) > 1)
     return [f"Left out of training as held-out data: {data.left_out[0]}{others}. --eval-dataset counts evaluation."]

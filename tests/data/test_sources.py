@@ -55,6 +55,8 @@ def test_a_folders_held_out_files_are_evaluations(tokenizer):
     save("d/train.jsonl", 3), save("d/extra.jsonl", 4), save("d/test.jsonl", 7), save("e/test_answers.jsonl", 8)
     assert (lengths("d", tokenizer), lengths("d", tokenizer, evaluation=True)) == ([3, 4], [7])
     assert lengths("e", tokenizer) == [8]
+    both = estimate(MODEL, **RUN, dataset="d", eval_dataset="d", tokenizer=tokenizer)
+    assert "longest sample has 7 tokens, and it runs in batches of 8" in " ".join(both.warnings)
     assert "test.jsonl" in " ".join(estimate(MODEL, **RUN, dataset=Path("d"), tokenizer=tokenizer).warnings)
 
 

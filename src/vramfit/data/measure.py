@@ -15,10 +15,11 @@ from vramfit.data import cache as on_disk
 from vramfit.data.columns import filled, shapes_of
 from vramfit.data.layout import layout_of
 from vramfit.data.lengths import Lengths, Preparation
+from vramfit.data.lookup import find
 from vramfit.data.names import Names, each_of, parts_by_key
 from vramfit.data.rows import rows_of
 from vramfit.data.samples import Sample, sample_of
-from vramfit.data.sources import LocalFile, Source, find
+from vramfit.data.sources import LocalFile, Source
 from vramfit.data.tokenizer_files import TokenizerFiles
 from vramfit.errors import VramfitError, quoted
 

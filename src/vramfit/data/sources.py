@@ -1,4 +1,4 @@
-"""The files that a data set's name stands for: a file, a folder, a glob or a Hub id."""
+"""The files that a data set's name stands for, and those of a file, a folder or a glob."""
 
 import glob
 import hashlib
@@ -11,10 +11,9 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 from vramfit.errors import VramfitError
 from vramfit.files import protect
-from vramfit.models.files.hub import is_hub_id
 
 FORMATS = "JSON Lines, JSON, CSV or Parquet"
-_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", re.IGNORECASE)
+ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", re.IGNORECASE)
 # FILES_TO_IGNORE and SPLIT_KEYWORDS in datasets/data_files.py, and what save_to_disk writes beside its tables.
 _METADATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SPLITS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
@@ -67,7 +66,7 @@ def is_visible(path: PurePath) -> bool:
 
 
 def is_data(path: PurePath) -> bool:
-    return bool(_ENDING.search(path.name)) and is_visible(path)
+    return bool(ENDING.search(path.name)) and is_visible(path)
 
 
 def split_of(path: PurePath) -> str | None:
@@ -111,25 +110,3 @@ def local_files(name: str, *, evaluation: bool = False) -> Found | None:
     matches = sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True))) if "\0" not in name else []
     paths = [each for each in map(Path, matches) if each.name not in _METADATA and each.suffix != ".md"]
     return Found(_local(paths)) if paths else None
-
-
-def _could_be_on_hub(name: str) -> bool:
-    """A mistyped path is not sent there."""
-    hub_id = name.partition(":")[0]
-    owner, _, rest = hub_id.partition("/")
-    is_file = _ENDING.search(rest) or rest.endswith((".txt", ".arrow", ".xlsx", ".zip"))
-    return bool(rest) and is_hub_id(hub_id) and not is_file and not os.path.isdir(owner)
-
-
-def find(name: str, *, evaluation: bool = False) -> Found:
-    try:
-        if found := local_files(name, evaluation=evaluation):
-            return found
-        if _could_be_on_hub(hub_name := name.removeprefix("hf://datasets/")) or hub_name != name:
-            from vramfit.data.hub import hub_files
-
-            return hub_files(hub_name, evaluation=evaluation)
-        cause = "no file matches it" if glob.escape(name) != name else "there is no such file"
-        raise VramfitError(f"{cause}. Name a {FORMATS} file, a folder, a glob, or a Hub data set as ORG/NAME.")
-    except (VramfitError, OSError) as error:
-        raise VramfitError(f"--{'eval-' * evaluation}dataset {name}: {error}") from None

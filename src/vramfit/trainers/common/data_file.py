@@ -98,7 +98,7 @@ def _described(source: "Source", parts: Mapping[str, str], hub: "HubSplit | None
 
 
 def data_files(job: Workload, *, evaluation: bool = False) -> list[DataFile]:
-    from vramfit.data.sources import find
+    from vramfit.data.lookup import find
 
     parts, files = parts_by_key(job.run.columns), []
     for name in each_of(job.run.eval_dataset if evaluation else job.run.dataset):
