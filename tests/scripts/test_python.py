@@ -188,7 +188,7 @@ def test_saved_outputs_do_not_count_against_the_limit(check):
         ("#" * 2**21, "over the limit of 1"),
         ("print(1)", "starts no training"),
         ("from trl import PPOTrainer\nPPOTrainer().train()", "line 2: PPOTrainer is not modelled"),
-        ("from trl import SFTTrainer\nSFTTrainer(pick()).train()", "Give it with --model"),
+        ("from trl import SFTTrainer\nSFTTrainer(pick()).train()", "--model would leave model in doubt"),
         (LOADS + "model = get_peft_model(model, IA3Config())" + TRAINS, "only LoRA"),
     ],
     ids=lambda each: each[:30],

@@ -43,7 +43,8 @@ def with_doubts(
 ) -> dict[str, Value]:
     """A call's keywords, and a doubt for each that none of the libraries' tables settles. By default, of all."""
     # A keyword that is off asks for nothing, except that a head which is not tied is a weight of its own.
-    given = [key for key, each in named.items() if key != REST and (truth(each) is not False or "tie_" in key)]
+    keywords = (key for key in named if isinstance(key, str) and key != REST)  # ** can bring a key of any type
+    given = [key for key in keywords if truth(named[key]) is not False or "tie_" in key]
     first, *others = (doubtful(call, given, each, task) for each in libraries or (PYTHON, *extensions()))
     unsettled = (name for name in first if all(name in each for each in others))
     return named | {DOUBT + name: Value(first[name], named[name].site or spot) for name in unsettled}
