@@ -43,6 +43,8 @@ def values(code):
     [
         ("def f():\n n = 1\n def g():\n  nonlocal n\n  n = 64\n g()\n return n\nSEE(f())", {64}),
         ("n = 1\nfor i in ():\n pass\nelse:\n n = 64\nSEE(n)", {64}),
+        ("try:\n raise SystemExit\nfinally:\n SEE(64)", {64}),
+        ("n = 1\ndef f():\n yield\n SEE(n)\nfor _ in f():\n n = 64", {1, 64}),
         ("n = 1\nwhile n < 50:\n n *= 4\nSEE(n)", {64}),
         ("for i, n in enumerate((1, 64)):\n SEE(n + i)", {1, 65}),
         ("SEE(8 if outside.flag() else 64)", {8, 64}),

@@ -8,7 +8,14 @@ from typing import Any
 from vramfit.readers.scripts.python import containers, objects, operators
 from vramfit.readers.scripts.python.machine import Call, Machine, pushed
 from vramfit.readers.scripts.python.operators import joined, updated
-from vramfit.readers.scripts.python.standard import entries_in, is_builtin, iterated, seen_through, special
+from vramfit.readers.scripts.python.standard import (
+    entries_in,
+    is_builtin,
+    is_generator,
+    iterated,
+    seen_through,
+    special,
+)
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import (
     NONE,
@@ -276,8 +283,15 @@ def for_each(py: Machine, iterable: Value, spot: Spot, turn: Callable[[Value], o
         with pushed(py.path, at):
             turn(members[at])
         at += 1
+
+    def any_turn() -> None:
+        turn(_any_of(members[min(at, len(members) - 1) :]))
+        if isinstance(data, Unknown) and any(map(is_generator, data.reaches)):
+            # It goes on between the turns, and sees their changes
+            members[-1:] = iterated(py, iterable, spot)
+
     if at < len(members) or not is_list(members):
-        py.repeat(spot, lambda: turn(_any_of(members[min(at, len(members) - 1) :])))
+        py.repeat(spot, any_turn)
 
 
 def _any_of(members: Sequence[Value]) -> Value:

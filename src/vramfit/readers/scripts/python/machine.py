@@ -143,6 +143,7 @@ class Exit:
     kind: str
     join: Join | None = None
     cleanup: Callable[[], None] | None = None
+    catches: bool = True  # false for a `finally`, which hands an exception on
     ignores_chance: bool = False  # of a `try` that was chosen to succeed: only a `raise` reaches its handlers
     raised: list[Value | None] = field(default_factory=list)  # None for what a library or an unknown value could raise
 
@@ -333,7 +334,8 @@ class Machine(ABC):
 
     def fail_or_unknown(self, error: str) -> Value:
         """Python would stop here. If nothing handles that, the reader may be the one that erred, so it goes on."""
-        return self.fail(error) if any(each.kind == "raise" for each in self.exits) else Value(Unknown())
+        is_handled = any(each.kind == "raise" and each.catches for each in self.exits)
+        return self.fail(error) if is_handled else Value(Unknown())
 
 
 @contextmanager

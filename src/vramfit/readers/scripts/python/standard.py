@@ -99,6 +99,10 @@ def seen_through(value: Value) -> Value:
     return value._replace(data=value.data.entries()) if isinstance(value.data, Attributes) else value
 
 
+def is_generator(data: object) -> bool:
+    return isinstance(data, Partial) and isinstance(data.callee.data, Function) and data.callee.data.is_resumed
+
+
 def iterated(py: Machine, value: Value, spot: Spot) -> list[Value]:
     """Its members, of which the last may stand for any number. An iterator is used up."""
     data = value.data
@@ -118,7 +122,7 @@ def iterated(py: Machine, value: Value, spot: Spot) -> list[Value]:
     for each in reached([value]):
         if isinstance(each, Items) and each.kind == "iterator":
             py.journal.fill(each, [any_number_of(each)])
-        elif isinstance(each, Partial) and getattr(each.callee.data, "is_resumed", False):
+        elif is_generator(each):
             value = one_of([value, py.call_back(Value(each), spot)])
     py.may_raise()
     return [one_of([value], spot, is_optional=True, origin=getattr(data, "origin", getattr(data, "dotted", "")))]

@@ -160,10 +160,7 @@ def _finally(py: Machine, spot: Any, body: Callable[[], None], cleanup: Callable
         with pushed(py.exits, Exit("finally", cleanup=cleanup)):
             body()
 
-    if not any(each.kind == "raise" for each in py.exits):  # an exception would end the script
-        guarded()
-        return cleanup()
-    done, failed = Join(py.journal, spot), Exit("raise", Join(py.journal, spot))
+    done, failed = Join(py.journal, spot), Exit("raise", Join(py.journal, spot), catches=False)
     assert failed.join
     with pushed(py.journal.forks, None):
         with suppress(Dead):
