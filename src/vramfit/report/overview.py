@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from vramfit.options.declared import flag
+from vramfit.options.declared import RUN_OPTIONS
 from vramfit.report import wording
 from vramfit.report.terminal import columns, heading, show, text, width
 from vramfit.result import Estimate, Overview
@@ -18,7 +18,9 @@ def command(estimate: Estimate, given: Mapping[str, str]) -> str:
 
 def _command(model: str, method: str, trainer: str, given: Mapping[str, str]) -> str:
     options = {**given, "method": method, "trainer": trainer}
-    return shlex.join(["vramfit", model, *(word for name, value in options.items() for word in (flag(name), value))])
+    return shlex.join(
+        ["vramfit", model, *(word for name, value in options.items() for word in (RUN_OPTIONS[name].flag, value))]
+    )
 
 
 def _title(first: Estimate) -> str:
@@ -46,7 +48,7 @@ def print_overview(overview: Overview, given: Mapping[str, str]) -> None:
     shape = f"Each fits at batch {first.run.batch_size:,} × {first.run.sequence_len:,} tokens{rank}"
     show(
         heading(_title(first)),
-        text(f"{shape}, with transformers {first.run.versions.transformers}.", "dim"),
+        text(f"{shape}, with its trainer's defaults.", "dim"),
         "",
         table,
         "",

@@ -15,7 +15,7 @@ from vramfit.result import Comparison, Estimate
 from vramfit.run.job import Job
 from vramfit.search.fixes.adjustments import EXPANDABLE, neutral_adjustments
 from vramfit.search.grid import doublings
-from vramfit.search.planner import SHARDING_TRAINERS, Planner
+from vramfit.search.planner import EQUAL_TRAINERS, Planner
 from vramfit.search.setup import Row
 from vramfit.trainers import trainer_named
 
@@ -80,8 +80,7 @@ COMPARE_OPTIONS = {name: each for name, each in RUN_OPTIONS.items() if name != "
 
 
 def _other_trainers(job: Job) -> Iterator[Change]:
-    """Axolotl is worth moving to only for its loader, which shards 4-bit weights before they reach the card."""
-    for name in SHARDING_TRAINERS[: 2 if job.format and job.run.gpus > 1 else 1]:
+    for name in EQUAL_TRAINERS:
         trainer = trainer_named(name)
         if name != job.run.trainer and job.run.head == "lm" and job.run.task in trainer.objectives:
             yield Change(trainer.title, {"trainer": name})
@@ -135,7 +134,9 @@ class _Cards:
         job = self.planner.job
         if (row := self._row([], may_offload)) or job.run.engine == "trace":  # each change would cost traces
             return row and (row, [])
-        for moved in [[each] for each in _other_trainers(job) if self._is_open(each)] or [[]]:
+        moves = [[each] for each in _other_trainers(job) if self._is_open(each)]
+        # Plain Trainer is better left than tuned.
+        for moved in moves if moves and job.run.trainer not in EQUAL_TRAINERS else [[], *moves]:
             if moved and (row := self._row(moved, may_offload)):
                 return row, moved
             with suppress(VramfitError):  # that trainer cannot take the other options

@@ -23,8 +23,8 @@ from vramfit.units import round_up
 USUAL_LENGTH = 2048
 METHODS = ("qlora", "lora", "full")
 COMPARED_TRAINERS = ("transformers", "trl", "axolotl", "unsloth")
-# Tried in this order where the trainer is open: for the least memory on one GPU, and to shard 4-bit weights.
-LEAN_TRAINERS, SHARDING_TRAINERS = ("trl", "unsloth"), ("trl", "axolotl")
+# Where the trainer is open, the overview tries the leanest, and `compare` those whose defaults train alike.
+LEAN_TRAINERS, EQUAL_TRAINERS = ("trl", "unsloth"), ("trl", "axolotl")
 _USUAL = {"lora_r": 16, **DEFAULT_SWITCHES}
 _SHORTEST_ROW, _MOST_ROWS, _LENGTH_STRIDE = 512, 64, 64
 _HELD_SHARE = 0.99  # of a data set's samples
@@ -104,8 +104,12 @@ class Planner:
             return next((row for each in setups for row in each.candidates(length) if row.survives()), None)
         # Nothing sends less between the GPUs than DDP, so an engine can gain only by a larger batch.
         plain = self.fastest(length, [each for each in setups[:1] if each.job.run.strategy == REPLICATED["strategy"]])
-        if plain and plain.point.batch == plain.setup.batches[-1]:
-            return plain
+        if plain:
+            at_best = min(
+                plain._replace(point=plain.point._replace(batch=n)).seconds_a_token() for n in plain.setup.batches
+            )
+            if _slowness(plain) <= at_best:
+                return plain
         return next(
             filter(Row.survives, heapq.merge(*(each.candidates(length) for each in setups), key=_slowness)), None
         )

@@ -27,7 +27,7 @@ def known_capacity(job: Job) -> int:
 
 
 @cache
-def _round_lengths(limit: int) -> Sequence[int]:
+def round_lengths(limit: int) -> Sequence[int]:
     """Lengths with two significant digits, the powers of two, and the limit itself."""
     lengths = {digits * 10**power for power in range(1, 7) for digits in range(10, 100)} | {2**n for n in range(25)}
     return [*sorted(each for each in lengths if SHORTEST_USEFUL_LENGTH <= each < limit), limit]
@@ -90,16 +90,25 @@ class Recipe:
         extra_bytes = 0 if self.optimistic else worst_case(self.job.at(point), trial).lasting_bytes
         return self.limit_bytes - extra_bytes - trial.least_need(self.job.lengths_vary)
 
+    def ceiling(self, batch: int, rank: int, limit: int) -> int | None:
+        """The longest round length whose tensors fit. It takes no replay."""
+        lengths = round_lengths(limit)
+
+        def is_over(length: int) -> bool:
+            return self._room(Point(batch, length, rank)) < 0
+
+        return None if is_over(lengths[0]) else lengths[bisect_left(lengths, True, key=is_over) - 1]
+
     def longest(self, batch: int, rank: int, limit: int) -> int | None:
         """The longest round length that survives, to within a few percent."""
-        lengths = _round_lengths(limit)
+        lengths = round_lengths(limit)
 
         def at(index: int) -> Point:
             return Point(batch, lengths[index], rank)
 
-        if self._room(at(0)) < 0:
+        if not (ceiling := self.ceiling(batch, rank, limit)):
             return None
-        low, high = -1, bisect_left(range(len(lengths)), True, key=lambda index: self._room(at(index)) < 0)
+        low, high = -1, lengths.index(ceiling) + 1
         # The cache takes some of what the tensors leave, so the search steps down from there, further each time.
         probe, share = high - 1, _FIRST_STEP
         while high - low > 1 and (low < 0 or lengths[high] > _NEAR_ENOUGH * lengths[low]):

@@ -112,6 +112,7 @@ def _rows(planner: Planner, given: Mapping[str, Any], most: int | None, verdict_
     configs = tuple(row.estimate(verdict_only=verdict_only) for row in shown)
     miss = None if configs else first.estimate()
     job = first.setup.recipe(first.setup.batches[0], first.vllm_share).job
+    has_ranks = not (verdict_only and job.objective.generates)  # a terminal has room only for the generations
     lengths = tuple(row.point.length for row in rows) or (job.run.sequence_len,)
     return Plan(
         model=job.model.name,
@@ -123,7 +124,9 @@ def _rows(planner: Planner, given: Mapping[str, Any], most: int | None, verdict_
         nearest_miss=miss,
         warnings=tuple(dict.fromkeys(_warnings([miss] if miss else configs))),
         sort="recommended",
-        highest_ranks=tuple(_highest_rank(row, planner.lists.get("lora_r", ())) for row in shown),
+        highest_ranks=tuple(
+            _highest_rank(row, planner.lists.get("lora_r", ())) if has_ranks else None for row in shown
+        ),
         most_generations=tuple(map(_most_generations, shown)),
         speedups=_speedups(planner, first, configs[0]) if configs else (),
         made_from=Grid(

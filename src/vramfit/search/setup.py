@@ -1,5 +1,6 @@
 """A run under one strategy. At each length it chooses the batch, and the share of a vLLM beside the model."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,12 +11,11 @@ from vramfit.errors import VramfitError
 from vramfit.estimator import prepare
 from vramfit.memory.timeline import Point
 from vramfit.models.model import Model
-from vramfit.options.objectives import ON_THE_CARD
 from vramfit.result import Estimate
 from vramfit.run.job import Job
 from vramfit.run.sampling import generated_rows
 from vramfit.run.vllm import least_share
-from vramfit.search.recipe import Recipe
+from vramfit.search.recipe import Recipe, round_lengths
 from vramfit.search.strategies import suits
 from vramfit.timing import Timing, timing_of
 
@@ -96,16 +96,16 @@ class Setup:
         return Point(batch, length, self.job.run.lora_r or 0)
 
     def _shares(self, length: int) -> Sequence[float | None]:
-        """The better first: one whose cache holds all that is sampled at once, then the least that starts vLLM."""
+        """The better first: one whose cache holds all that is sampled at once, down to the least that starts vLLM."""
         job = self.job.at(self._point(self.batches[0], length))
-        if job.run.generation not in ON_THE_CARD or "vllm_share" in self.options or not (least := least_share(job)):
+        if "vllm_share" in self.options or not (least := least_share(job)):
             return [None]
         if least >= 1:
             return []
         every_token = length * generated_rows(job, self.batches[0])
         ample = least_share(replace(job, run=replace(job.run, vllm_max_model_length=every_token))) or least
-        usual = job.run.vllm_share or least
-        return sorted({max(least, usual, min(ample, _AMPLE_SHARE)), max(least, usual), least}, reverse=True)
+        most = max(least, job.run.vllm_share or 0, min(ample, _AMPLE_SHARE))  # never below the trainer's own
+        return sorted({most, min(most, max(least, round((most + least) / 2, 1))), least}, reverse=True)
 
     def smallest(self, length: int) -> Row:
         shares = self._shares(length)
@@ -115,20 +115,29 @@ class Setup:
         """Those whose tensors fit, the best first. That is the largest batch, unless padding makes it slower."""
         for share in self._shares(length):
             rows = [Row(self, self._point(batch, length), share) for batch in reversed(self.batches)]
+            if share and not rows[-1].recipe.within_limit(rows[-1].point):  # each batch would take a simulation
+                continue
             within = (row for row in rows if row.recipe.within_limit(row.point))
             yield from sorted(within, key=Row.seconds_a_token) if self.pads else within
 
     def longest(self, limit: int, *, optimistic: bool = False) -> int | None:
-        """At the smallest batch. A longer context can take a larger share, under which the search is made again."""
-        row, searched = self.smallest(self.job.run.sequence_len), set()
-        while row.vllm_share not in searched:
-            searched.add(row.vllm_share)
-            recipe = Recipe(row.recipe.job, optimistic=True) if optimistic else row.recipe
-            if not (length := recipe.longest(row.point.batch, row.point.rank, limit)):
-                return None
-            longer, limit = self.smallest(length), length
-            row = longer if (longer.vllm_share or 0) > (row.vllm_share or 0) else row
-        return limit
+        """At the smallest batch. vLLM's share is the least for the longest context that leaves the tensors room."""
+        row = self.smallest(self.job.run.sequence_len)
+        if row.vllm_share and (ceiling := row.recipe.ceiling(row.point.batch, row.point.rank, limit)):
+            row = self._longest_context(row, ceiling)
+            limit = row.point.length
+        recipe = Recipe(row.recipe.job, optimistic=True) if optimistic else row.recipe
+        return recipe.longest(row.point.batch, row.point.rank, limit)
+
+    def _longest_context(self, first: Row, ceiling: int) -> Row:
+        """A larger share holds a longer context, and leaves room for a shorter one. Returns where the two meet."""
+        lengths = [each for each in round_lengths(ceiling) if each >= first.point.length]
+
+        def is_over(length: int) -> bool:
+            row = self.smallest(length)
+            return not (row.vllm_share and row.recipe.within_limit(row.point))
+
+        return self.smallest(lengths[max(0, bisect_left(lengths, True, key=is_over) - 1)] if lengths else ceiling)
 
 
 def setups_of(

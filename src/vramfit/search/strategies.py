@@ -37,10 +37,17 @@ def offloads(job: Job) -> bool:
 
 
 def suits(job: Job) -> bool:
-    """Whether the engine takes these weights and this optimizer as they are."""
+    """Whether the engine has something to shard, and takes these weights and this optimizer as they are."""
     run = job.run
     if run.strategy in ("single", "ddp"):
         return True
+    if (
+        run.strategy.startswith("zero")
+        and run.strategy not in SHARDS_WEIGHTS
+        and run.lora_r
+        and not run.modules_to_save
+    ):
+        return False  # the adapters' states are too small to matter
     if run.engine == "trace" or (job.format and not job.format.shardable):
         return False
     # bitsandbytes' optimizers take neither FSDP2's tensors nor offloaded ones.
