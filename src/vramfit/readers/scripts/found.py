@@ -47,6 +47,7 @@ class Weights(NamedTuple):
     dtype: str | None  # None for the loader's default
     quant: str | None
     can_offload: bool  # its loader leaves on the host whatever has no room
+    is_checkpoint: bool = True  # False for what a library loads by itself, such as a metric's model
 
 
 class Load(NamedTuple):
@@ -107,7 +108,12 @@ class Found:
         values = sorted((str(key), repr(plain_or(value, "?"))) for key, value in self.settings().items())
         beside = [each[1:] for each in self.beside]
         limits = {key: each.data.most for key, each in self.settings().items() if isinstance(each.data, Unknown)}
-        return self.position, self.trainer, repr((values, self.launcher, beside, limits, self.worst)), *self.unknowns
+        return (
+            self.position,
+            self.trainer,
+            repr((values, self.launcher, beside, len(self.earlier), limits, self.worst)),
+            *self.unknowns,
+        )
 
     @property
     def is_in_doubt(self) -> bool:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vramfit.errors import VramfitError
+from vramfit.readers.scripts.programs import IDLE_MAGICS
 from vramfit.readers.scripts.shell.interpreter import Shell
 from vramfit.readers.scripts.shell.state import GAP, MANY, Word
 from vramfit.readers.scripts.shell.syntax import Code
@@ -82,6 +83,8 @@ class Notebook:
         ):
             is_nested = unsettled is None or bool(unsettled)
             self.environment[pair[1]] = Word(GAP if is_nested else pair[2].strip(), code.place).value
+        elif re.match(r"%\w", code.text) and not (IDLE_MAGICS.fullmatch(name) or name in _OF_PYTHON):
+            self.shell.unread[f"%{name}"] = code.place, "is not followed, and could change any setting"
 
     def _filled(self, code: Code, unsettled: set[str] | None) -> Code:
         """IPython's var_expand, which leaves the whole line alone if any field names nothing."""

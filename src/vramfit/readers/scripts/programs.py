@@ -48,6 +48,12 @@ _USES_THE_GPU = re.compile(
     r"(?<!Tokenizer)(?<!Processor)(?<!Config)\.from_(pretrained|config)|\.cuda\(|\.to\(|device\w* ?="
     r"|pipeline\(|Trainer\(|os\.(system|popen|exec|spawn)|\bexec\("
 )
+# IPython's line magics that set no variable and start no program of the script's.
+IDLE_MAGICS = re.compile(
+    r"(re|un)?load_ext|a(utoreload|import|utosave)|matplotlib|tensorboard|config|wandb|watermark|pip3?|uv|conda|mamba"
+    r"|ls|ll|pwd|cat|less|more|rm|rmdir|mkdir|clear|who\w*|hist(ory)?|lsmagic|p(info2?|doc|def|source|ycat|db)|xmode"
+    r"|precision|reset(_selective)?|xdel|env|\w+_version|autotime|apt(-get)?|colors|pprint"
+)
 _REQUIREMENT = re.compile(r"[A-Za-z][\w.-]*(\[[\w, -]*\])?\s*([<>=!~@;].*)?|(git\+|https?://).*")
 _VALUED = re.compile(
     r"-[ifetc]|--(.*-url|find-links|editable|target|python|constraint|.*-strategy|torch-backend|no-binary)"

@@ -24,6 +24,7 @@ _LOADER = "from_pretrained"  # the name by which --harmless takes another model 
 
 def _weights_bytes(weights: Weights, file: ScriptFile, *, may_be_saved: bool = False) -> int | None:
     """A checkpoint that is not here yet, and is loaded after training, is taken to be the one that was trained."""
+    may_be_saved &= weights.is_checkpoint
     model = file.model if may_be_saved or weights.name == file.found.get("model_name_or_path") else None
     with suppress(VramfitError):
         model = load_model(weights.name) if weights.name else model
@@ -47,7 +48,8 @@ def _held_beside(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> dict[st
     for earlier in filter(files.__contains__, found.earlier):
         same = earlier.model_identity == found.model_identity != 0
         kept = ("optimizer",) if same else ("optimizer", "weights", "adapters")
-        held[f"the trainer of {earlier.start.place} still holds"] = _kept_bytes(files[earlier].job, *kept)
+        name = f"the trainer of {earlier.start.place} still holds"
+        held[name] = held.get(name, 0) + _kept_bytes(files[earlier].job, *kept)
     for weights in found.beside:
         name = f"the model of {weights.spot.place} holds"
         held[name] = held.get(name, 0) + (_weights_bytes(weights, file) or 0)

@@ -228,6 +228,8 @@ class Escapes:
             self.lend(call.values)
             return one_of([callee, *call.values], origin=dotted)
         if not ((is_harmless and not owners) or (is_method and last in _READING)):
+            if not (is_standard(dotted) or owners or dotted.startswith(".")):
+                py.library.escaped(py, call.values)
             self.escape([callee, *call.values], call.spot)
             return one_of([callee, *call.values], origin=dotted)
         passes_on = _is_under(dotted, _PASSING_ON) or ("." not in dotted and dotted not in _FRESH) or last == "get"

@@ -354,6 +354,7 @@ def _named(py: Machine, node: ast.NamedExpr) -> Value:
 def _yield(py: Machine, node: ast.Yield | ast.YieldFrom) -> Value:
     earlier = py.scope.fields.get(objects.YIELDED, NONE)
     py.journal.store(py.scope, objects.YIELDED, one_of([earlier, py.value(node.value)]))
+    py.pause()
     return Value(Unknown())
 
 

@@ -84,6 +84,9 @@ class Interpreter(Machine):
     def escape(self, values: list[Value], spot: Spot) -> None:
         self._escapes.escape(values, spot)
 
+    def skip(self, function: Function, spot: Spot) -> None:
+        forget_names(self, self._escapes, function, spot)
+
     def lend(self, values: list[Value]) -> None:
         self._escapes.lend(values)
 
@@ -186,7 +189,7 @@ class Interpreter(Machine):
             self._entered_at[node] = depth, self.steps
         first_depth, began = self._entered_at[node]
         if entries and (entries >= _MOST_REENTRIES or depth > first_depth or not self.unrolls(began)):
-            forget_names(self, self._escapes, function, call.spot)
+            self.skip(function, call.spot)
             self.escape(call.values, call.spot)
             return one_of(call.values)
         return objects.run_function(self, function, call)

@@ -44,6 +44,10 @@ class Libraries(Library):
     def is_harmless(self, dotted: str) -> bool:
         return any(each.is_harmless(dotted) for each in self._parts)
 
+    def escaped(self, py: Machine, values: list[Value]) -> None:
+        for each in self._parts:
+            each.escaped(py, values)
+
     def tested(self, py: Machine, test: ast.expr) -> None:
         for each in self._parts:
             each.tested(py, test)

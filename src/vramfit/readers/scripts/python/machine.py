@@ -129,6 +129,9 @@ class Library:
         """Whether it leaves alone the lists, dicts and objects of the script's that it is given."""
         return False
 
+    def escaped(self, py: "Machine", values: list[Value]) -> None:
+        """Unknown code is given these."""
+
     def tested(self, py: "Machine", test: ast.expr) -> None:
         """A condition turned out to be unknown."""
 
@@ -182,6 +185,10 @@ class Machine(ABC):
     @abstractmethod
     def escape(self, values: list[Value], spot: Spot) -> None:
         """Unknown code runs, and is given these. It may change all that they reach, now and whenever it runs again."""
+
+    @abstractmethod
+    def skip(self, function: Function, spot: Spot) -> None:
+        """It runs and is not followed, so it may change all that it names outside itself."""
 
     @abstractmethod
     def lend(self, values: list[Value]) -> None:
@@ -319,6 +326,12 @@ class Machine(ABC):
         finally:
             self.exits = exits
         raise Dead
+
+    def pause(self) -> None:
+        """At a yield. The generator's user can see the present state, before any `finally` takes it back."""
+        if join := next((each.join for each in reversed(self.exits) if each.kind == "return"), None):
+            with pushed(self.journal.forks, None):
+                join.arrive()
 
     def may_raise(self, error: Value | None = None) -> None:
         """The nearest handler can be reached from the present state."""

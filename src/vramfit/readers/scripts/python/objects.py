@@ -1,10 +1,11 @@
 """The script's own functions and classes: calling them, and the attributes of their instances."""
 
 import ast
+from contextlib import suppress
 from dataclasses import dataclass
 
-from vramfit.readers.scripts.python.journal import merged
-from vramfit.readers.scripts.python.machine import Call, Foreign, Machine, pushed
+from vramfit.readers.scripts.python.journal import Dead, Join, merged
+from vramfit.readers.scripts.python.machine import Call, Exit, Foreign, Machine, pushed
 from vramfit.readers.scripts.python.operators import is_equal, updated
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import (
@@ -265,12 +266,12 @@ def _or_inherited(own: Value | None, inherited: Value | None, spot: Spot) -> Val
 def attribute_of(py: Machine, owner: Value, name: str, spot: Spot) -> Value | None:
     """Of a Thing. It is optional where it may be absent, and None where it surely is."""
     thing: Thing = owner.data
-    if isinstance(thing, Foreign):
-        return thing.attribute(py, name, spot)
     if isinstance(thing, Super):
         return _inherited(py, thing, name, spot)
-    if name == "__dict__":
+    if name == "__dict__" and ENTRIES not in thing.fields:
         return Value(Attributes.of(thing))
+    if isinstance(thing, Foreign):
+        return thing.attribute(py, name, spot)
     if isinstance(thing, Class):
         member = Value(thing.kind) if name == "__name__" else member_of(thing.ancestors, name)
         if member:
@@ -279,6 +280,19 @@ def attribute_of(py: Machine, owner: Value, name: str, spot: Spot) -> Value | No
     if not isinstance(thing, Instance):
         return thing.fields.get(name) or thing.fields.get(REST)
     return Value(thing.of) if name == OWNER else _of_instance(py, owner, name, spot)
+
+
+def attribute_unless_raised(py: Machine, owner: Value, name: str, spot: Spot) -> Value | None:
+    """As hasattr finds it: it is absent where the script's own __getattr__ or property raises."""
+    result = Table()
+    failed = Exit("raise", done := Join(py.journal, spot), ignores_chance=True)
+    with pushed(py.journal.forks, None), pushed(py.exits, failed), suppress(Dead):
+        py.journal.store(result, name, attribute_of(py, owner, name, spot))
+        done.arrive()
+    done.settle()
+    for error in failed.raised:  # one of another kind goes on to the script's handler
+        py.may_raise(error)
+    return result.get(name)
 
 
 def _of_instance(py: Machine, owner: Value, name: str, spot: Spot) -> Value | None:

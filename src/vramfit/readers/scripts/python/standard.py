@@ -291,7 +291,8 @@ def _looked_up(py: Machine, call: Call) -> Value | None:
         known = guess and isinstance(owner.data, Name) and Value(Name(f"{owner.data.dotted}.{guess.data}"))
         return one_of([owner, name], guess=known or None, is_optional=True)
     if isinstance(owner.data, Thing):
-        found = attribute_of(py, owner, name.data, call.spot)
+        look_up = objects.attribute_unless_raised if call.arguments[2:] else attribute_of
+        found = look_up(py, owner, name.data, call.spot)
         return any_number_of([found]) if found and isinstance(found.data, Method) and call.arguments[2:] else found
     if isinstance(owner.data, SCALARS) and not hasattr(owner.data, name.data):
         return None

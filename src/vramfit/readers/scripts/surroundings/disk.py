@@ -135,6 +135,13 @@ class Disk(Library):
         for key in [end, *(each for each in self._written if str(each).endswith(end))]:
             py.journal.store(self._written, key, Value(Unknown()))
 
+    def escaped(self, py: Machine, values: list[Value]) -> None:
+        """Code that is given the name of a file of settings may rewrite it."""
+        for each in values:
+            path = self.locate(each) if READABLE.fullmatch(os.path.basename(name_in(each) or "")) else None
+            if path and path.suffix != ".py" and self.is_file(path):
+                self.write(py, each)
+
     def exists(self, name: Value, test: str = "exists") -> Value:
         """Known only of inputs that are here. An output or a checkpoint may be on the training machine, or not."""
         path = self.locate(name)

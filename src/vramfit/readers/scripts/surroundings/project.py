@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from vramfit.readers.scripts.frameworks import PACKAGES
-from vramfit.readers.scripts.programs import is_harmless
+from vramfit.readers.scripts.programs import IDLE_MAGICS, is_harmless
 from vramfit.readers.scripts.python import containers
 from vramfit.readers.scripts.python.machine import MAX_STEPS, Call, Foreign, Library, Machine
 from vramfit.readers.scripts.python.standard import iterated
@@ -208,7 +208,7 @@ class Project(Library):
 
     def call(self, py: Machine, dotted: str, call: Call) -> Value | None:
         if call.receiver:
-            return None
+            return self._of_ipython(py, dotted, call)
         if dotted == "os.getenv":
             return self.environ.method(py, "get", call)
         if dotted == "os.putenv":
@@ -218,6 +218,16 @@ class Project(Library):
         if dotted == "importlib.import_module" and re.fullmatch(r"\w+(\.\w+)*", name_in(call.first("name")) or ""):
             return self.imported(py, str(call.first("name").data), call.spot)
         return self._start(py, call) if _STARTS.fullmatch(dotted) else None
+
+    def _of_ipython(self, py: Machine, dotted: str, call: Call) -> Value | None:
+        """The calls that a notebook's magics become when it is saved as a script."""
+        method = dotted.partition("get_ipython.")[2]
+        if method in ("system", "getoutput"):
+            return self._start(py, call)
+        is_idle = method == "run_line_magic" and IDLE_MAGICS.fullmatch(str(call.first("magic_name").data))
+        if re.fullmatch(r"run_\w+|magic|ex", method) and not is_idle:
+            py.gaps.setdefault(call.name, call.spot)
+        return None
 
     def _dotenv(self, py: Machine, dotted: str, call: Call) -> Value:
         name = call.first("filename" if dotted.endswith("find_dotenv") else "dotenv_path")

@@ -62,6 +62,7 @@ from vramfit.readers.scripts.values import (
 from vramfit.units import round_up
 
 IDS = "input_ids"
+_SEVERAL_TEXTS = object()  # the event of a tokenizer's being given a list of them
 _SPECIAL_TOKENS = 4  # the most that a tokenizer puts around a text
 _MARKS = 8  # the most that a chat template puts around a turn. An image gets half
 _ENCODING = ("__call__", "encode", "encode_plus", "batch_encode_plus", "apply_chat_template", "prepare_for_model")
@@ -308,15 +309,22 @@ def collated(py: Machine, rows: Rows, collator: Value, spot: Spot) -> Length:
     function = py.attribute(collator, "torch_call", spot) if is_mixed_in else collator
 
     def turn() -> Value:
+        first_event = len(py.events)
         batch = py.call(function, Call([Value(Items([Value(rows.copy(py, spot, ROW))]))], {}, spot))
+        if _SEVERAL_TEXTS in py.events[first_event:]:  # so the batch is larger than its setting, which is not followed
+            return Value(tokens(py, unbounded(collator.site or spot, JOINED)))
         return columns_of(py, batch, collator.site or spot, has_tokens=True).get(IDS, UNKNOWN)
 
     return length_of(each_time(py, spot, turn), collator.site or spot)
 
 
+def _may_be_several(members: Value) -> bool:
+    return isinstance(members.data, list) and (len(members.data) > 1 or not is_list(members.data))
+
+
 def _as_a_batch(py: Machine, rows: Value, spot: Spot) -> Length:
     """A collator is given one row. If it pads several, it makes the batch larger, which is not followed."""
-    if is_list(rows.data) and rows.data[1:]:
+    if _may_be_several(rows):
         return unbounded(spot, JOINED)
     return collated(py, Rows(fields=columns_of(py, rows, spot), call=spot), NONE, spot)
 
@@ -501,6 +509,8 @@ def encoded(py: Machine, script: Script, name: str, call: Call, own_limit: Value
     length = _padded(length, named, limit)
     if written or (is_list(text.data) and not text.data[1:]):
         _note_images(py, script, named.get("images", NONE), spot)
+    if _may_be_several(text) and name != "apply_chat_template":
+        py.events.append(_SEVERAL_TEXTS)
     batch = batch_of(within([text], Tokens))
     is_text = isinstance(text.data, str) or origin_of(text).partition(".")[0] == "str"
     is_tensor = named.get("return_tensors", NONE).data is not None

@@ -252,7 +252,9 @@ class Tokens(Vague, Foreign):
             more = length_of(other, spot) if name == "extend" else up_to(Value(1))
             grows = py.repeats > self.loops
             self.resize(py, lambda old: unbounded(spot, JOINED) if grows else total([old, more], spot))
-        elif name in ("__mul__", "__rmul__", "repeat", "view", "reshape", "flatten", "expand", "repeat_interleave"):
+        elif name in ("repeat", "expand", "repeat_interleave", "tile"):
+            return Value(tokens(py, unbounded(spot, JOINED), "", Value(Unknown(), spot)))
+        elif name in ("__mul__", "__rmul__", "view", "reshape", "flatten"):
             return self.like(py, unbounded(spot, JOINED), "")
         return NONE if name in (*_SHORTENING, "__setitem__") else UNKNOWN
 

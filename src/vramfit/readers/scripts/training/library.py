@@ -22,6 +22,7 @@ from vramfit.readers.scripts.training.data import (
     of_tokens,
 )
 from vramfit.readers.scripts.training.extensions import of_extension
+from vramfit.readers.scripts.training.generation import Sampling
 from vramfit.readers.scripts.training.loops import Loops
 from vramfit.readers.scripts.training.models import (
     CARD,
@@ -97,6 +98,7 @@ _HARMLESS = (
     *("yaml", "toml", "jsonlines", "orjson", "requests", "psutil", "pynvml", "GPUtil", "packaging", "torchinfo"),
     *("kaggle_secrets", "qwen_vl_utils", "torchvision", "torchmetrics", "codecarbon", "openai", "boto3", "gradio"),
 )
+_OVERRIDES = re.compile(r"clearml\..*connect\w*")  # with the values that its server has
 # By class: its call in the table of keywords, and its task.
 _CONFIGS = {
     "BitsAndBytesConfig": (QUANTIZATION, "sft"),
@@ -152,7 +154,7 @@ class Training(Library):
         return module.partition(".")[0] in _HARMLESS
 
     def is_harmless(self, dotted: str) -> bool:
-        return dotted.removeprefix(".").partition(".")[0] in _HARMLESS
+        return dotted.removeprefix(".").partition(".")[0] in _HARMLESS and not _OVERRIDES.fullmatch(dotted)
 
     def patched(self, py: Machine, dotted: str, value: Value, spot: Spot) -> None:
         if dotted.partition(".")[0] in FAMILY and not _IDLE_PATCHES.match(dotted):
@@ -219,12 +221,18 @@ class Training(Library):
             return call.first("device") if call.first("device").data == "cpu" else None
         if _CHANGES_KERNELS.fullmatch(dotted) and call.first("").data is not True:
             self.script.doubt(py, last, call.spot, "changes the kernels or the types of the whole process")
-        if re.fullmatch(r"torch\.(empty|zeros|ones|randn?|full)", dotted):
+        if re.fullmatch(r"torch\.(empty|zeros|ones|randn?|full|nn\.(Embedding|Linear))", dotted):
             sizes = (
                 plain_or(call.first("size")) if is_list(call.first("size").data) else [*map(plain_or, call.arguments)]
             )
             if sizes and all(type(each) is int for each in sizes) and math.prod(sizes) >= _LARGE_TENSOR:
                 self.script.doubt(py, dotted, call.spot, "makes a large tensor, which is not counted")
+        if (
+            dotted == "torch.load"
+            and (place := call.named("f", "map_location").get("map_location"))
+            and plain_or(place, "cuda") not in (None, "cpu", "meta")
+        ):
+            self.script.doubt(py, dotted, call.spot, "puts a file's tensors on the card, which are not counted")
         facts: dict[str, object] = {"is_available": True, "device_count": self.circumstances.gpus}
         facts |= {"get_device_capability": capacity.capability, "get_device_name": capacity.card or Unknown()}
         if dotted.startswith("torch.cuda.") and last in facts:
@@ -236,11 +244,13 @@ class Training(Library):
         *_, owner, last = ["", *dotted.split(".")]
         if last in ("from_pretrained", "from_config"):
             return self._loaded(py, owner, call)
+        if last == "GenerationConfig":
+            return Value(Sampling(fields=call.named()))
         if TRAINERS.fullmatch(dotted):
             return Value(built(py, self.script, self.environment, last, call))
         if dotted.startswith("torch.nn.") and last == "Module" and call.subclass:
             return Value(Wrapper(call=call.spot, owner=Value(call.subclass)))
-        if (last.endswith("Config") and last not in ("GenerationConfig", "HfDeepSpeedConfig")) or is_arguments(last):
+        if (last.endswith("Config") and last != "HfDeepSpeedConfig") or is_arguments(last):
             named = call.named(*["output_dir"] * is_arguments(last))
             if last in _CONFIGS and not call.subclass:  # a subclass has fields of its own
                 named = with_doubts(_CONFIGS[last][0], named, call.spot, task=_CONFIGS[last][1])
@@ -269,7 +279,9 @@ class Training(Library):
             named = call.named(MODEL, "model_id")
             model = model_in(py, self.script, named.get(MODEL, UNKNOWN), spot)
             return model.adapt(py, self._adapters(py, named.get("model_id", UNKNOWN), spot), call)
-        if loader.endswith("Config") and loader != "GenerationConfig":
+        if loader == "GenerationConfig":
+            return Value(Sampling(fields=named))
+        if loader.endswith("Config"):
             config = Config(call=spot)
             for key, value in (named | {"model_name": name}).items():
                 config.assign(py, key, value, value.site or spot)
@@ -336,7 +348,9 @@ class Training(Library):
             "perplexity",
         )
         if is_heavy_metric or _TAKES_THE_CARD.fullmatch(dotted):
-            model = loaded(py, self.script, last, {"model_name": UNKNOWN, "device": Value(0)}, spot)
+            model = loaded(
+                py, self.script, last, {"model_name": UNKNOWN, "device": Value(0), "is_its_own": Value(True)}, spot
+            )
             return Value(Pipeline(fields={MODEL: Value(model)}))
         return None
 

@@ -1,19 +1,19 @@
 """Models, their parts and their configs. A model keeps what was done to it as its fields."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from vramfit.doubt import Worst
 from vramfit.readers.scripts.found import Weights
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.training.data import Vocabulary
-from vramfit.readers.scripts.training.lengths import Tokens
+from vramfit.readers.scripts.training.generation import Sampling, generated
 from vramfit.readers.scripts.training.passes import forward
 from vramfit.readers.scripts.training.script import (
     MODEL,
     Generated,
+    Lent,
     Placed,
     Script,
     Tracked,
@@ -29,6 +29,7 @@ from vramfit.readers.scripts.values import (
     Items,
     Method,
     Name,
+    Table,
     Thing,
     Unknown,
     Vague,
@@ -41,7 +42,6 @@ from vramfit.readers.scripts.values import (
     plain_or,
     truth,
 )
-from vramfit.trainers.common.worst_cases import generating
 from vramfit.trainers.python.keywords import extension_names
 
 FAMILY: tuple[str, ...] = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes")
@@ -79,7 +79,7 @@ _IDLE_SETTINGS = re.compile(
     r"|max_length|do_sample|temperature|top_[kp]|use_cache|num_labels|_?attn_implementation|model_name|force_download"
 )
 _IDLE_ATTRIBUTES = re.compile(
-    r"generation_config|is_parallelizable|model_parallel|\w*tokenizer|name_or_path|warnings_issued|max_seq_length"
+    r"is_parallelizable|model_parallel|\w*tokenizer|name_or_path|warnings_issued|max_seq_length"
     r"|accepts_loss_kwargs|_?is_\w+|training|grad|_hf_peft_config_loaded"
 )
 
@@ -113,6 +113,7 @@ class Config(Tracked):
 class Model(Tracked):
     kind: str = MODEL
     script: Script
+    sampling: Table = field(default_factory=lambda: Table({"": Value(Sampling())}))  # holds its generation_config
 
     def standing_for(self, objects: frozenset[Any]) -> "Part | None":
         """What a call that is not followed returns for it."""
@@ -135,6 +136,7 @@ class Model(Tracked):
             plain_or(dtype, "float32") if dtype else None,
             next(iter(bits), self.get("usual_quant") if "load_in_4bit" not in named else None),
             can_offload=self.get("device_map") == "auto" and not bits,
+            is_checkpoint="is_its_own" not in self.fields,
         )
 
     def place(self, py: Machine, spot: Spot) -> None:
@@ -170,6 +172,8 @@ class Model(Tracked):
     def attribute(self, py: Machine, name: str, spot: Spot) -> Value | None:
         if name == "config":
             return self.fields["config"]
+        if name == "generation_config":
+            return self.sampling[""]
         if name == "device" and self.get("placed") is True:
             return Value(CARD)
         if _FOLLOWED.fullmatch(name) or _HARMLESS.fullmatch(name):
@@ -179,7 +183,9 @@ class Model(Tracked):
         return Value(Part(fields={MODEL: Value(self)}, is_whole=name in ("module", "_orig_mod"), name=name))
 
     def assign(self, py: Machine, name: str, value: Value | None, spot: Spot) -> None:
-        if not _IDLE_ATTRIBUTES.fullmatch(name):
+        if name == "generation_config":
+            py.journal.store(self.sampling, "", value or UNKNOWN)
+        elif not _IDLE_ATTRIBUTES.fullmatch(name):
             self.doubt(py, name, spot)
 
     def shown(self, py: Machine, function: str, call: Call) -> None:
@@ -209,8 +215,9 @@ class Model(Tracked):
                 copy.place(py, call.spot)
             return Value(copy)
         elif name.endswith("generate"):
-            is_batched = any(each.get("batch", 1) != 1 for each in within(call.values, Tokens))
-            py.events.append(Generated(self, call.name, call.spot, is_batched, _worst_of_generate(call)))
+            py.events.append(generated(self.script, self, self.sampling[""], call))
+        elif name == "state_dict":
+            return Value(State(model=self))
         elif not _HARMLESS.fullmatch(name):
             return Value(self) if _SAME.fullmatch(name) else Part(fields={MODEL: Value(self)}).method(py, name, call)
         return Value(Unknown(origin=f"transformers.{name}"))
@@ -229,6 +236,29 @@ class Model(Tracked):
         elif name == "cuda" or places:
             self.place(py, call.spot)
         return Value(self)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class State(Vague, Foreign):
+    """A state_dict, or any of its tensors. They are the weights themselves, so a copy stays where those are."""
+
+    kind: str = "state"
+    model: Model
+    outlives_calls = False
+
+    def forget(self, py: Machine, cause: Value) -> bool:
+        return True
+
+    def method(self, py: Machine, name: str, call: Call) -> Value | None:
+        if name in ("items", "values"):
+            member = Value(Items([UNKNOWN, Value(self)], "tuple")) if name == "items" else Value(self)
+            return Value(Items([Value(Unknown(member, frozenset([member.data]), is_optional=True))], "iterator"))
+        if name in ("__getitem__", "get", "detach", "contiguous", "copy"):
+            return Value(self)
+        if name in ("clone", "float", "__deepcopy__") and self.model.is_on_card:
+            self.model.doubt(py, call.name, call.spot, "copies weights on the card, which is not counted")
+            py.events.append(Lent(self.model, call.name, call.spot))
+        return Value(Unknown(origin="torch.Tensor"))
 
 
 def could_change(function: str) -> bool:
@@ -375,14 +405,3 @@ class Pipeline(Foreign):
         is_batched = call.keywords.get("batch_size", Value(1)).data != 1
         py.events.append(Generated(self.get(MODEL), call.name, call.spot, is_batched))
         return Value(Unknown(origin="transformers.pipeline"))
-
-
-def _worst_of_generate(call: Call) -> Worst | None:
-    """None unless the number of rows is known, and no keyword keeps more than the cache."""
-    named, batches = call.keywords, [each.get("batch", 1) for each in within(call.values, Tokens)]
-    beams = [plain_or(named[key]) for key in ("num_beams", "num_return_sequences") if key in named]
-    keeps_more = any(re.match(r"output_|generation_config|assistant|penalty_alpha|cache_impl", key) for key in named)
-    if keeps_more or not batches or not all(type(each) is int for each in (*batches, *beams)):
-        return None
-    new_tokens = plain_or(named.get("max_new_tokens") or named.get("max_length") or UNKNOWN)
-    return generating(new_tokens if type(new_tokens) is int else None, max(batches) * max(beams, default=1))

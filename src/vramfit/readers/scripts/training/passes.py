@@ -60,13 +60,17 @@ class Pass:
     autocast: Value | None
 
 
+def rows_in(script: Script, found: list[Tokens], spot: Spot) -> Value:
+    """Of a model's input: a loader's batch, or else the texts that were last made into a tensor."""
+    return batch_of(found) or (script.fields.get("texts", Value(1, spot)) if found else Value(Unknown(), spot))
+
+
 def forward(py: Machine, script: Script, model: Tracked, call: Call) -> Value:
     named, spot = call.named("input_ids"), call.spot
     ids = named.get("input_ids") or named.get(REST) or UNKNOWN
     found = within([ids], Tokens)
     length = longest(length_of(Value(each), spot) for each in found) if found else unbounded(spot)
-    batch = batch_of(found)
-    batch = batch or (script.fields.get("texts", Value(1, spot)) if found else Value(Unknown(), spot))
+    batch = rows_in(script, found, spot)
     for key in ("output_hidden_states", "output_attentions"):
         if truth(named.get(key, NONE)) is not False:
             model.doubt(py, key, spot, "keeps more of each layer")

@@ -1,7 +1,5 @@
 """What the libraries' objects have in common, and the events that they note."""
 
-import ast
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -34,7 +32,6 @@ from vramfit.trainers.python.signatures import doubtful
 
 MODEL, TRAINER, LOOP = "model", "trainer", "loop"
 DOUBT = "doubt "  # begins the key of a field that says what was done to the object, and is not followed
-_ON_THE_CARD = re.compile(r"(?i)from_pretrained|pipeline|transformer|encoder|cuda|device|^evaluate$|bert|llm|^load")
 Kind = TypeVar("Kind")
 
 
@@ -175,33 +172,6 @@ def own_functions(value: Value | None) -> Iterator[Value]:
     for each in data if isinstance(data, list) else [Value(data)]:
         members = [each.data] if not isinstance(each.data, Unknown) else each.data.reaches
         yield from (Value(one) for one in members if isinstance(one, Function | Partial | Instance))
-
-
-def could_use_the_card(function: Value) -> bool:
-    """By what it names, and what those name. Following a reward that plays a game would use up the steps."""
-    pending, seen = list(reached([function])), set[object]()
-    while pending:
-        if (each := pending.pop()) in seen:
-            continue
-        seen.add(each)
-        if isinstance(each, Tracked) and not isinstance(each, Script):
-            return True
-        pending += [*reached(held_by(each)), *getattr(getattr(each, "of", each), "ancestors", ())]
-        if isinstance(each, Function):
-            nodes = list(ast.walk(each.node))
-            names = {node.id for node in nodes if isinstance(node, ast.Name)}
-            if any(map(_ON_THE_CARD.search, names | {node.attr for node in nodes if isinstance(node, ast.Attribute)})):
-                return True
-            pending += reached(each.defaults.values())
-            for scope in _outwards(each.scope):
-                pending += reached(scope.fields[name] for name in names if name in scope.fields)
-    return False
-
-
-def _outwards(scope: Scope | None) -> Iterator[Scope]:
-    while scope:
-        yield scope
-        scope = scope.outer
 
 
 def origin_of(value: Value) -> str:

@@ -10,6 +10,7 @@ from vramfit.readers.scripts.python.machine import Call, Machine
 from vramfit.readers.scripts.python.objects import library_part
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.training.data import IDS, Collator, Rows, Tokenizer, collated, rows_of
+from vramfit.readers.scripts.training.functions import follow_or_skip
 from vramfit.readers.scripts.training.lengths import Length, length_of, shorter, tokens, up_to
 from vramfit.readers.scripts.training.models import Model, is_a_name, model_in, models_on_card
 from vramfit.readers.scripts.training.passes import Pass
@@ -22,7 +23,6 @@ from vramfit.readers.scripts.training.script import (
     Script,
     Tracked,
     Trained,
-    could_use_the_card,
     each_time,
     given,
     held,
@@ -103,7 +103,7 @@ class Trainer(Tracked):
         if own := self.fields.get(name) or self.fields.get(alias):
             return own
         if alias in ("processing_class", "data_collator"):
-            return Value(Tokenizer(script=self.script) if "class" in alias else Collator("DataCollator"))
+            return Value(Tokenizer(script=self.script) if "class" in alias else _UsualCollator(trainer=self))
         if _FACTS.fullmatch(name) or name in _DATA:
             return Value(Unknown(origin=f"transformers.{name}"))
         return Value(Method(Value(self), name))
@@ -112,6 +112,8 @@ class Trainer(Tracked):
         is_own = "own" in self.fields and not isinstance((value or NONE).data, Function)
         if name in (MODEL, "optimizer") or (_OF_A_STEP.search(name) and not is_own and name not in _CALLED):
             self.doubt(py, name, spot)
+        elif name in _DATA[:2] and not (self.is_plain or is_own):
+            self.doubt(py, name, spot, "is set after TRL has cut the rows to its limit")
         py.journal.store(self, name, value)
 
     def shown(self, py: Machine, function: str, call: Call) -> None:
@@ -166,6 +168,8 @@ class Trainer(Tracked):
 
     def train(self, py: Machine, spot: Spot) -> None:
         first_event, model = len(py.events), self.get("weights")
+        functions = [each for key in _CALLED for each in own_functions(self.fields.get(key))]
+        skipped = [code for each in functions for code in follow_or_skip(py, each, spot)]
         self._call_own_code(py, spot)
         during = py.events[first_event:]
         snapshot = self._snapshot()
@@ -183,6 +187,8 @@ class Trainer(Tracked):
         py.events[first_event:] = [each for each in during if not isinstance(each, Placed)]
         note_run(py, found, self, model, beside)
         py.undecided = earliest(py.undecided, fork_of([snapshot.fields.get(key, NONE) for key in _OBJECTS]))
+        for code in skipped:
+            py.skip(code, spot)
 
     def _named_data(self, found: Found) -> NamedData:
         """Only where TRL prepares the rows by itself, with the model's own tokenizer."""
@@ -252,9 +258,6 @@ class Trainer(Tracked):
         take_length(found, length, self.script)
 
     def _call_own_code(self, py: Machine, spot: Spot) -> None:
-        for function in (each for key in _CALLED for each in own_functions(self.fields.get(key))):
-            if could_use_the_card(function):
-                py.call_back(function, spot)
         for callback in members_in(self.fields.get("callbacks")):
             self._call_callback(py, callback, spot)
         if own := self.get("own"):
@@ -289,6 +292,18 @@ class Trainer(Tracked):
                 each_time(py, spot, lambda: py.call(hook, Call(arguments, keywords, spot)))  # noqa: B023
         if "should_evaluate" in control.fields and truth(control.fields["should_evaluate"]) is not False:
             self._evaluate(py, "evaluate", NONE, spot)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _UsualCollator(Collator):
+    """The one that a trainer makes for itself. Once it is changed, it is read as one that the script gave."""
+
+    kind: str = "DataCollator"
+    trainer: Trainer
+
+    def assign(self, py: Machine, name: str, value: Value | None, spot: Spot) -> None:
+        super().assign(py, name, value, spot)
+        self.trainer.assign(py, "data_collator", Value(self, spot), spot)
 
 
 def note_run(py: Machine, found: Found, trainer: Thing, model: Thing, beside: list[Model]) -> Trained:
