@@ -35,6 +35,7 @@ COMMANDS = {
     "plan, Llama 3.1 8B on a 4090": ("meta-llama/Llama-3.1-8B --gpu 4090", 6),
     "explain, Qwen3.5 9B with an image": ("explain Qwen/Qwen3.5-9B --gpu H100 --images 1 --image-size 512", 3.3),
     "explain, GRPO": ("explain Qwen/Qwen3-1.7B --gpu H100 --task grpo", 3.3),
+    "what a 3090 trains": ("--gpu 3090", 12),
     "compare, Llama 3.1 8B": ("compare meta-llama/Llama-3.1-8B", 6),
     "plan, Qwen3 30B-A3B under transformers 4": ("Qwen/Qwen3-30B-A3B --gpu H100 --versions transformers=4.57", 20),
 }

@@ -86,7 +86,7 @@ def _discard_output() -> None:
 def main() -> None:
     # Timelines are millions of small objects that stay, and few are in cycles. At Python's own threshold, looking
     # through them again and again takes a third of a batch's time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     code = run(sys.argv[1:])
     gc.freeze()  # or they are all looked through once more on the way out
     sys.exit(code)
