@@ -37,11 +37,12 @@ PHASES = {
 }
 
 
-def job_for(strategy, *, tied=False, layers=4, **options):
+def job_for(strategy, *, tied=False, layers=4, shapes=None, **options):
     config = {
         "model_type": "llama",
         **{"num_hidden_layers": layers, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 4096},
         **{"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": tied},
+        **(shapes or {}),
     }
     run = {"gpus": 4, "method": "full", "dtype": "fp32", "sequence_len": 64, "batch_size": 2, "padded": False}
     run |= {"trainer": "manual", "keep_logits": False, "attention": "eager", "optimizer": "adamw_torch"}
@@ -61,7 +62,7 @@ def process_group(size, rank=0):
 def model_for(job):
     run = job.run
     config = {name: value for name, value in job.model.config.items() if name != "model_type"}
-    model = LlamaForCausalLM(LlamaConfig(**config, use_cache=False, attn_implementation="eager")).train()
+    model = LlamaForCausalLM(LlamaConfig(**config, use_cache=False, attn_implementation=run.attention)).train()
     if run.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": run.checkpointing == "reentrant"})
     if run.method == "lora":
@@ -105,7 +106,7 @@ def _fsdp2(model, run):
     return fsdp2_prepare_model(accelerator, model)
 
 
-def _sharded(model, run):
+def sharded(model, run):
     """The wrapped model, and its context for a micro-step without reduction."""
     if run.strategy == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
@@ -125,14 +126,17 @@ def _sharded(model, run):
     return model, no_sync
 
 
-def step(model, no_sync, optimizer, run, phase):
+def loss_of(model, run):
+    ids = torch.zeros(run.batch_size, run.sequence_len, dtype=torch.long)
+    output = model(input_ids=ids, labels=ids)
+    return (output if run.trainer == "manual" else convert_to_fp32(output)).loss
+
+
+def step(model, no_sync, optimizer, run, phase, loss_of=loss_of):
     for left in reversed(range(run.grad_accum)):
         with no_sync() if left and not run.sync_each_batch else nullcontext():
             with phase("forward"):
-                ids = torch.zeros(run.batch_size, run.sequence_len, dtype=torch.long)
-                output = model(input_ids=ids, labels=ids)
-                loss = (output if run.trainer == "manual" else convert_to_fp32(output)).loss
-                del output
+                loss = loss_of(model, run)
             with phase("backward"):
                 loss.backward()
                 del loss
@@ -160,7 +164,7 @@ def measured(job):
     gc.collect()
     recording = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     with process_group(run.gpus), recording:
-        model, no_sync = _sharded(model_for(job), run)
+        model, no_sync = sharded(model_for(job), run)
         # CUDA's default, where the CPU's is a loop.
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
         gc.collect()
@@ -169,9 +173,9 @@ def measured(job):
     return peaks_in(recording)
 
 
-def predicted(job):
+def predicted(job, *left_out):
     """Without what saving gathers, since the reference writes no checkpoint."""
-    found = levels(without(timeline_of(job), "in a state dict", "moment to gather"), job.point)
+    found = levels(without(timeline_of(job), "in a state dict", "moment to gather", *left_out), job.point)
     return {phase: found["resident"] + max(found[name] for name in names) for phase, names in PHASES.items()}
 
 

@@ -15,7 +15,7 @@ from itertools import product
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from benchmarks.distributed import PHASES, job_for, model_for, peaks_in, predicted, process_group
+from benchmarks.distributed import PHASES, job_for, loss_of, model_for, peaks_in, predicted, process_group
 from vramfit.run.sharding import ZERO_SIZES
 
 RANKS = 4
@@ -23,11 +23,10 @@ RANKS = 4
 SCALE = 200
 
 
-def _step(engine, run, phase):
+def _step(engine, run, phase, loss_of):
     for _ in range(run.grad_accum):
         with phase("forward"):
-            ids = torch.zeros(run.batch_size, run.sequence_len, dtype=torch.long)
-            loss = engine(input_ids=ids, labels=ids).loss
+            loss = loss_of(engine, run)
         with phase("backward"):
             engine.backward(loss)
             del loss
@@ -35,7 +34,7 @@ def _step(engine, run, phase):
             engine.step()
 
 
-def measured(job):
+def measured(job, loss_of=loss_of, groups_for=lambda model: None):
     """The highest count of live bytes in each phase of the third step: stage 3 prefetches only from then on."""
     import deepspeed
 
@@ -54,10 +53,10 @@ def measured(job):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         model = model_for(job).bfloat16()
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=groups_for(model))
         gc.collect()
         for phase in (nullcontext, nullcontext, record_function):
-            _step(engine, run, phase)
+            _step(engine, run, phase, loss_of)
     engine.destroy()
     return peaks_in(recording)
 

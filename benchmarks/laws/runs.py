@@ -38,6 +38,7 @@ _SAMPLES = {
     "eval_samples": (20,),
     "num_generations": (2,),
     "gpus_per_node": (2,),
+    "context_parallel": (2,),
     "zero_bucket_size": (10**6, 3 * 10**7),
     "zero_sub_group_size": (10**7,),
     "zero_persistence_threshold": (0,),

@@ -102,7 +102,7 @@ def timing_of(job: Job, timeline: Timeline) -> Timing:
         return Timing()
     point, row_tokens = _usual_batch(job)
     seconds = demand_of(job, card, work_of(job, timeline, point)).seconds(figure("efficiencies"))
-    rate = point.batch * run.grad_accum * run.gpus * row_tokens / seconds
+    rate = point.batch * run.grad_accum * run.replicas * row_tokens / seconds
     data = job.data if run.packing or not job.preparation.fills_rows else None  # else the share of padding is unknown
     whole = data.tokens(run.sequence_len) * run.epochs / rate if data else None
     return Timing(seconds, rate, whole, whole * run.gpus * run.price / 3600 if whole and run.price else None)

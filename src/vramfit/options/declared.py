@@ -368,6 +368,9 @@ class Options(Generic[Unset]):
     strategy: str = option(
         _strategy, "NAME", "single, ddp, fsdp, fsdp2, or zero0 to zero3.",
         "single; above 1 GPU ddp, and in a plan the fastest that fits", SHARDING)
+    context_parallel: int = option(
+        integer(1, 2**10), "N", "GPUs that share each sequence: ring attention under fsdp2, which is then the default "
+        "strategy, or Ulysses under ZeRO. --sequence-len is the whole sequence.", Is(1), SHARDING)
     cpu_offload: str = option(
         choice("none", "optimizer", "all"), "WHAT", "What moves to host RAM: none, optimizer or all.", Is("none"),
         SHARDING)
@@ -420,6 +423,11 @@ class Options(Generic[Unset]):
     harmless: tuple[str, ...] | None = option(
         _doubt_names, "NAMES", "Doubts that you know to leave memory alone, by the names printed with them.", "none",
         ENGINE, repeats=True)
+
+    @property
+    def replicas(self) -> int:
+        """How many batches run side by side."""
+        return max(1, self.gpus // self.context_parallel)
 
 
 @dataclass(frozen=True, kw_only=True)

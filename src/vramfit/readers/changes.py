@@ -21,7 +21,7 @@ from vramfit.trainers.launch.configs import LauncherConfigs, blank_document
 from vramfit.trainers.launch.sharding import write_sharding
 from vramfit.trainers.python.keywords import LOOP_KERNELS, PYTHON, extensions
 
-SHARDING = ("gpus", "strategy", "cpu_offload")
+SHARDING = ("gpus", "strategy", "cpu_offload", "context_parallel")
 
 
 def as_flags(options: Mapping[str, Any]) -> str:
@@ -78,7 +78,7 @@ def instructions(unsaid: Mapping[str, Any], before: Run, after: Run) -> tuple[st
             for name, words in LOOP_KERNELS.items()
             if unsaid.get(name) == OPTIMIZATIONS[name]
         ]
-    if (before.strategy, before.cpu_offload) != (after.strategy, after.cpu_offload) and {*SHARDING[1:]} & {*unsaid}:
+    if any(getattr(before, name) != getattr(after, name) for name in SHARDING[1:]) and {*SHARDING[1:]} & {*unsaid}:
         old = _flat(accelerate_config(before))
         changed = (
             f"{key}: {as_yaml(value)}"

@@ -44,7 +44,7 @@ def _in_keywords(before: Job, after: Job, change: Change) -> Variant:
 
 
 def _in_own_keys(before: Job, after: Job, change: Change) -> Variant:
-    from vramfit.readers.changes import SHARDING, instructions, keys_for
+    from vramfit.readers.changes import instructions, keys_for
 
     if before.run.trainer not in CONFIG_FORMATS:
         return _in_keywords(before, after, change)
@@ -53,7 +53,7 @@ def _in_own_keys(before: Job, after: Job, change: Change) -> Variant:
     settings = {key: value for key, value in new.items() if old.get(key) != value}
     # A switch that only the old run has must be turned off.
     settings |= {key: False for key in ("load_in_8bit",) if old.get(key) and key not in new}
-    said = ("generation", *SHARDING[1:], *(["expandable_segments"] if trainer.sets_environment else []))
+    said = ("generation", "strategy", "cpu_offload", *(["expandable_segments"] if trainer.sets_environment else []))
     unsaid = {name: value for name, value in change.items() if name not in said}
     return Variant(after, settings, instructions(unsaid, before.run, after.run), change)
 

@@ -84,6 +84,9 @@ class Behaviours:
     # transformers: Trainer
     trainer_skips_liger_logits: bool = _holds("transformers", since="5.15")
     trainer_prefers_fused_adamw: bool = _holds("transformers", since="4.54")
+    trainer_has_ring_attention: bool = _holds("transformers", since="4.56", traced=False)
+    trainer_has_ulysses: bool = _holds("transformers", since="5.0", traced=False)
+    trainer_evaluates_in_the_ring: bool = _holds("transformers", since="5.27", traced=False)
     trainer_disables_cache: bool = _holds("transformers", since="5.0")
     checkpointing_is_nonreentrant: bool = _holds("transformers", since="5.0")
     checkpointing_makes_inputs_require_grad: bool = _holds("transformers", since="5.0")
@@ -99,6 +102,8 @@ class Behaviours:
     # accelerate
     fsdp2_upcasts_frozen_weights: bool = _holds("accelerate", before="1.13")
     fsdp2_upcasts_before_sharding: bool = _holds("accelerate", since="1.14")
+    accelerate_has_ring_attention: bool = _holds("accelerate", since="1.10", traced=False)
+    accelerate_has_ulysses: bool = _holds("accelerate", since="1.12", traced=False)
     fsdp2_splits_root: bool = _holds("accelerate", since="1.14")
 
     # DeepSpeed. Where a change came between two releases that were read, the costlier way is taken in between.

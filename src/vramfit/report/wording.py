@@ -81,6 +81,7 @@ def configuration(estimate: Estimate) -> str:
     shape += f", targets of {run.target_len:,}" if run.target_len else ""
     head = {"mlm": "masked-LM head", "classification": f"classification head, {run.num_labels} labels"}.get(run.head)
     sharding = f"{run.strategy} on {run.gpus:,} GPU{'s' * (run.gpus > 1)}" if run.strategy != "single" else ""
+    sharding += f", each sequence shared by {run.context_parallel}" * (run.context_parallel > 1)
     return ", ".join(
         filter(
             None, (method(run), "" if objective.supervised else objective.title, head, adapters(run), shape, sharding)

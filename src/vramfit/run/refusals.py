@@ -7,6 +7,7 @@ from vramfit.models.layers import layers_of
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import FLASH
 from vramfit.options.targets import adapted_modules
+from vramfit.run.context_parallel import context_refusals
 from vramfit.run.job import Job
 from vramfit.run.vllm import vllm_refusals
 
@@ -25,7 +26,7 @@ WITHOUT_FLEX = (
 
 
 def require_a_start(job: Job) -> None:
-    for refusals in (_of_flash, _of_flex, _of_quantized, _of_scans, _of_scaler, vllm_refusals):
+    for refusals in (_of_flash, _of_flex, _of_quantized, _of_scans, _of_scaler, vllm_refusals, context_refusals):
         if reason := next(refusals(job), None):
             raise VramfitError(reason)
 

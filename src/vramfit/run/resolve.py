@@ -14,6 +14,7 @@ from vramfit.options.quantization import resolve_quantization
 from vramfit.releases.versions import versions_for
 from vramfit.run.adapters import resolve_adapters
 from vramfit.run.architecture import resolve_attention, resolve_head
+from vramfit.run.context_parallel import pad_for_context_parallel, resolve_context_parallel
 from vramfit.run.images import resolve_images
 from vramfit.run.job import Job
 from vramfit.run.loop import resolve_cache, resolve_collation, resolve_loop, resolve_task
@@ -38,6 +39,7 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
 
     # What the trainer's defaults depend on.
     resolve_lengths(draft)
+    resolve_context_parallel(draft)
     resolve_sharding(draft)
     resolve_head(draft)
     _resolve_precision(draft)
@@ -60,6 +62,7 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
     _resolve_engine(draft)
 
     trainer.finish(draft)
+    pad_for_context_parallel(draft)
 
     job = Job(draft.model, Run(**vars(draft.run)), capacity, notes=tuple(draft.notes), given=given)
     require_a_start(job)
@@ -80,10 +83,11 @@ def _draft_of(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Dra
     trainer = trainer_named(run.trainer)
     _refuse_what_it_lacks(trainer, run)
     run.versions = versions_for(run.versions, run.trainer)
+    run.strategy = run.strategy or ("fsdp2" if run.context_parallel > 1 else "")
     run.strategy = run.strategy or ("single" if run.gpus == 1 else "ddp")
     run.gpu, run.platform = capacity.card, run.platform or capacity.platform or "linux"
     if run.effective_batch and "grad_accum" not in given:
-        run.grad_accum = -(-run.effective_batch // (run.batch_size * run.gpus))
+        run.grad_accum = -(-run.effective_batch // (run.batch_size * run.replicas))
     return Draft(run, frozenset(given), trainer.checkpoint_for(model.stands_for or model, run), capacity)
 
 

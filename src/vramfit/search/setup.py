@@ -72,7 +72,7 @@ class Setup:
             self.options["sync_each_batch"] = True
             self.job = prepare(model, self.options)
         least = self.job.run.batch_size
-        each_gpu = -(-options.get("effective_batch", EFFECTIVE_BATCH) // self.job.run.gpus)
+        each_gpu = -(-options.get("effective_batch", EFFECTIVE_BATCH) // self.job.run.replicas)
         self.batches = batches or [n for n in range(least, max(least, each_gpu) + 1) if each_gpu % n == 0 or n == least]
         self._recipes: dict[tuple[int, float | None], Recipe] = {}
 

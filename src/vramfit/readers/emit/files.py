@@ -32,12 +32,13 @@ from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.launch.accelerate import accelerate_config
 from vramfit.trainers.launch.configs import LauncherConfigs
 from vramfit.trainers.launch.deepspeed import deepspeed_config
+from vramfit.trainers.launch.parallelism import parallelism_variables
 
 # These describe the machine and the data, so `check` is told of them by flags.
 _CIRCUMSTANCES = (
     *(name for name, option in RUN_OPTIONS.items() if option.group == CARD),
     *("versions", "padded", "gpus", "gpus_per_node", "engine", "trust_remote_code", "tokenizer"),
-    *("images", "image_size", "scan_kernels", "harmless"),
+    *("images", "image_size", "scan_kernels", "harmless", "context_parallel"),
 )
 
 
@@ -46,7 +47,9 @@ def under(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if target in TRAINER_NAMES:
         trainers = [target]
     elif target == "python":
-        trainers = ["trl"] if given.get("task", "sft") != "sft" else ["transformers", "trl"]
+        # Only TRL's collator pads to a multiple and gives position ids, as context parallelism needs.
+        needs_trl = given.get("task", "sft") != "sft" or given.get("context_parallel", 1) > 1
+        trainers = ["trl"] if needs_trl else ["transformers", "trl"]
         trainers = trainers[::-1] if "dataset" in given else trainers  # only TRL prepares the data by itself
     elif target == "deepspeed" and not given.get("strategy", "zero3").startswith("zero"):
         raise VramfitError(f"--emit deepspeed contradicts --strategy {given['strategy']}. Use zero1, zero2 or zero3.")
@@ -135,7 +138,8 @@ def _trainer_file(
         raise cannot_say(f"{trainer.title}'s file", run, differing, given)
     check = " ".join(filter(None, ("vramfit check FILE", as_flags(flags), *model_flags)))
     one_card = "CUDA_VISIBLE_DEVICES=0 " * (run.gpus == 1)  # each trainer takes every card that it sees
-    launch = f"{'Launch it' if job.data else 'Name your data below, then'}: {one_card}{trainer.command(run)} FILE"
+    command = f"{one_card}{parallelism_variables(run)}{trainer.command(run)} FILE"
+    launch = f"{'Launch it' if job.data else 'Name your data below, then'}: {command}"
     header = [launch, *trainer.data_steps(job), f"After a change: {check}"]
     if "async_load" in given and not run.async_load:
         header.append("First: export HF_DEACTIVATE_ASYNC_LOAD=1")

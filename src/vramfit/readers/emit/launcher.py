@@ -3,6 +3,7 @@
 from vramfit.options.declared import Run
 from vramfit.run.sharding import ZERO_SIZES
 from vramfit.trainers.launch.accelerate import accelerate_config
+from vramfit.trainers.launch.parallelism import parallelism_variables
 
 _ENGINES = {"FSDP": "--use_fsdp", "DEEPSPEED": "--use_deepspeed", "MULTI_GPU": "--multi_gpu"}
 
@@ -26,4 +27,8 @@ def launch_command(run: Run) -> str:
         settings |= config.get("fsdp_config") or config.get("deepspeed_config") or {}
     flags = [f"--{key} {str(value).lower() if isinstance(value, bool) else value}" for key, value in settings.items()]
     command = " ".join(filter(None, ("accelerate launch", _ENGINES.get(config["distributed_type"]), *flags, "FILE")))
-    return command + "  # `--emit deepspeed` writes ds.json" * ("deepspeed_config_file" in settings)
+    return (
+        parallelism_variables(run)
+        + command
+        + "  # `--emit deepspeed` writes ds.json" * ("deepspeed_config_file" in settings)
+    )

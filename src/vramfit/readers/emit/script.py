@@ -297,6 +297,7 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
             f"# Trains{'' if job.data else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
             f"# Run it: {launch_command(run)}",
             *[f"# vramfit: --prompt-len {run.prompt_len}"] * bool(run.prompt_len),
+            *[f"# vramfit: --context-parallel {run.context_parallel}"] * (run.context_parallel > 1),
         ],
         [
             *(["import os", "", *variables, ""] if variables else []),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import isqrt
 
 from vramfit.memory.moments import LiveTensors
@@ -19,6 +20,8 @@ _LENGTH_STRIDE = 128  # the last token would take seven more replays to find
 _LOWEST_RANK = 4
 _SMALLEST_IMAGE = 256
 _MOST_GPUS = 128
+_USUAL_NODE = 8
+_LONG_SEQUENCE = 4096  # below it, what a sequence adds is not worth the traffic of sharing it
 _LEAN_TRAINERS = ("trl", "unsloth")
 _OFFLOADS = {"activation_offload": "activations in host RAM", "checkpointing": "checkpoints in host RAM"}
 _LOADING, _UPDATE, _EVALUATION = WINDOWS[0], "optimizer_step", "evaluation"
@@ -276,6 +279,25 @@ def sharding_adjustments(job: Job, *, last_resort: bool) -> Iterator[Adjustment]
     yield Adjustment(
         "gpus", "{strategy} on {gpus:,} GPUs", counts, lambda gpus: {"strategy": whole, "gpus": gpus}, _state
     )
+
+
+def context_adjustments(job: Job) -> Iterator[Adjustment]:
+    """Sharing each sequence among the cards at hand, and then among more. The run's own engine comes first."""
+    run = job.run
+    if run.engine == "trace" or (job.format and not job.format.shardable) or run.sequence_len < _LONG_SEQUENCE:
+        return
+    engines = {"fsdp2": "ring attention", "zero3": "Ulysses"}
+    if "bit" in run.optimizer and not run.optimizer.startswith("adamw_torch"):  # bitsandbytes' take no DTensor
+        del engines["fsdp2"]
+    at_hand = [each for each in _divisors(run.gpus) if each > run.context_parallel]
+    counts = [*at_hand, *_doublings(2 * run.gpus, max(_USUAL_NODE, 2 * run.gpus) + 1)][::-1]
+
+    def change(strategy: str, ways: int) -> Change:
+        return {"strategy": strategy, "context_parallel": ways} | ({"gpus": ways} if ways > run.gpus else {})
+
+    for strategy in sorted(engines, key=lambda name: name[:4] != run.strategy[:4]):
+        words = f"each sequence shared by {{context_parallel}} GPUs, with {{strategy}} and {engines[strategy]}"
+        yield Adjustment("context_parallel", words, counts, partial(change, strategy), _anything)
 
 
 def _offloaded_4bit_adjustments(job: Job) -> Iterator[Adjustment]:

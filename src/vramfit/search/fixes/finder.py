@@ -20,6 +20,7 @@ from vramfit.search.fixes.adjustments import (
     SHORTEST_LENGTH,
     Adjustment,
     altering_adjustments,
+    context_adjustments,
     neutral_adjustments,
     sharding_adjustments,
     trainer_adjustments,
@@ -39,7 +40,7 @@ Chosen = Mapping[Adjustment, int]  # each adjustment with its step
 
 
 def samples_per_update(run: Run) -> int:
-    return run.batch_size * run.grad_accum * run.gpus
+    return run.batch_size * run.grad_accum * run.replicas
 
 
 class Trials:
@@ -85,8 +86,9 @@ class Trials:
         change = {name: value for adjustment, step in chosen.items() for name, value in adjustment.at(step).items()}
         run = self.job.run
         steps = run.batch_size * run.grad_accum // change.get("batch_size", run.batch_size)
-        if steps * run.gpus % change.get("gpus", run.gpus) == 0:
-            steps = steps * run.gpus // change.get("gpus", run.gpus)
+        replicas = max(1, change.get("gpus", run.gpus) // change.get("context_parallel", run.context_parallel))
+        if steps * run.replicas % replicas == 0:
+            steps = steps * run.replicas // replicas
         if steps != run.grad_accum:
             change["grad_accum"] = steps
         if run.sync_each_batch is False and run.grad_accum == 1 < steps:  # else FSDP would keep every gradient whole
@@ -98,7 +100,7 @@ class Trials:
         if key not in self._variants:
             variant, samples = self._vary(self.change(chosen)), samples_per_update(self.job.run)
             run = variant.job.run if variant else self.job.run
-            needlessly_more = samples_per_update(run) != samples and samples % run.gpus == 0
+            needlessly_more = samples_per_update(run) != samples and samples % run.replicas == 0
             self._variants[key] = None if needlessly_more else variant
         return self._variants[key]
 
@@ -232,7 +234,18 @@ def _all_fixes(trials: Trials) -> list[Chosen]:
             found.append(chosen)
             if trials.job.run.gpus > 1 and trials.change(chosen).get("cpu_offload", "none") == "none":
                 break  # the cards at hand will do, at their full speed
+    if not any(each.name == "gpus" or each.name == "strategy" for chosen in found for each in chosen) and not harmless:
+        found += islice(_sharing_sequences(trials, every), 1)
     return found
+
+
+def _sharing_sequences(trials: Trials, neutral: Sequence[Adjustment]) -> Iterator[Chosen]:
+    """For a sequence that is too long for one card, however the weights are sharded."""
+    for adjustment in context_adjustments(trials.job):
+        last = {adjustment: adjustment.steps[0]}
+        support = [each for each in neutral if trials.matters(each) and trials.variant({each: each.steps[0]} | last)]
+        if trials.variant(last) and (chosen := _smallest(trials, [*support, adjustment], 1)):
+            yield chosen
 
 
 def _relevant(trials: Trials, adjustments: Iterable[Adjustment]) -> list[Adjustment]:

@@ -18,7 +18,7 @@ def schedule(
     run, warm_up = job.run, _WARM_UP_STEPS
     if job.data:
         rows = job.data.tokens(run.sequence_len) / run.sequence_len if run.packing else job.data.samples
-        warm_up = max(1, round(_WARM_UP_SHARE * run.epochs * rows / (run.batch_size * run.grad_accum * run.gpus)))
+        warm_up = max(1, round(_WARM_UP_SHARE * run.epochs * rows / (run.batch_size * run.grad_accum * run.replicas)))
     full, adapters = job.objective.learning_rates
     return {
         "learning_rate": full if run.method == "full" else adapters,

@@ -9,6 +9,7 @@ from vramfit.trainers.common.reading import Reading, note_unknown
 from vramfit.trainers.launch.configs import LauncherConfigs
 from vramfit.trainers.launch.deepspeed import read_deepspeed, read_stage
 from vramfit.trainers.launch.fsdp import BY_LAYER, Section, read_fsdp, strategy_word
+from vramfit.trainers.launch.parallelism import SECTION, parallelism_config, read_parallelism
 
 
 def engine_of(launcher: Keys) -> str:
@@ -42,6 +43,7 @@ def read_launcher(reading: Reading, launcher: Keys, launchers: LauncherConfigs, 
                 reading.take("saving", section, key, "full" if section.boolean(key) else "sharded")
         if reading.options["strategy"] == "zero3" and not section.boolean("zero3_init_flag", True):
             reading.take("efficient_loading", section, "zero3_init_flag", False)
+    read_parallelism(reading, launcher.section(SECTION))
     machines = launcher.integer("num_machines") or 1
     if machines > 1 and "gpus" in reading.options:
         reading.take("gpus_per_node", launcher, "num_machines", -(-reading.options["gpus"] // machines))
@@ -88,4 +90,5 @@ def accelerate_config(run: Run) -> dict[str, Any]:
         "mixed_precision": "no" if run.autocast == "none" else run.autocast,
         "use_cpu": False,
         **_engine_settings(run),
+        **({SECTION: section} if (section := parallelism_config(run)) else {}),
     }

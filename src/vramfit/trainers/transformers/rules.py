@@ -27,6 +27,7 @@ TRAINER = Trainer(
     title="Trainer",
     objectives=("sft",),
     script="python",
+    own_options=("context_parallel",),
     optimizations=("checkpointing",),
     finish=_refuse_what_it_lacks,
 )

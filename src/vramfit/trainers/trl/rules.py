@@ -99,6 +99,7 @@ TRAINER = Trainer(
     name="trl",
     title="TRL",
     objectives=tuple(OBJECTIVES),
+    own_options=("context_parallel",),
     optimizations=("activation_offload", "checkpointing"),
     undoes_kbit_upcast=True,
     turns_cache_off=lambda behaviours: behaviours.trainer_disables_cache or behaviours.trl_disables_cache,

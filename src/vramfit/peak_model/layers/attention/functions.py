@@ -1,7 +1,7 @@
 """transformers' attention functions, and the CUDA kernels behind them."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from vramfit.memory.lifetimes import keep_alive
 from vramfit.memory.timeline import LENGTH, Dim, Shape
@@ -10,6 +10,7 @@ from vramfit.options.declared import FLASH
 from vramfit.peak_model.core import ops, selection
 from vramfit.peak_model.core.dims import at_most, not_multiple, plus, rounded_up
 from vramfit.peak_model.core.tape import TOKEN_MAJOR, Condition, Storage, Tape, Tensor
+from vramfit.peak_model.layers.attention.context import has_ring, has_ulysses, ring_attention, ulysses_attention
 from vramfit.peak_model.layers.attention.eager import PROBABILITIES, SCORES, eager_attention
 from vramfit.peak_model.layers.attention.heads import contiguous_heads, matmul, merge_heads, repeat_heads
 from vramfit.peak_model.layers.network import Weights
@@ -22,6 +23,8 @@ def attend(
     spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Mask, bias: Tensor | None, sinks: Weights | None
 ) -> tuple[Tensor, Tensor | None]:
     """The output as tokens, and the attention weights where they exist, which the layer keeps bound."""
+    if has_ring(q.tape) or has_ulysses(q.tape):
+        return _across_gpus(spec, q, k, v, mask), None
     if mask.segments and q.tape.run.attention not in FLASH:
         return _by_segment(spec, q, k, v, mask.segments), None
     if q.tape.run.attention == "eager" or (sinks and q.tape.trainer.infers_sinks_eagerly and not q.tape.training):
@@ -29,6 +32,16 @@ def attend(
     if q.tape.run.attention in FLASH:
         return _with_sinks(_flash(q, k, v, mask), sinks), None
     return _with_sinks(_sdpa(spec, q, k, v, mask, bias), sinks), None
+
+
+def _across_gpus(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    """The model still builds its mask, but accelerate's hook and DeepSpeed's wrapper both drop it."""
+    causal = mask._replace(tensor=None, padded=False)
+
+    def local(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _flash(q, k, v, causal) if q.tape.run.attention in FLASH else _sdpa(spec, q, k, v, causal, None)
+
+    return ulysses_attention(q, k, v, local) if has_ulysses(q.tape) else local(q, k, v)
 
 
 def _by_segment(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, segments: tuple[Dim, int]) -> Tensor:
@@ -53,7 +66,8 @@ def _with_sinks(output: Tensor, sinks: Weights | None) -> Tensor:
 
 
 def _sdpa(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Mask, bias: Tensor | None) -> Tensor:
-    tape, heads = q.tape, spec.num_query_heads
+    tape, heads = q.tape, q.shape[1]
+    assert isinstance(heads, int)
     passes_groups = (
         mask.tensor is None
         and spec.head_size <= 256
@@ -100,6 +114,8 @@ def _scaled_dot_product(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, ca
     if kernel == "math":
         with tape.autocasting(None):
             return _math(query, key, value, bias, causal, dropout)
+    if has_ring(tape):
+        return ring_attention(query, key, value, partial(_backward_scratch, tape, kernel, dtype=query.dtype))
     return _fused(kernel, query, key, value, bias, Mask(bias, causal, False))
 
 
