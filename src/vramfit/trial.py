@@ -110,6 +110,11 @@ class Trial:
         stranded = self.stranded_bytes(lengths_vary)
         return min(self._need(self._replay(each, lengths_vary).used, stranded) for each in (self._squeezed, NEVER))
 
+    def lost_bytes(self, lengths_vary: bool) -> int:
+        """The most that `needed_bytes` can be above `least_need`, from one replay."""
+        used = self._replay(self._squeezed, lengths_vary).used
+        return self._need(used, self.stranded_bytes(lengths_vary)) - self.least_need(lengths_vary)
+
     def is_near(self, limit_bytes: int) -> bool:
         """Whether the tensors take half of the limit or more. This only orders the replays, and changes no verdict."""
         return 2 * self.least_bytes >= limit_bytes

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, paddings, sweep_timelines_of, timeline_of, worst_case
@@ -14,8 +14,6 @@ from vramfit.run.job import Job
 from vramfit.trial import Trial, usable_bytes
 
 SHORTEST_USEFUL_LENGTH = 128
-_FIRST_STEP = 0.9
-_NEAR_ENOUGH = 1.06  # the search for the longest length stops once one this much longer is known not to fit
 
 
 def known_capacity(job: Job) -> int:
@@ -101,26 +99,29 @@ class Recipe:
 
     def longest(self, batch: int, rank: int, limit: int) -> int | None:
         """The longest round length that survives, to within a few percent."""
-        lengths = round_lengths(limit)
+        length = self._with_room_for_the_cache(batch, rank, limit)
+        if length is None or self.survives_exactly(Point(batch, length, rank)):
+            return length
+        # A worst case changes the run, or the tracer finds more than it extrapolated.
+        lengths = round_lengths(length)[:-1]
+        fitting = bisect_left(lengths, True, key=lambda each: not self.survives_exactly(Point(batch, each, rank)))
+        return lengths[fitting - 1] if fitting else None
 
-        def at(index: int) -> Point:
-            return Point(batch, lengths[index], rank)
+    def _with_room_for_the_cache(self, batch: int, rank: int, limit: int) -> int | None:
+        """Replays are the cost of a search, so each aims the next: the cache is taken to shrink with the length."""
+        length = self.ceiling(batch, rank, limit)
+        while length and length > SHORTEST_USEFUL_LENGTH:
+            point = Point(batch, length, rank)
+            lost = self.trial(point).lost_bytes(self.job.lengths_vary)
+            if lost <= self._room(point):
+                break
+            shorter = round_lengths(length)[:-1]
+            fitting = bisect_left(shorter, True, key=partial(self._lacks_room, point, lost))
+            length = shorter[max(0, fitting - 1)]
+        return length
 
-        if not (ceiling := self.ceiling(batch, rank, limit)):
-            return None
-        low, high = -1, lengths.index(ceiling) + 1
-        # The cache takes some of what the tensors leave, so the search steps down from there, further each time.
-        probe, share = high - 1, _FIRST_STEP
-        while high - low > 1 and (low < 0 or lengths[high] > _NEAR_ENOUGH * lengths[low]):
-            if self.survives_exactly(at(probe)):
-                low = probe
-            else:
-                high = probe
-            if low < 0:
-                probe, share = max(0, min(high - 1, bisect_left(lengths, share * lengths[high]))), share**2
-            else:
-                probe = (low + high) // 2
-        return lengths[low] if low >= 0 else None
+    def _lacks_room(self, replayed: Point, lost_bytes: int, length: int) -> bool:
+        return self._room(replayed._replace(length=length)) < lost_bytes * length / replayed.length
 
 
 def with_longest_fitting(estimate: Estimate) -> Estimate:
