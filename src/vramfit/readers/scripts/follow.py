@@ -18,6 +18,8 @@ from vramfit.readers.scripts.surroundings.libraries import Surroundings
 from vramfit.readers.scripts.training.library import Training
 from vramfit.readers.scripts.training.runs import runs_of
 from vramfit.readers.scripts.training.script import Trained
+from vramfit.readers.scripts.training.servers import Servers
+from vramfit.readers.scripts.training.threads import Threads
 from vramfit.readers.scripts.uses import Uses
 from vramfit.readers.scripts.values import Fork, Value, earliest, fork_of, held_by
 
@@ -32,7 +34,8 @@ class Kernel:
         self.environment, self._path = self.world.variables, path
         self._training = Training(self.world.disk, self.environment)
         self._uses, self._frameworks = Uses(), Frameworks(circumstances.words)
-        libraries = Libraries(self._uses, self._frameworks, self.world, self._training)
+        beside = Threads(), Servers(self._training.script)
+        libraries = Libraries(self._uses, self._frameworks, self.world, *beside, self._training)
         self.py = Interpreter(Source(path, ""), libraries, choices)
 
     def run(self, source: Source, statements: Sequence[ast.stmt], circumstances: Circumstances) -> Mapping[str, Value]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vramfit.errors import VramfitError
+from vramfit.readers.scripts.afterwards import excuse_exports
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.commands import trainer_run
 from vramfit.readers.scripts.follow import Kernel, follow_python
@@ -58,6 +59,7 @@ class Launches:
         self.shell = Shell(circumstances, self._start, environment, required)
         self.held: Callable[[], list[Found]] = list  # the runs whose trainers a notebook's kernel holds
         self.runs: dict[object, Found] = {}
+        self.started = 0  # of runs, with those that repeat another
         self._requirements: list[Value] = []
         self._refusals: list[VramfitError] = []
         self._depth, self._programs = depth, 0
@@ -81,6 +83,7 @@ class Launches:
             return None
         if not runs:
             self.shell.unread.setdefault(name, (spot, _MAY_USE_THE_GPU))
+        self.started += len(runs)
         cards = self.shell.state.variable("CUDA_VISIBLE_DEVICES")
         visible = cards.words[0].value if cards.words and "x" in cards.flags else None
         process = _Process(spot, visible, [self.runs.setdefault(each.identity(), each) for each in runs])
@@ -230,8 +233,11 @@ def _read_cells(kernel: Kernel, sources: Sequence[Source], circumstances: Circum
         lambda source, statements: kernel.run(source, statements, launches.shell.files.circumstances),
         kernel.environment,
     )
+    later: list[Source] = []
     for source in sources:
+        before = len(kernel.started()), launches.started
         notebook.run(source)
+        later = [*later, source] if any(before) and before == (len(kernel.started()), launches.started) else []
     runs = launches.finished(kernel.finished(), sources)
     if notebook.notes and not runs:
         raise VramfitError(notebook.notes[0].partition(" Jupyter")[0])
@@ -239,6 +245,7 @@ def _read_cells(kernel: Kernel, sources: Sequence[Source], circumstances: Circum
     for each in runs:
         if sound and "images" in each.entries:
             each.unknowns["audio"] = sound, "or video in the samples is not counted"
+        excuse_exports(each, later)
         each.warnings += notebook.notes[:_MOST_DOUBTS]
     return runs
 

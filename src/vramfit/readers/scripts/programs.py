@@ -21,7 +21,7 @@ _HARMLESS = re.compile(
     r"|ifconfig|ss|netstat|lsof|getent|mail|logger|apt|apt-get|dpkg|yum|dnf|brew|ldconfig|pip[\d.]*|pipx|uv|poetry|conda"
     r"|mamba|micromamba|pixi|pyenv|virtualenv|venv|ensurepip|module|ml|spack|gcc|g\+\+|nvcc|cmake|ninja|nvidia-smi"
     r"|gpustat|nvtop|ds_report|scontrol|squeue|sinfo|sacct|scancel|accelerate|docker|singularity|apptainer|json\.tool"
-    r"|bitsandbytes|ruff|black|mypy|shutdown|vramfit"
+    r"|bitsandbytes|ruff|black|mypy|shutdown|synthetic-data-kit|vramfit"
 )
 _CAN_START = re.compile("find|uv|pipx|poetry|conda|(micro)?mamba|pixi|pyenv|docker|singularity|apptainer|wandb|mlflow")
 _STARTS_ANOTHER = ("-exec", "-execdir", "run", "exec", "agent", "compose", "start")

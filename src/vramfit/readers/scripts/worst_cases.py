@@ -6,7 +6,7 @@ from vramfit.doubt import Worst
 from vramfit.models.spec import ModelSpec
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.values import Unknown, Value
-from vramfit.trainers.common.worst_cases import COMPILED, WORST_CASES, whole_context
+from vramfit.trainers.common.worst_cases import COMPILED, FAKE_QUANTIZED, WORST_CASES, whole_context
 
 # The options that have a costliest value. A batch size, a rank or an optimizer has none.
 _COSTLIEST: dict[str, Any] = {
@@ -35,4 +35,10 @@ def of_setting(name: str, value: Value, spec: ModelSpec | None) -> Worst | None:
 
 
 def of_call(name: str, found: Found) -> Worst | None:
-    return COMPILED if name in ("torch.compile", "model.compile") else found.worst.get(name)
+    if name in ("torch.compile", "model.compile"):
+        return COMPILED
+    return found.worst.get(name, FAKE_QUANTIZED if is_torchao(name) else None)
+
+
+def is_torchao(name: str) -> bool:
+    return name.rpartition(".")[2] == "quantize_"

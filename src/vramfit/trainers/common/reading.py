@@ -95,10 +95,10 @@ class Reading:
     def rejects(self, trainer: str, what: str) -> None:
         self.rejected.append(f"{trainer} refuses {what}.")
 
-    def note_unmodelled(self, keys: Keys, table: Unmodelled) -> None:
+    def note_unmodelled(self, keys: Keys, table: Unmodelled, worst: Mapping[str, Worst] | None = None) -> None:
         for key, (way, what) in table.items():
             if key.partition(".")[0] in keys.values and keys.is_on(key):
-                self.errs(keys.prefix + key, way, what, worst_of(key, keys))
+                self.errs(keys.prefix + key, way, what, (worst or {}).get(key) or worst_of(key, keys))
 
     def note_idle(self, keys: Keys, idle: tuple[str, ...], why: str) -> None:
         if found := [keys.prefix + key for key in idle if keys.has(key)]:

@@ -17,6 +17,7 @@ from vramfit.models.pictures import picture_of
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
 from vramfit.models.weights.modules import count_parameters
+from vramfit.options.objectives import ADAPTIVE_LOSS
 from vramfit.options.targets import modules_built
 from vramfit.options.workload import RunSizes, Workload
 from vramfit.units import ITEM_BYTES
@@ -25,6 +26,9 @@ _FP32 = ITEM_BYTES["fp32"]
 _TRAINING_STATE = ("gradient", "first moment", "second moment", "update")
 # What torch.linalg.svd holds. No factor is larger than the matrix.
 _SVD = ("fp32 copy", "copy for cuSOLVER", "workspace", "left factor", "right factor")
+# The temporaries of torchao's _f32_to_floatx_unpacked, and of its _do_fake_quantize_affine.
+_TO_FLOATS = ("upcast", "scaled", "clamped", "sign", "magnitude", "odd bit", "shifted", "masks", "codes")
+_TO_INTEGERS = ("scaled", "rounded before the shift", "dequantized copy", "shifted back")
 
 
 def _modules(job: Workload) -> list[tuple[Module, int]]:
@@ -38,8 +42,10 @@ def _live_linears(job: Workload) -> list[tuple[Module, int]]:
     """Those whose saved tensors are alive together: under checkpointing, one layer's.
 
     Liger's loss and Cut Cross Entropy take the head's weight, and never call its module.
+    The adaptive loss does the same, outside evaluation.
     """
-    skipped = "head" if job.run.loss in ("liger", "cce") else None
+    takes_weight = job.run.loss in ("liger", "cce") or (job.run.loss == ADAPTIVE_LOSS and not job.run.eval_batch_size)
+    skipped = "head" if takes_weight else None
     linears = [(each, count) for each, count in _modules(job) if each.kind == "linear" and each.group != skipped]
     return [(each, 1 if job.run.checkpointing else count) for each, count in linears]
 
@@ -93,7 +99,7 @@ def _with_more_words(added: int, job: Workload) -> Workload:
     return replace(job, model=replace(job.model, spec=spec))
 
 
-def _fake_quantized(embeddings: bool, sizes: RunSizes) -> Iterator[Extra]:
+def _fake_quantized(embeddings: bool, sizes: RunSizes, steps: Sequence[str] = _TO_FLOATS) -> Iterator[Extra]:
     """torchao's FakeQuantizedLinear, on its weight and its input.
 
     _do_fake_quantize_affine saves the most for backward, and _f32_to_floatx_unpacked has the most temporaries.
@@ -103,8 +109,16 @@ def _fake_quantized(embeddings: bool, sizes: RunSizes) -> Iterator[Extra]:
     each += [(_rows(module, sizes) * module.shape[1], count) for module, count in linears]
     each += [(sizes.spec.vocab_size * sizes.spec.model_dim, 1)] * embeddings
     yield _copies("weights and inputs", sum(map(prod, each)), ("rounded", "clamped", "fake-quantized"))
-    steps = ("upcast", "scaled", "clamped", "sign", "magnitude", "odd bit", "shifted", "masks", "codes")
     yield _copies("the largest of them on its way to 4 bits", max(size for size, _ in each), steps)
+
+
+def _converting(sizes: RunSizes) -> Iterator[Extra]:
+    """torchao's quantize_ takes one weight at a time through _quantize_affine. No pass is running, as in loading."""
+    largest = max(prod(each.shape) for each, _ in _modules(sizes.job))
+    yield _copies("the largest weight's", largest, ("fp32 copy", "scaled", "rounded"), while_loading=True)
+    yield Extra("its codes", largest, while_loading=True)
+    state = ("weights", "first moment", "second moment")
+    yield _copies("the trainer's", sizes.trainable_parameters, state, while_loading=True)
 
 
 def _fp8_copies(sizes: RunSizes) -> Iterator[Extra]:
@@ -192,6 +206,11 @@ def _other_weights(parameters: int, sizes: RunSizes) -> Iterator[Extra]:
     yield Extra("the other reward models' weights", parameters * _FP32)
 
 
+def quantization_aware(*, embeddings: bool, to_integers: bool = False) -> Worst:
+    tensors = partial(_fake_quantized, embeddings, steps=_TO_INTEGERS if to_integers else _TO_FLOATS)
+    return Worst("quantization-aware training is not followed", tensors=tensors)
+
+
 def resized(added: int) -> Worst:
     return replace(RESIZED, change=partial(_with_more_words, added))
 
@@ -237,6 +256,8 @@ RESIZED = Worst("the vocabulary may be resized", tensors=_resizing_copies)
 OWN_SOFTMAX = Worst(
     "this loss is not followed", {"loss": "full"}, tensors=partial(_logits, ("shifted", "masked", "their gradient"))
 )
+FAKE_QUANTIZED = Worst("torchao's quantize_ is not followed", tensors=partial(_fake_quantized, True))
+CONVERTED = Worst("quantizing the trained model is not followed", tensors=_converting)
 ROUTER_LOSS = Worst("the routers' loss is not followed", tensors=_router_loss)
 DECOMPOSED = Worst(
     "decomposing the weights is not followed",
@@ -286,8 +307,7 @@ WORST_CASES = {
 
 
 def _of_qat(keys: Keys) -> Worst:
-    tensors = partial(_fake_quantized, keys.is_on("qat.quantize_embedding"))
-    return Worst("quantization-aware training is not followed", tensors=tensors)
+    return quantization_aware(embeddings=keys.is_on("qat.quantize_embedding"))
 
 
 def _of_config(key: str, keys: Keys) -> Worst | None:

@@ -8,6 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from vramfit.documents.keys import Keys
+from vramfit.doubt import Worst
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.releases.behaviours import Behaviours
 from vramfit.trainers.common.key_lists import HIGH, LOW, Unmodelled, key_list
@@ -30,6 +32,7 @@ class Keyword(NamedTuple):
     key: str = ""  # under which it is read, where that is another name. Keys are TRL's, as far as TRL has them.
     settled: bool = True  # in any run, a value that could not be worked out is a doubt that the option's flag settles
     unmodelled: tuple[str, str] | None = None  # which way the estimate errs when it is on, and what it does
+    worst: Callable[[Keys], Worst] | None = None  # of one that is not modelled
 
 
 def _left_out(options: Options) -> None:
@@ -170,6 +173,7 @@ class Keywords:
     row_functions: str = ""  # a pattern for those that reword a data set
     train_function: str = ""  # stands for trainer.train
     image_collators: tuple[str, ...] = ()
+    servers: tuple[str, ...] = ()  # its classes that keep a process on the card until their cleanup() is called
     decides: tuple[str, ...] = ()  # the options that a script cannot choose
 
     def keys(self, call: str) -> dict[str, str]:
@@ -282,6 +286,10 @@ def _rows() -> list[tuple[str, Keyword]]:
 
 def _peft_unmodelled() -> Unmodelled:
     return {key: what for key, what in key_list("peft").unmodelled.items() if key != "target_parameters"}
+
+
+def worst_cases(keys: Keys) -> dict[str, Worst]:
+    return {key: row.worst(keys) for key, row in _rows() if row.worst and keys.has(key)}
 
 
 def unmodelled() -> Unmodelled:

@@ -17,7 +17,7 @@ from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, known_keys
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import read_images
-from vramfit.trainers.python.keywords import FOUR_BIT, PREPARED, Options, keywords_of, unmodelled
+from vramfit.trainers.python.keywords import FOUR_BIT, PREPARED, Options, keywords_of, unmodelled, worst_cases
 from vramfit.trainers.trl.keys import CONFIG_FORMAT as TRL
 from vramfit.trainers.trl.tasks import SUBCOMMAND
 
@@ -50,7 +50,7 @@ def _read_loading(keys: Keys, reading: Reading) -> None:
     if keys.text("bias", "none") != "none":
         reading.errs("bias", LOW, "trains the model's biases")
     note_initialization(reading, keys, "init_lora_weights")
-    reading.note_unmodelled(keys, unmodelled())
+    reading.note_unmodelled(keys, unmodelled(), worst_cases(keys))
 
 
 def _read_metrics(keys: Keys, reading: Reading) -> None:

@@ -15,6 +15,7 @@ from vramfit.trainers.python.keywords import (
     Keywords,
     Options,
 )
+from vramfit.trainers.unsloth.quantization_aware import worst_of_scheme
 
 CHECKPOINTING, STANDBY, RETURN_LOGITS = "use_gradient_checkpointing", "UNSLOTH_VLLM_STANDBY", "UNSLOTH_RETURN_LOGITS"
 VISION_COLLATOR = "UnslothVisionDataCollator"
@@ -24,7 +25,7 @@ _OF_BOTH_CALLS = {
     CHECKPOINTING: Keyword(
         "checkpointing", lambda run: "unsloth" if run["checkpointing"] == "offloaded" else bool(run["checkpointing"])
     ),
-    "qat_scheme": Keyword(unmodelled=(LOW, "keeps fake-quantized copies of weights")),
+    "qat_scheme": Keyword(unmodelled=(LOW, "keeps fake-quantized copies of weights"), worst=worst_of_scheme),
     "offload_layers": Keyword(unmodelled=(HIGH, "keeps some layers' weights in host RAM")),
 }
 _ROWS = {
@@ -103,6 +104,7 @@ KEYWORDS = _Keywords(
     passing_on=("train_on_responses_only", "get_chat_template", "for_training", "for_inference"),
     row_functions=r"standardize_\w+|to_sharegpt|apply_chat_template",
     train_function="unsloth_train",
+    servers=("SyntheticDataKit",),
     image_collators=(VISION_COLLATOR,),
     decides=("attention", "lora_kernels", "double_quant", "compute_dtype", "quant", "expandable_segments"),
 )

@@ -13,6 +13,8 @@ from vramfit.readers.scripts.training.script import Evaluated, Generated, Lent, 
 from vramfit.readers.scripts.training.settings import EVAL_BATCH
 from vramfit.readers.scripts.training.trainers import Trainer, take_length
 from vramfit.readers.scripts.values import Unknown, Value, plain_or
+from vramfit.readers.scripts.worst_cases import is_torchao
+from vramfit.trainers.common.worst_cases import CONVERTED
 
 
 def _evaluate(found: Found, event: Evaluated, script: Script) -> None:
@@ -52,6 +54,8 @@ def _take(run: Trained, event: object, script: Script, *, is_later: bool) -> Non
             cause = "is run outside torch.no_grad() with no backward pass, so it keeps its activations"
             found.unknowns[Call([], {}, event.spot).name] = event.spot, cause
     elif isinstance(event, Lent) and is_later and event.thing in (run.model, run.trainer):
+        if is_torchao(event.name) and event.name not in found.unknowns:  # a call before training costs more
+            found.worst[event.name] = CONVERTED
         found.unknowns[event.name] = event.spot, f"is given the {event.thing.kind}, and is not known to vramfit"
     elif isinstance(event, Placed) and event.model is not run.model:
         others = [weights for model, weights in event.on_card.items() if model is not run.model]
