@@ -97,7 +97,7 @@ def _usual_batch(job: Job) -> tuple[Point, float]:
 
 
 def timing_of(job: Job, timeline: Timeline) -> Timing:
-    run, card = job.run, job.capacity.known_card
+    run, card = job.run, job.capacity.timed_card
     if card is None or not timeline.work:
         return Timing()
     point, row_tokens = _usual_batch(job)

@@ -58,7 +58,8 @@ def test_unclear_names_are_explained(name, message):
 
 def test_an_unknown_context_is_the_largest_of_its_generation():
     assert find_card("L40S").context_bytes == find_card("RTX 4090").context_bytes > find_card("L4").context_bytes
-    assert find_card("V100-16GB").context_bytes == max(card.context_bytes for card in all_cards() if not card.unified)
+    others = [card.context_bytes for card in all_cards() if not (card.unified or card.target)]
+    assert find_card("V100-16GB").context_bytes == max(others)
 
 
 def test_a_card_gives_its_total_less_its_context():
@@ -96,7 +97,7 @@ def test_a_drivers_name_finds_its_card(written, name):
     assert find_card(written).name == name
 
 
-@pytest.mark.parametrize("name", ["H30", "H2", "A1000", "L2", "MI300X", "RTX 4099"])
+@pytest.mark.parametrize("name", ["H30", "H2", "A1000", "L2", "MI308X", "RTX 4099"])
 def test_another_card_is_never_suggested(name):
     with pytest.raises(VramfitError) as refusal:
         find_card(name)
@@ -104,6 +105,7 @@ def test_another_card_is_never_suggested(name):
 
 
 def test_a_derived_size_errs_low_and_says_so():
-    assert len(all_cards()) >= 70 and all(card.rates_source and card.half_tflops > 0 for card in all_cards())
+    assert len(all_cards()) >= 70 and all(bool(card.rates_source) == (card.half_tflops > 0) for card in all_cards())
+    assert all(card.rates_source for card in all_cards() if not card.target)
     assert find_card("A800-80GB").total_bytes <= find_card("A100-80GB").total_bytes
     assert all(card.is_observed != card.source.startswith("derived") for card in all_cards())

@@ -31,6 +31,21 @@ def test_a_run_of_each_family_obeys_the_laws(seed):
     assert broken_laws(draw(seed).job) == []
 
 
+@pytest.mark.parametrize(
+    ("gpu", "family", "words"),
+    [
+        ("MI300X", "llama", "method=full gpus=2 strategy=fsdp2"),
+        ("MI355X", "glm4_moe_lite", "method=lora versions=torch=2.9"),
+        ("MI250X", "qwen3_moe", "method=full gpus=8 strategy=zero3"),
+        ("MI50", "llama", "trainer=unsloth"),
+        ("7900XTX", "gemma2", "method=lora dtype=fp32 padded=false"),
+        ("9070XT", "qwen3_vl", "images=1 image_size=224 attention=flash_attention_2"),
+    ],
+)
+def test_amds_cards_obey_the_laws(gpu, family, words):
+    assert broken_laws(job_of(family, f"gpu={gpu} {words}")) == []
+
+
 @pytest.mark.slow
 def test_many_more_runs_obey_the_laws():
     assert {seed: broken for seed in range(len(FAMILIES), 400) if (broken := broken_laws(draw(seed).job))} == {}

@@ -64,10 +64,23 @@ def test_windows_has_no_figure_for_the_process():
     assert parse_message(_NEWER.replace("13.56 GiB memory", "17179869184.00 GiB memory"), "").own_bytes is None
 
 
-@pytest.mark.parametrize("device", ["HIP", "MPS backend", "XPU"])
-def test_another_devices_error_is_refused(vramfit, device):
+@pytest.mark.parametrize(("device", "reason"), [("MPS backend", "on a Mac"), ("XPU", "only CUDA and ROCm")])
+def test_another_devices_error_is_refused(vramfit, device, reason):
     outcome = vramfit(LINE, stdin=newer().replace("CUDA", device).encode())
-    assert outcome.code == 2 and "models only CUDA" in outcome.err
+    assert outcome.code == 2 and reason in " ".join(outcome.err.split())
+
+
+def test_a_hip_error_is_diagnosed_on_a_card_of_amds(vramfit):
+    text = newer().replace("CUDA", "HIP")
+    unknown, named = (vramfit(LINE, *more, stdin=text.encode()) for more in ([], ["--gpu", "9070xt"]))
+    assert unknown.code == 2 and "from ROCm" in unknown.err
+    assert named.code == 1 and "in 14.40 GiB" in named.prose
+
+
+@pytest.mark.parametrize(("device", "card"), [("HIP", "RX 9070 XT"), ("CUDA", "P100")])
+def test_a_size_finds_a_card_of_the_messages_own_maker(device, card):
+    text = f"{device} out of memory. Tried to allocate 26.00 MiB. GPU 0 has a total capacity of 15.92 GiB of which"
+    assert parse_message(text, "").card == card
 
 
 def test_it_names_the_tensor_and_uses_the_capacity(vramfit):

@@ -4,12 +4,11 @@ from vramfit.cli.command import DONE, FORMAT, Call, Command
 
 _FIELDS = (
     *("generation", "total_bytes", "context_bytes", "free_bytes", "source", "context_source", "is_observed", "unified"),
-    *("half_tflops", "fp32_tflops", "memory_gbps", "link_gbps", "rates_source"),
 )
 
 
 def gpus(call: Call) -> int:
-    from vramfit.gpus.cards import all_cards
+    from vramfit.gpus.cards import RATES, all_cards
     from vramfit.report import listings
 
     output = call.format
@@ -18,6 +17,8 @@ def gpus(call: Call) -> int:
             "name": card.name,
             "capability": ".".join(map(str, card.capability)),
             **{name: getattr(card, name) for name in _FIELDS},
+            **{name: getattr(card, name) or None for name in (*RATES, "rates_source", "target", "note")},
+            "runtime": card.architecture.runtime.name,
         }
         for card in all_cards()
     ]

@@ -62,6 +62,7 @@ def parallel(call: Call) -> int:
         space=space,
         hardware=hardware_of(options, capacity),
         capacity_bytes=free_bytes,
+        communicator_bytes=capacity.most_communicator_bytes,
         headroom=options["headroom"],
         runs=history.runs if history else None,
         keep_slower=options["keep_slower"],

@@ -4,12 +4,15 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from vramfit.cli.command import Call, file_path
+from vramfit.errors import VramfitError
 from vramfit.options.declared import CARD, Option
 
 if TYPE_CHECKING:
     from vramfit.oom.message import Message
 
-OOM = Option("oom", file_path, "FILE", "Diagnose the CUDA out-of-memory message in this file; - is stdin.", "", CARD)
+OOM = Option(
+    "oom", file_path, "FILE", "Diagnose the CUDA or HIP out-of-memory message in this file; - is stdin.", "", CARD
+)
 
 
 def pasted(call: Call) -> "Message | None":
@@ -38,4 +41,9 @@ def card_of(message: "Message", given: dict[str, Any]) -> tuple[dict[str, Any], 
     if message.card and "gpu" not in given:
         implied["gpu"] = message.card
         notes.append(f"By its size the card is taken to be a {message.card}. --gpu names another.")
+    elif "gpu" not in given and not message.runtime.is_reference:  # it would get an A100's kernels
+        raise VramfitError(
+            f"The message is from {message.runtime.name}, and gives no known card's size. Name the card, or one of its "
+            "family, with --gpu: see `vramfit gpus`."
+        )
     return implied, notes

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from vramfit.gpus.architectures import Architecture, architecture_of
 from vramfit.gpus.cards import Card, find_card, matching_cards
+from vramfit.gpus.figures import figure
+from vramfit.units import MIB
 
 # Kernels follow an A100's when no card is named.
 DEFAULT_CAPABILITY = (8, 0)
@@ -18,6 +21,20 @@ class Capacity:
     capability: tuple[int, int] = DEFAULT_CAPABILITY
     platform: str | None = None  # known only when measured
     held_by_others_bytes: int = 0
+    target: str = ""  # an AMD card's, such as gfx942
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.capability, self.target)
+
+    @property
+    def communicator_bytes(self) -> int:
+        """NCCL's or RCCL's buffers, outside the allocator."""
+        return int(figure(self.architecture.runtime.buffers_figure))
+
+    @property
+    def most_communicator_bytes(self) -> int:
+        return max(self.communicator_bytes, self.architecture.most_channel_mib * MIB)
 
     @property
     def known_card(self) -> Card | None:
@@ -25,8 +42,12 @@ class Capacity:
         return cards[0] if len(cards) == 1 else None
 
     @property
+    def timed_card(self) -> Card | None:
+        return card if (card := self.known_card) and card.rates_source else None
+
+    @property
     def has_bf16(self) -> bool:
-        """Ampere brought it, and FlashAttention-2 with it."""
+        """Ampere brought it. Under ROCm, is_bf16_supported is always true, and no capability is below 9.0."""
         return self.capability >= (8, 0)
 
     @property
@@ -40,8 +61,8 @@ def capacity_for(gpu: str | None, simulated_bytes: int | None) -> Capacity:
     if gpu is not None:
         card = find_card(gpu)
         if simulated_bytes is None:
-            return Capacity("table", card.free_bytes, card.name, card.capability)
-        return Capacity("simulated", simulated_bytes, card.name, card.capability)
+            return Capacity("table", card.free_bytes, card.name, card.capability, target=card.target)
+        return Capacity("simulated", simulated_bytes, card.name, card.capability, target=card.target)
     if simulated_bytes is not None:
         return Capacity("simulated", simulated_bytes)
 
@@ -50,6 +71,5 @@ def capacity_for(gpu: str | None, simulated_bytes: int | None) -> Capacity:
     reading = read_gpu()
     if reading is None:
         return Capacity("none", None)
-    return Capacity(
-        "measured", reading.free_bytes, reading.name, reading.capability, host_platform(), reading.held_by_others_bytes
-    )
+    name, capability, free_bytes, held_bytes, target = reading
+    return Capacity("measured", free_bytes, name, capability, host_platform(), held_bytes, target)

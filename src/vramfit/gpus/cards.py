@@ -7,28 +7,24 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from vramfit.errors import VramfitError, quoted
+from vramfit.gpus.architectures import Architecture, Runtime, architecture_of, capability_of
 from vramfit.gpus.figures import figure
 from vramfit.units import GIB, MIB
 
-# The first compute capability of each generation.
-_GENERATIONS = {
-    (10, 0): "Blackwell",
-    (9, 0): "Hopper",
-    (8, 9): "Ada",
-    (8, 0): "Ampere",
-    (7, 5): "Turing",
-    (7, 0): "Volta",
-    (0, 0): "Pascal",
-}
 # Brands and form factors, which do not change a card's memory.
 _NOISE = re.compile(
     r"nvidia|geforce|tesla|[rg]tx|generation|blackwell|(workstation|server) edition|max-q|pci-?e|sxm\d?|hbm\de?"
-    r"|\bgpu\b|\bac\b|hpc"
+    r"|\bgpu\b|\bac\b|hpc|amd|radeon|instinct|\brx|\boam\b|\bvf\b|dual slot|graphics|pro(?=[ _-]?w\d)"
 )
-
+_MAC = re.compile(r"(?i)apple|\bi?mac|\bmps\b|\bmetal\b|\bmlx\b|^\s*m\d(?:[ _-]?(?:pro|max|ultra)|\b)")
+_AMD = re.compile(r"(?i)amd|radeon|instinct|ryzen|gfx|\b(?:rx|mi)[ -]?\d|\b[wr]\d{4}|\dxt|\bxtx?\b")
+NOT_ON_A_MAC = "vramfit cannot size a run on a Mac: MPS and MLX have kernels and an allocator of their own."
+RATES = ("half_tflops", "fp32_tflops", "memory_gbps", "link_gbps")
 
 # What drivers and shops call a card, by the key of its name here.
 _OTHER_NAMES = {"gb10": "dgxspark", "spark": "dgxspark", "gh200480gb": "gh200", "h20141gb": "h203e"}
+_OTHER_NAMES |= dict.fromkeys(("mi250xmi250", "mi250x128gb"), "mi250x")
+_OTHER_NAMES |= dict.fromkeys(("8060s", "ryzenaimax395", "strixhalo128gb"), "strixhalo")
 # What each notebook service lends for free.
 _SERVICES = {"colab": ("T4", 1), "kaggle": ("T4", 2)}
 _COUNTED = (
@@ -42,7 +38,8 @@ COMMON_CARDS = ("T4", "L4", "RTX 4090", "RTX 5090", "L40S", "A100-80GB", "H100-8
 @dataclass(frozen=True)
 class Card:
     name: str
-    capability: tuple[int, int]
+    architecture: Architecture
+    target: str  # an AMD card's, such as gfx942
     total_bytes: int  # what cudaMemGetInfo reports on Linux
     context_bytes: int
     source: str
@@ -54,15 +51,20 @@ class Card:
     memory_gbps: float
     l2_bytes: int  # 0 where it is not known
     link_gbps: float  # to another card, one way
-    rates_source: str
+    rates_source: str  # without one, the rates are 0 and no step is timed
+    note: str  # what a user must know of this size. Such a card is never suggested
 
     @property
     def free_bytes(self) -> int:
         return self.total_bytes - self.context_bytes
 
     @property
+    def capability(self) -> tuple[int, int]:
+        return self.architecture.capability
+
+    @property
     def generation(self) -> str:
-        return _generation(self.capability)
+        return self.architecture.generation
 
 
 @cache
@@ -71,33 +73,45 @@ def _rows() -> list[dict[str, str]]:
         return list(csv.DictReader(table))
 
 
-def _capability(row: dict[str, str]) -> tuple[int, int]:
+def _target(row: dict[str, str]) -> str:
+    return row["capability"] if row["capability"].startswith("gfx") else ""
+
+
+def _architecture(row: dict[str, str]) -> Architecture:
+    if target := _target(row):
+        return architecture_of(capability_of(target), target)
     major, minor = row["capability"].split(".")
-    return int(major), int(minor)
+    return architecture_of((int(major), int(minor)))
+
+
+@cache
+def _rows_under(runtime: Runtime) -> list[dict[str, str]]:
+    return [row for row in _rows() if _architecture(row).runtime == runtime]
 
 
 def _bytes(gib: str) -> int:
     return round(float(gib) * GIB)
 
 
-def _generation(capability: tuple[int, int]) -> str:
-    return next(name for first, name in _GENERATIONS.items() if capability >= first)
+def _is_observed(row: dict[str, str]) -> bool:
+    return bool(row["total_gib"]) and not row["source"].startswith("derived")
 
 
-def assumed_context(capability: tuple[int, int]) -> tuple[int, str]:
-    """The bytes of a CUDA context that nobody has reported, and where the figure comes from."""
-    generation = _generation(capability)
-    known = [row for row in _rows() if row["context_gib"]]
-    kin = [row for row in known if _generation(_capability(row)) == generation]
+@cache
+def assumed_context(architecture: Architecture) -> tuple[int, str]:
+    """The bytes of a context that nobody has reported, and where the figure comes from."""
+    generation = architecture.generation
+    known = [row for row in _rows_under(architecture.runtime) if row["context_gib"]]
+    kin = [row for row in known if _architecture(row).generation == generation]
     largest = max(_bytes(row["context_gib"]) for row in kin or known)
-    return largest, f"assumed: the largest known of any {generation + ' ' if kin else ''}card"
+    return largest, f"assumed: the largest known of any {generation if kin else architecture.runtime.name} card"
 
 
 def _total(row: dict[str, str]) -> tuple[int, str]:
     """Where nobody has reported it, the lowest share of the advertised size that the most alike cards have."""
     if row["total_gib"]:
         return _bytes(row["total_gib"]), row["source"]
-    observed = [each for each in _rows() if each["total_gib"]]
+    observed = [each for each in _rows_under(_architecture(row).runtime) if _is_observed(each)]
     kin = [each for each in observed if each["capability"] == row["capability"]] or observed
     alike = [each for each in kin if each["box_gib"] == row["box_gib"]] or kin
     share = min(float(each["total_gib"]) / float(each["box_gib"]) for each in alike)
@@ -105,25 +119,27 @@ def _total(row: dict[str, str]) -> tuple[int, str]:
 
 
 def _card(row: dict[str, str]) -> Card:
-    capability, (total_bytes, source) = _capability(row), _total(row)
+    architecture, (total_bytes, source) = _architecture(row), _total(row)
     context_bytes, context_source = (
-        (_bytes(row["context_gib"]), row["context_source"]) if row["context_gib"] else assumed_context(capability)
+        (_bytes(row["context_gib"]), row["context_source"]) if row["context_gib"] else assumed_context(architecture)
     )
     if row["unified"]:
         context_bytes += figure("unified_system_bytes")
         context_source += ", with an assumed share for the operating system"
     return Card(
         name=row["name"],
-        capability=capability,
+        architecture=architecture,
+        target=_target(row),
         total_bytes=total_bytes,
         context_bytes=context_bytes,
         source=source,
         context_source=context_source,
-        is_observed=bool(row["total_gib"]),
+        is_observed=_is_observed(row),
         unified=bool(row["unified"]),
         l2_bytes=int(float(row["l2_mib"] or 0) * MIB),
         rates_source=row["rates_source"],
-        **{rate: float(row[rate]) for rate in ("half_tflops", "fp32_tflops", "memory_gbps", "link_gbps")},
+        note=row["note"],
+        **{rate: float(row[rate] or 0) for rate in RATES},
     )
 
 
@@ -176,11 +192,15 @@ def find_card(name: str) -> Card:
         return cards[0]
     if cards:
         raise VramfitError(f"--gpu {quoted(name)} could be {' or '.join(card.name for card in cards)}. Say which.")
+    if _MAC.search(name[:200]):
+        raise VramfitError(f"--gpu {quoted(name)} is a Mac. {NOT_ON_A_MAC} Name an NVIDIA or AMD card.")
 
     # A name that is one digit off is another card altogether, as an H200 is to an H20.
     near = [card.name for card in all_cards() if _model_number(card.name) == _model_number(name)]
     hint = f" Did you mean {' or '.join(near[:4])}?" if near else ""
+    # --vram alone has an A100's kernels.
+    kin = "name one of its family and " if _AMD.search(name[:200]) else ""
     raise VramfitError(
         f"--gpu {quoted(name)} is not a known card.{hint} `vramfit gpus` lists them; "
-        "for another, give its free memory with --vram."
+        f"for another, {kin}give its free memory with --vram."
     )

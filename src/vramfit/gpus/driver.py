@@ -4,24 +4,27 @@ import os
 import re
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vramfit.errors import VramfitError
+from vramfit.gpus.architectures import architecture_of, capability_of
 from vramfit.gpus.cards import assumed_context, matching_cards
+from vramfit.units import MIB
 
 # The driver's device on Linux, and its stand-in under WSL.
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")
+_AMD_DEVICE_FILE = "/dev/kfd"
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     name: str
     capability: tuple[int, int]
     free_bytes: int  # to PyTorch, once the run's own context exists
     held_by_others_bytes: int
+    target: str = ""  # an AMD card's
 
 
 def host_platform() -> str:
@@ -41,21 +44,22 @@ def read_gpu() -> Reading | None:
     except VramfitError as error:
         nvml, ambiguity = None, error
     # Importing torch takes seconds, so it needs a sign of a GPU.
-    if nvml or ambiguity or "torch" in sys.modules or any(map(os.path.exists, _DEVICE_FILES)):
+    has_amd = os.path.exists(_AMD_DEVICE_FILE)
+    if nvml or ambiguity or has_amd or "torch" in sys.modules or any(map(os.path.exists, _DEVICE_FILES)):
         reading = _read_torch()
         if reading and nvml and reading.name == nvml.name:
-            return replace(reading, held_by_others_bytes=nvml.held_by_others_bytes)
+            return reading._replace(held_by_others_bytes=nvml.held_by_others_bytes)
         if reading:
             return reading
     if ambiguity:
         raise ambiguity
-    return nvml
+    return nvml or (_read_amdsmi() if has_amd else None)
 
 
-def _context_bytes(name: str, capability: tuple[int, int]) -> int:
+def _context_bytes(name: str, capability: tuple[int, int], target: str = "") -> int:
     return max(
         (card.context_bytes for card in matching_cards(name.partition(" MIG")[0])),
-        default=assumed_context(capability)[0],
+        default=assumed_context(architecture_of(capability, target))[0],
     )
 
 
@@ -65,15 +69,19 @@ def _read_torch() -> Reading | None:
     try:
         import torch
 
-        # A ROCm build answers through torch.cuda too, but has other kernels.
-        if not torch.cuda.is_available() or getattr(torch.version, "hip", None):
+        if not torch.cuda.is_available():
             return None
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+        # A ROCm build answers through torch.cuda too.
+        is_rocm = getattr(torch.version, "hip", None)
+        target = torch.cuda.get_device_properties(0).gcnArchName.partition(":")[0] if is_rocm else ""
     except (ImportError, OSError, RuntimeError):  # a broken install, or a card too full for a context
         return None
-    held_bytes = total_bytes - free_bytes - _context_bytes(name, (major, minor))
-    return Reading(name, (major, minor), free_bytes, max(0, held_bytes))
+    held_bytes = total_bytes - free_bytes - _context_bytes(name, (major, minor), target)
+    if target:  # HIP loads its kernels later, and so has yet to take most of the context
+        free_bytes = max(0, free_bytes - _context_bytes(name, (major, minor), target))
+    return Reading(name, (major, minor), free_bytes, max(0, held_bytes), target)
 
 
 def _has_cuda_build() -> bool:
@@ -81,7 +89,53 @@ def _has_cuda_build() -> bool:
     if package is None or package.origin is None:
         return False
     version = Path(package.origin).with_name("version.py")
-    return not (version.is_file() and re.search(r"^cuda\b.*= None", version.read_text("utf-8"), re.MULTILINE))
+    return not version.is_file() or bool(re.search(r"(?m)^(cuda|hip)\b.*= ['\"]", version.read_text("utf-8")))
+
+
+def _read_amdsmi() -> Reading | None:
+    try:
+        import amdsmi
+    except (ImportError, OSError, KeyError, AttributeError):  # the last three where its library is missing or older
+        return None
+    try:
+        amdsmi.amdsmi_init()
+    except amdsmi.AmdSmiException:
+        return None
+    try:
+        device = _amd_device(amdsmi)
+        if device is None:
+            return None
+        chip, memory = amdsmi.amdsmi_get_gpu_asic_info(device), amdsmi.amdsmi_get_gpu_vram_usage(device)
+    except amdsmi.AmdSmiException:
+        return None
+    finally:
+        amdsmi.amdsmi_shut_down()
+    name, target = chip["market_name"], chip.get("target_graphics_version", "")
+    if not re.fullmatch(r"gfx(9|1\d)[\da-f]{2}", target):  # not every release gives it as LLVM does
+        target = next((card.target for card in matching_cards(name)), "")
+    if not target:
+        raise VramfitError(f"amdsmi does not say what kind of card {name} is. Install torch for ROCm, or use --gpu.")
+    capability, used_bytes = capability_of(target), memory["vram_used"] * MIB
+    free_bytes = memory["vram_total"] * MIB - used_bytes - _context_bytes(name, capability, target)
+    return Reading(name, capability, max(0, free_bytes), used_bytes, target)
+
+
+def _amd_device(amdsmi: Any) -> Any:
+    """amdsmi lists every card, in an order of its own. ROCR_VISIBLE_DEVICES picks first, and HIP's from those."""
+    devices = amdsmi.amdsmi_get_processor_handles()
+    if devices[1:] and not hasattr(amdsmi, "amdsmi_get_gpu_enumeration_info"):
+        raise VramfitError("This amdsmi does not say how HIP numbers the cards. Install torch for ROCm, or use --gpu.")
+    if devices[1:]:
+        devices = sorted(devices, key=lambda device: amdsmi.amdsmi_get_gpu_enumeration_info(device)["hip_id"])
+    of_hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    for visible in (os.environ.get("ROCR_VISIBLE_DEVICES"), of_hip):
+        if visible is None:
+            continue
+        if "GPU-" in visible:
+            raise VramfitError("amdsmi cannot find a card by its UUID here. Give its index, or use --gpu.")
+        by_index = {str(index): device for index, device in enumerate(devices)}
+        devices = [by_index[each] for each in takewhile(by_index.__contains__, map(str.strip, visible.split(",")))]
+    return devices[0] if devices else None
 
 
 def _read_nvml(visible: str) -> Reading | None:

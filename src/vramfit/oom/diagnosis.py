@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from vramfit.estimator import paddings, timeline_of
+from vramfit.gpus.architectures import Architecture
 from vramfit.gpus.cards import assumed_context
 from vramfit.memory.allocator import SMALL_REQUEST_BYTES, Pool
 from vramfit.memory.moments import LiveTensors
@@ -111,10 +112,10 @@ def _described(kind: Kind, point: Point, count: int) -> LiveTensors:
     )
 
 
-def _others_bytes(message: Message, capability: tuple[int, int]) -> int | None:
+def _others_bytes(message: Message, card: Architecture) -> int | None:
     if message.total_bytes is None or message.free_bytes is None or message.allocated_bytes is None:
         return None
-    own = message.own_bytes or message.allocated_bytes + (message.idle_bytes or 0) + assumed_context(capability)[0]
+    own = message.own_bytes or message.allocated_bytes + (message.idle_bytes or 0) + assumed_context(card)[0]
     return max(0, message.total_bytes - message.free_bytes - own)
 
 
@@ -149,7 +150,7 @@ def diagnose(message: Message, estimate: Estimate) -> Diagnosis:
         by_category[each.category] += each.bytes
     allocated = message.allocated_bytes or 0
     unexplained = allocated - level if allocated - level > _UNEXPLAINED_SHARE * allocated else 0
-    others = _others_bytes(message, at.job.capacity.capability)
+    others = _others_bytes(message, at.job.capacity.architecture)
     labels = dict.fromkeys(each.kinds[kind].label for each, wanted in matching for kind in sorted(wanted))
     return Diagnosis(
         message=message,

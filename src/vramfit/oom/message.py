@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from vramfit.errors import VramfitError
-from vramfit.gpus.cards import all_cards
+from vramfit.gpus.architectures import CUDA, ROCM, Runtime
+from vramfit.gpus.cards import NOT_ON_A_MAC, all_cards
 from vramfit.oom.frames import Frames, frames_of
 from vramfit.units import GIB, KIB, MIB
 
@@ -19,7 +20,8 @@ _SAME_CARD = 0.02  # drivers differ by this share in the capacity that they repo
 _ASYNC = re.compile(
     rf"Currently allocated : {_SIZE} Requested : {_SIZE} Device limit : {_SIZE} Free \(according to CUDA\): {_SIZE}"
 )
-_OTHER_DEVICE = re.compile(r"\b(HIP|MPS|XPU|NPU)(?: backend)? out of memory")
+_OTHER_DEVICE = re.compile(r"\b(MPS|XPU|NPU)(?: backend)? out of memory")
+_OF_ROCM = re.compile(r"\bHIP out of memory|PYTORCH_HIP_ALLOC_CONF")
 # Each figure, in the newer wording and then the older.
 _FIGURES = {
     # torch 2.1 misspelt capacity.
@@ -45,6 +47,7 @@ class Message:
     own_bytes: int | None = None  # all that this process holds, its CUDA context included
     allowed_bytes: int | None = None  # set_per_process_memory_fraction
     frames: Frames = field(default=Frames(), metadata={"internal": True})
+    runtime: Runtime = field(default=CUDA, metadata={"internal": True})
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -59,9 +62,8 @@ class Message:
     def card(self) -> str | None:
         """The known card nearest in size, if any is near."""
         total = self.total_bytes or 0
-        nearest = min(
-            (card for card in all_cards() if card.is_observed), key=lambda card: abs(card.total_bytes - total)
-        )
+        cards = (card for card in all_cards() if card.is_observed and card.architecture.runtime == self.runtime)
+        nearest = min(cards, key=lambda card: abs(card.total_bytes - total))
         return nearest.name if abs(nearest.total_bytes - total) <= _SAME_CARD * total else None
 
 
@@ -84,16 +86,18 @@ def parse_message(paste: str, source: str) -> Message:
     text = _ASYNC.sub(r"Tried to allocate \2 (\3 total capacity; \1 already allocated; \4 free)", text)
     request = re.search(rf"Tried to allocate {_SIZE}", text)
     if request is None:
-        if "CUDA error: out of memory" in text or "CUBLAS_STATUS_ALLOC_FAILED" in text:
+        if re.search(r"(CUDA|HIP) error: out of memory|(CU|HIP)BLAS_STATUS_ALLOC_FAILED", text):
             raise VramfitError(
                 f"{source} holds an error of the driver, not of PyTorch's allocator, and that gives no figures. "
-                "As a rule another process has filled the card: see nvidia-smi."
+                "As a rule another process has filled the card: see nvidia-smi or amd-smi."
             )
         raise VramfitError(
             f"{source} holds no 'CUDA out of memory. Tried to allocate' with a size. Paste the whole message."
         )
     if other := _OTHER_DEVICE.search(text, max(0, request.start() - _LONGEST_MESSAGE), request.start()):
-        raise VramfitError(f"{source} holds an error of {other[1]}, and vramfit models only CUDA. Drop --oom.")
+        reason = NOT_ON_A_MAC if other[1] == "MPS" else "vramfit models only CUDA and ROCm."
+        raise VramfitError(f"{source} holds an error of {other[1]}. {reason} Drop --oom.")
+    is_rocm = _OF_ROCM.search(text, max(0, request.start() - _LONGEST_MESSAGE), request.end() + _LONGEST_MESSAGE)
     frames = frames_of(text[: request.start()])
     text = text[request.end() : request.end() + _LONGEST_MESSAGE].partition("Tried to allocate")[0]
     found = {
@@ -108,4 +112,4 @@ def parse_message(paste: str, source: str) -> Message:
         own = None
     figures = {f"{name}_bytes": found.get(name) for name in ("total", "free", "allocated", "idle", "allowed")}
     requested, rounding = _bytes(request[1])
-    return Message(requested, rounding, own_bytes=own, frames=frames, **figures)
+    return Message(requested, rounding, own_bytes=own, frames=frames, runtime=ROCM if is_rocm else CUDA, **figures)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
+from vramfit.gpus.architectures import Architecture
 from vramfit.gpus.capacity import Capacity
-from vramfit.gpus.figures import figure
 from vramfit.memory.lifetimes import keep_alive
 from vramfit.memory.timeline import Dim, Point, Timeline
 from vramfit.models.spec import ModelSpec
@@ -74,7 +74,8 @@ def simulate(job: Job, *, fold: bool = True, eval_length: int = 0) -> Regime:
     if run.dpo_reference == "model":
         reference = _load_reference(empty_network(tape, spec, fold=fold))
     model.lasting += colocated_models(model)
-    nccl = run.gpus > 1 and tape.hold("NCCL's buffers", (int(figure("nccl_bytes")),), "uint8", place="driver")
+    buffers = f"{job.capacity.architecture.runtime.collectives}'s buffers"
+    nccl = run.gpus > 1 and tape.hold(buffers, (job.capacity.communicator_bytes,), "uint8", place="driver")
     if run.resume:
         model.resume()
     with keep_alive(nccl, training_step(model, reference)):
@@ -131,7 +132,7 @@ def _load_for_training(network: Network) -> None:
 
 
 @lru_cache(maxsize=128)
-def _regimes(spec: ModelSpec, structure: Run, card: Capacity | tuple[int, int]) -> list[Regime]:
+def _regimes(spec: ModelSpec, structure: Run, card: Capacity | Architecture) -> list[Regime]:
     return []
 
 
@@ -145,7 +146,7 @@ def timelines_of(job: Job) -> Callable[[Point], Timeline]:
     structure = replace(job.run, grad_accum=accumulated, **_NOT_STRUCTURAL)
     if job.objective.generates:
         structure = replace(structure, effective_batch=job.run.effective_batch, completion_len=None)
-    regimes = _regimes(job.model.spec, structure, job.capacity if job.follows_capacity else job.capacity.capability)
+    regimes = _regimes(job.model.spec, structure, job.capacity if job.follows_capacity else job.capacity.architecture)
 
     def timeline_at(point: Point) -> Timeline:
         for decisions, timeline in regimes:

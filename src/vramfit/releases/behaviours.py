@@ -46,6 +46,7 @@ class Behaviours:
     math_attention_upcasts: bool = _holds("torch", since="2.5")
     efficient_attention_takes_grouped_heads: bool = _holds("torch", since="2.14")
     cudnn_attention_comes_first: bool = _holds("torch", since="2.9")
+    aotriton_is_recent: bool = _holds("torch", since="2.14", traced=False)  # 0.12 or later; older builds were not read
     addmm_takes_output_dtype: bool = _holds("torch", since="2.8")
     blackwell_has_large_workspace: bool = _holds("torch", since="2.11")
     cublaslt_has_own_workspace: bool = _holds("torch", before="2.11")

@@ -196,7 +196,7 @@ def capacity(job: Job) -> str:
         source = f"{free}, measured on this {found.card}"
         source += f"; other processes hold {others}" if found.held_by_others_bytes else ""
     elif found.origin == "table":
-        source = f"{free} on an idle {found.card}, after its CUDA context"
+        source = f"{free} on an idle {found.card}, after its {found.architecture.runtime.context} context"
         if found.known_card and not found.known_card.is_observed:
             source += " (derived from its advertised size, to err low; --vram gives the real figure)"
     else:

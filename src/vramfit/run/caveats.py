@@ -11,6 +11,7 @@ from vramfit.releases.versions import NEWEST
 from vramfit.run.images import image_tokens
 from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
+from vramfit.run.rocm import rocm_notes
 from vramfit.run.routing import experts_run_one_by_one
 from vramfit.run.vllm import vllm_notes
 from vramfit.units import ITEM_BYTES, format_bytes
@@ -51,6 +52,7 @@ def _of_options(job: Job) -> Iterator[str]:
             "and a run fits only if it has room for every column to be one."
         )
     yield from vllm_notes(job)
+    yield from rocm_notes(job)
     if has_tower(job.model) and not run.images:
         yield "This is for batches of text only. For images, add --images N and --image-size."
     if spec and run.liger and not liger.fuses_loss(spec, run.versions):
@@ -64,6 +66,8 @@ def _older_torch_takes_math(job: Job) -> bool:
     """Grouped heads need flash attention there, which needs 16 bits and an Ampere card."""
     run, spec = job.run, job.model.spec
     flash_runs = job.capacity.has_bf16 and (run.autocast != "none" or run.dtype != "fp32")
+    if job.capacity.architecture.uses_aotriton:  # there, every release does
+        return False
     return bool(spec and run.attention == "sdpa" and spec.num_kv_heads < spec.num_query_heads and not flash_runs)
 
 

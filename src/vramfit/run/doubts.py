@@ -18,6 +18,7 @@ from vramfit.run.checkpoint import loading_outruns_quantization, unknown_skipped
 from vramfit.run.job import Job
 from vramfit.run.older_code import worst_of_older_code
 from vramfit.run.packages import release_doubts
+from vramfit.run.rocm import rocm_doubts
 from vramfit.run.vllm import vllm_doubts
 from vramfit.units import ITEM_BYTES
 
@@ -36,6 +37,7 @@ def raised_by(job: Job) -> tuple[Doubt, ...]:
         *_of_fsdp(job),
         *_of_data(job),
         *vllm_doubts(job),
+        *rocm_doubts(job),
     )
     found = (*job.doubts, *job.model.doubts, *own)
     return tuple({doubt.reason: doubt for doubt in found}.values())
@@ -91,7 +93,7 @@ def _of_code(job: Job) -> Iterator[Doubt]:
         model.spec.eager_attention == "sinks"
         and run.attention in FLASH
         and job.capacity.card
-        and job.capacity.capability < (9, 0)
+        and not job.capacity.architecture.flash_has_sinks
     ):
         yield Doubt(
             "attention",

@@ -1,4 +1,4 @@
-"""Which CUDA kernels a run gets. Both engines follow these facts."""
+"""Which kernels a run gets. Both engines follow these facts."""
 
 from vramfit.run.job import Job
 from vramfit.units import KIB, MIB
@@ -24,21 +24,25 @@ def sdpa_kernel(
     `learned_mask` means that the mask needs a gradient, which cuDNN refuses (check_attn_mask_shape).
     `uneven` means that the values are not as wide as the keys, which flash refuses.
     """
+    card = job.capacity.architecture
+    if card.fused_attention == "never" and job.run.attention != "flex_attention":
+        return "math"
     if job.run.attention in MASKED_KERNELS:
         return "efficient"
     if job.run.attention != "sdpa":
         return job.run.attention.removeprefix("sdpa_")
     capability, behaviours = job.capacity.capability, job.behaviours
     if capability >= (8, 0) and dtype != "fp32":
-        cudnn_first = capability[0] in (9, 10) and behaviours.cudnn_attention_comes_first
+        cudnn_first = card.prefers_cudnn and behaviours.cudnn_attention_comes_first
         if cudnn_first and head_size in range(8, 129, 8) and not learned_mask:
             return "cudnn"
-        # These cards have too little shared memory for flash's backward at some head sizes.
-        cramped = (8, 6) <= capability <= (8, 9) or capability[0] == 12
-        refused = cramped and head_size > 192 and (head_size <= 224 or dropout)
+        refused = card.is_cramped and head_size > 192 and (head_size <= 224 or dropout)
         if not (masked or uneven or refused) and head_size <= 256:
             return "flash"
     supported = (dtype != "bf16" or capability >= (8, 0)) and head_size % (4 if dtype == "fp32" else 8) == 0
+    if card.uses_aotriton:  # check_head_dim_size_mem_efficient. It never takes grouped heads
+        takes_heads = head_size <= 512 if behaviours.aotriton_is_recent else head_size <= 256 and not uneven
+        return "efficient" if supported and takes_heads and not grouped else "math"
     if supported and (not grouped or behaviours.efficient_attention_takes_grouped_heads):
         return "efficient"
     return "math"
@@ -51,6 +55,8 @@ def has_grouped_matmul(job: Job) -> bool:
 
 def cublas_workspace_bytes(job: Job) -> int:
     """One thread's workspace, from CublasHandlePool.cpp. The main and autograd threads each keep one."""
+    if size_mib := job.capacity.architecture.blas_mib:
+        return size_mib * MIB
     major = job.capacity.capability[0]
     if major == 9 or (major > 9 and job.behaviours.blackwell_has_large_workspace):
         return 32 * MIB

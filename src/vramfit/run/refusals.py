@@ -12,9 +12,9 @@ from vramfit.run.job import Job
 from vramfit.run.vllm import vllm_refusals
 
 _FLASH_CARDS = {
-    "flash_attention_2": ((8, 0), "an Ampere or newer"),
-    "flash_attention_3": ((8, 0), "an Ampere, Ada or Hopper"),
-    "flash_attention_4": ((9, 0), "a Hopper or newer"),
+    "flash_attention_2": "an Ampere or newer",
+    "flash_attention_3": "an Ampere, Ada or Hopper",
+    "flash_attention_4": "a Hopper or newer",
 }
 WIDEST_FLASH_HEAD = 256
 _NARROWEST_FLEX_HEAD = 16  # of Triton's tl.dot
@@ -41,10 +41,8 @@ def _of_flash(job: Job) -> Iterator[str]:
         return
     asked = f"--attention {run.attention}"
     remedy = "Use sdpa." if not spec or spec.supports_sdpa else "Use eager."
-    least, generation = _FLASH_CARDS[run.attention]
-    too_new = run.attention == "flash_attention_3" and capacity.capability >= (10, 0)
-    if capacity.card and (capacity.capability < least or too_new):
-        yield f"{asked} needs {generation} card, and {capacity.card} is not one. {remedy}"
+    if capacity.card and int(run.attention[-1]) not in capacity.architecture.flash_versions:
+        yield f"{asked} needs {_FLASH_CARDS[run.attention]} card, and {capacity.card} is not one. {remedy}"
     if run.dtype == "fp32" and run.autocast == "none":
         yield f"{asked} cannot run in fp32. Use a 16-bit --dtype or --autocast."
     if (widest := max(_head_sizes(spec), default=0)) > WIDEST_FLASH_HEAD:

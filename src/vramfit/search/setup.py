@@ -59,7 +59,7 @@ class Row(NamedTuple):
     def seconds_a_token(self) -> float:
         """Padding takes time, and is no token."""
         job = self.job
-        if job.capacity.known_card is None:
+        if job.capacity.timed_card is None:
             job = replace(job, capacity=replace(job.capacity, card=_STAND_IN))
         rate = self.timing(job).tokens_per_second
         return 1 / rate if rate else inf

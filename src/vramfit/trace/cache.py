@@ -16,7 +16,7 @@ from vramfit.trace.document import config_document
 
 FORMAT = 1
 MAX_ENTRIES = 512
-# These only say what a timeline is replayed against. Kernels follow the card's capability, not its name.
+# These only say what a timeline is replayed against. Kernels follow the card's architecture, not its name.
 _IRRELEVANT = (
     *("gpu", "test_set_gpu_mem_capacity", "headroom", "expandable_segments", "platform", "engine"),
     *(*DATA_OPTIONS, "effective_batch"),
@@ -47,7 +47,7 @@ def key_of(job: Job, short_start: bool) -> str:
         importable(),
         model,
         options,
-        job.capacity.capability,
+        job.capacity.architecture,
         short_start,
     ]
     return sha256(json.dumps(facts, default=str).encode()).hexdigest()

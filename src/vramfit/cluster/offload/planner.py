@@ -14,7 +14,6 @@ from vramfit.cluster.offload.rates import Rates, elixir_rates, state_factor
 from vramfit.cluster.offload.sizing import LEAST_CHUNK_BYTES, Sizing, choose
 from vramfit.doubt import unmatched_names
 from vramfit.errors import VramfitError
-from vramfit.gpus.figures import figure
 from vramfit.models.model import Model
 from vramfit.models.weights.modules import count_parameters
 from vramfit.options.declared import fixed_defaults
@@ -72,7 +71,7 @@ class Offload:
     warnings: tuple[str, ...]
 
 
-def _chunk_plan(sizing: Sizing, budget: Budget, fixed: Mapping[str, int]) -> ChunkPlan:
+def _chunk_plan(sizing: Sizing, budget: Budget, fixed: Mapping[str, int], driver_bytes: int) -> ChunkPlan:
     packing, placement = sizing.packing, sizing.placement
     size, blocks = packing.chunk_size, placement.blocks
     state = placement.gpu_chunks * budget.state(size) + placement.shared_on_gpu * budget.state(budget.shared)
@@ -91,16 +90,12 @@ def _chunk_plan(sizing: Sizing, budget: Budget, fixed: Mapping[str, int]) -> Chu
         shared_elements=budget.shared,
         shared_on_gpu=bool(budget.shared) and placement.shared_on_gpu,
         peak_bytes=sum(breakdown.values()),
-        driver_bytes=_driver_bytes(budget.gpus),
+        driver_bytes=driver_bytes,
         host_bytes=sizing.host_bytes,
         transfer_seconds=sizing.transfer_seconds,
         update_seconds=sizing.update_seconds,
         breakdown={label: size for label, size in sorted(breakdown.items(), key=lambda each: -each[1]) if size},
     )
-
-
-def _driver_bytes(gpus: int) -> int:
-    return int(figure("nccl_bytes")) * (gpus > 1)
 
 
 def _no_room(budget: Budget, accesses: Accesses, activation_bytes: int) -> str:
@@ -135,7 +130,8 @@ def plan_offload(model: Model, given: Mapping[str, Any]) -> Offload:
         "gradient of the largest module": accesses.largest_module * element_bytes,
         "block of the tied embedding": shared * element_bytes,
     }
-    held_back = int(activation_bytes * options["activation_margin"]) + _driver_bytes(gpus)
+    driver_bytes = capacity.most_communicator_bytes * (gpus > 1)
+    held_back = int(activation_bytes * options["activation_margin"]) + driver_bytes
     budget = Budget(
         capacity=(usable_bytes(job) - held_back - sum(fixed.values())) // element_bytes,
         element_bytes=element_bytes,
@@ -147,7 +143,7 @@ def plan_offload(model: Model, given: Mapping[str, Any]) -> Offload:
     )
     rates = elixir_rates(gpus)._replace(**{name: options[name] for name in Rates._fields if name in options})
     sizing = choose(accesses, budget, rates, host_limit)
-    plan = _chunk_plan(sizing, budget, fixed) if sizing else None
+    plan = _chunk_plan(sizing, budget, fixed, driver_bytes) if sizing else None
 
     warnings = model_warnings(model, job.run.sequence_len)
     warnings += unmatched_names(job.run.harmless, raised_by(job))

@@ -13,7 +13,6 @@ from vramfit.cluster.parallel.weights import (
     stage_parameters,
     state_bytes,
 )
-from vramfit.gpus.figures import figure
 from vramfit.units import ITEM_BYTES
 
 Tensors = dict[str, int]  # bytes by label
@@ -107,7 +106,7 @@ def peak_of(training: Training, layout: Layout) -> Peak:
     return last if last.bytes > first.bytes else first
 
 
-def driver_bytes(layout: Layout) -> int:
+def driver_bytes(layout: Layout, communicator_bytes: int) -> int:
     """NCCL's buffers, outside the allocator: one communicator for each kind of parallelism in use."""
     degrees = (layout.data, layout.tensor, layout.pipeline, layout.sharding, layout.expert)
-    return int(figure("nccl_bytes")) * sum(degree > 1 for degree in degrees)
+    return communicator_bytes * sum(degree > 1 for degree in degrees)

@@ -209,7 +209,7 @@ def space_of(training: Training, options: Mapping[str, Any]) -> Space:
 
 
 def hardware_of(options: Mapping[str, Any], capacity: Capacity) -> Hardware:
-    card = capacity.known_card or find_card(_STAND_IN)
+    card = capacity.timed_card or find_card(_STAND_IN)
     return Hardware(
         gpus_per_node=options["gpus_per_node"],
         flops=options.get("tflops", card.half_tflops * figure("megatron_utilization")) * 1e12,
@@ -220,6 +220,6 @@ def hardware_of(options: Mapping[str, Any], capacity: Capacity) -> Hardware:
 
 
 def rate_warnings(given: Mapping[str, Any], capacity: Capacity) -> list[str]:
-    if capacity.card is None or capacity.known_card or "tflops" in given or "node_bandwidth" in given:
+    if capacity.card is None or capacity.timed_card or "tflops" in given or "node_bandwidth" in given:
         return []
     return [f"The ranking uses an A100's rates. Set --tflops and the bandwidths to those of your {capacity.card}."]

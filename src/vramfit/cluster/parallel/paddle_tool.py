@@ -14,6 +14,7 @@ from vramfit.cluster.parallel.history_file import COUNT_COLUMNS
 from vramfit.cluster.parallel.layout import GRANULARITIES, Layout, Training
 from vramfit.cluster.parallel.memory import driver_bytes, peak_of
 from vramfit.errors import VramfitError, quoted
+from vramfit.gpus.figures import figure
 from vramfit.models.files.schema import fields_of, load_spec
 from vramfit.units import MIB
 from vramfit.values import Parser, boolean, choice, integer
@@ -97,7 +98,7 @@ def estimate_mib(settings: dict[str, Any], words: Sequence[str]) -> float:
         flash_attention=settings["flash_attention"],
         grad_dtype=settings["grad_dtype"],
     )
-    return (peak_of(training, layout).bytes + driver_bytes(layout)) / MIB
+    return (peak_of(training, layout).bytes + driver_bytes(layout, figure("nccl_bytes"))) / MIB
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The search: static rules, then memory, then the history, then the ranking."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vramfit.cluster.parallel.activations import REFINED_OPERATORS
@@ -12,6 +12,7 @@ from vramfit.cluster.parallel.memory import driver_bytes, peak_of
 from vramfit.cluster.parallel.rules import MEMORY_RULE, broken_rules
 from vramfit.cluster.parallel.space import Space
 from vramfit.cluster.parallel.step_time import Hardware, step_time
+from vramfit.gpus.figures import figure
 from vramfit.models.weights.modules import modules_of
 from vramfit.units import format_bytes
 
@@ -24,6 +25,7 @@ class Search:
     headroom: float
     runs: Sequence[PastRun] | None = None  # None without a history
     keep_slower: bool = False
+    communicator_bytes: int = field(default_factory=lambda: figure("nccl_bytes"))
 
     @property
     def usable_bytes(self) -> int:
@@ -72,7 +74,7 @@ def _over_limit(need_bytes: int, search: Search) -> str:
 
 
 def _need_bytes(layout: Layout, search: Search) -> int:
-    return peak_of(search.space.training, layout).bytes + driver_bytes(layout)
+    return peak_of(search.space.training, layout).bytes + driver_bytes(layout, search.communicator_bytes)
 
 
 def run_search(search: Search) -> Outcome:
@@ -136,7 +138,7 @@ def priced(layout: Layout, search: Search, outcome: Outcome) -> PricedLayout:
         custom=dict(zip(space.custom, layout.custom, strict=True)),
         accumulation=layout.accumulation(training.global_batch),
         peak_bytes=peak.bytes,
-        driver_bytes=driver_bytes(layout),
+        driver_bytes=driver_bytes(layout, search.communicator_bytes),
         utilization=peak.bytes / search.capacity_bytes,
         worst_pipeline_stage=peak.rank,
         breakdown=peak.tensors,

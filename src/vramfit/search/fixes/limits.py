@@ -65,7 +65,9 @@ def smallest_card(estimate: Estimate, vary: Vary) -> str | None:
     run = estimate.run
     modern = "bf16" in (run.dtype, run.autocast, run.compute_dtype) or run.attention in FLASH
     least = max(estimate.peak_bytes, usable_bytes(estimate.workings.job) + 1) / (1 - run.headroom)
-    for card in sorted(all_cards(), key=lambda card: card.free_bytes):
+    runtime = estimate.workings.job.capacity.architecture.runtime  # another maker's card is another installation
+    kin = [card for card in all_cards() if card.architecture.runtime == runtime and not card.note]
+    for card in sorted(kin, key=lambda card: card.free_bytes):
         usable = card.free_bytes >= least and (card.capability >= (8, 0) or not modern)
         usable &= card.is_observed and not card.unified
         if usable and _fits(vary, {"gpu": card.name}):

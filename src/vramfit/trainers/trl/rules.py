@@ -91,7 +91,7 @@ def _casts_after_adapters(job: Workload) -> Iterator[Cast]:
 
 
 def _pads_to_multiple(job: Workload) -> int:
-    cudnn = job.run.attention == "sdpa" and job.capacity.capability[0] in (9, 10)
+    cudnn = job.run.attention == "sdpa" and job.capacity.architecture.prefers_cudnn
     return 128 if cudnn and job.behaviours.trl_pads_for_cudnn else 1
 
 

@@ -234,7 +234,9 @@ class Training(Library):
         ):
             self.script.doubt(py, dotted, call.spot, "puts a file's tensors on the card, which are not counted")
         facts: dict[str, object] = {"is_available": True, "device_count": self.circumstances.gpus}
-        facts |= {"get_device_capability": capacity.capability, "get_device_name": capacity.card or Unknown()}
+        # AMD's drivers name one card in several ways, and scripts look for the maker in it.
+        name = None if capacity.target and capacity.origin != "measured" else capacity.card
+        facts |= {"get_device_capability": capacity.capability, "get_device_name": name or Unknown()}
         if dotted.startswith("torch.cuda.") and last in facts:
             return wrapped(facts[last])
         return Value(False) if re.fullmatch(r"torch\..*(mps|xpu)\.is_(available|built)", dotted) else None
