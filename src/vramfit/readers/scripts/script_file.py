@@ -19,7 +19,7 @@ from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.quantization import saved_quantization
 from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
-from vramfit.readers.scripts.values import Value, guessed, plain_or
+from vramfit.readers.scripts.values import Unknown, Value, guessed, plain_or
 from vramfit.readers.scripts.worst_cases import of_call, of_setting
 from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.releases.requirements import wanted
@@ -41,6 +41,7 @@ from vramfit.units import round_up
 # The option that makes up for each key whose value could not be worked out.
 _SUPPLIED_BY = settling_options() | {"use_peft": "method", "adapter": "method"}
 ASK_THE_TRAINER = "A script can also size itself: put `vramfit.check(trainer).require()` before `trainer.train()`."
+_BATCHES = {"per_device_train_batch_size": "batch_size", "per_device_eval_batch_size": "eval_batch_size"}
 _IDLE = ("device_map", "do_eval", "model_name_or_path", "base_model", "dataset_name")
 
 
@@ -71,6 +72,7 @@ class ScriptFile(TrainingFile):
         if request.flags.get("trainer", found.trainer) not in (found.trainer, *config_format.hosts):
             raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {config_format.title}.")
         self._bound_completion()
+        self._guess_least_batches()
         if (trusts := found.entries.get("trust_remote_code")) and not trusts.is_known:  # on is the costlier reading
             found.put("trust_remote_code", Value(True, trusts.spot))
         document = found.document(found.start.source.path)
@@ -89,6 +91,14 @@ class ScriptFile(TrainingFile):
     def _lacks_length(self) -> bool:
         is_bounded = self.found.get("max_length") or self.found.get(MODEL_LENGTH)
         return "max_length" in self.found.entries and not is_bounded
+
+    def _guess_least_batches(self) -> None:
+        """A run fails for certain only if it does at a batch of one. The doubt keeps it from fitting."""
+        for key, option in _BATCHES.items():
+            entry = self.found.entries.get(key)
+            if entry and isinstance(unknown := entry.value.data, Unknown) and not (unknown.guess or unknown.most):
+                if option not in self.request.flags.get("harmless", ()):
+                    self.found.put(key, entry.value._replace(data=replace(unknown, guess=Value(1))), entry.name)
 
     def _bound_completion(self) -> None:
         """The loader's limit bounds a prompt or a completion whose length is computed from the data."""

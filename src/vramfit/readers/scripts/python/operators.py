@@ -11,6 +11,7 @@ from vramfit.readers.scripts.python.journal import merged
 from vramfit.readers.scripts.python.machine import Machine
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import (
+    ENTRIES,
     REST,
     SCALARS,
     Class,
@@ -164,6 +165,9 @@ def is_equal(left: Value, right: Value) -> bool | None:
         pair = (left.data, right.data)
     if all(isinstance(each, Instance) and each.of.kind and "_value_" in each.fields for each in pair):  # of an Enum
         return pair[0] is pair[1]
+    is_mapping = (isinstance(each, Table) or ENTRIES in getattr(each, "fields", ()) for each in pair)
+    if any(is_mapping) and any(isinstance(each, SCALARS) for each in pair):
+        return False
     is_dtype = [isinstance(each, Name) and each.dotted.startswith("torch.") for each in pair]
     by_identity = None in pair or all(isinstance(each, Name | Class) for each in pair)
     if by_identity or (any(is_dtype) and any(isinstance(each, SCALARS) for each in pair)):

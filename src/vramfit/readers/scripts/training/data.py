@@ -518,7 +518,9 @@ def encoded(py: Machine, script: Script, name: str, call: Call, own_limit: Value
         is_one = is_text or truth(named.get("padding", NONE)) is False
         count = len(text.data) if is_list(text.data) and name != "apply_chat_template" else 1 if is_one else Unknown()
         py.journal.store(script, "texts", Value(count, spot))
-    shape = ROWS if is_tensor or isinstance(text.data, list) else ROW if is_text or py.repeats > 1 else ""
+    is_chat = name == "apply_chat_template" and is_list(text.data) and any(given(each, Table) for each in text.data)
+    is_several = isinstance(text.data, list) and not is_chat
+    shape = ROWS if is_tensor or is_several else ROW if is_text or is_chat or py.repeats > 1 else ""
     if name == "encode" or (name == "apply_chat_template" and not truth(named.get("return_dict", NONE))):
         return Value(
             Encoded(fields=tokens(py, length, shape or ROW, batch).fields, shape=shape or ROW, loops=py.repeats)

@@ -1,0 +1,27 @@
+"""Ways of writing that are common in public projects, each beside a twin that must be read otherwise."""
+
+import pytest
+
+from tests.scripts.test_training import OPENING, PLAIN, SFT, doubts, mapped, read
+from vramfit.estimator import assess
+
+CHAT = "[{'role': 'user', 'content': row['q']}]"
+
+
+@pytest.mark.parametrize(("chat", "expected"), [(CHAT, []), (f"[{CHAT}]", ["sequence_len"])])
+def test_a_slice_cuts_one_conversation_and_not_a_list_of_them(chat, expected):
+    assert doubts(OPENING + mapped(f"ids = tok.apply_chat_template({chat})['input_ids'][:40]") + PLAIN) == expected
+
+
+@pytest.mark.parametrize(("lora", "batch"), [("{'r': 8}", 1), ("'None'", 64)])
+def test_a_part_of_a_config_is_not_equal_to_a_text(lora, batch):
+    code = f"from omegaconf import OmegaConf\nsize = 1 if OmegaConf.create({{'lora': {lora}}}).lora != 'None' else 64"
+    [file] = read(OPENING + code + SFT.replace("=1,", "=size,"))
+    assert file.job.run.batch_size == batch
+
+
+@pytest.mark.parametrize(("model", "verdict"), [("Qwen3-0.6B", "tight"), ("Qwen3-32B", "oom")])
+def test_a_batch_that_is_not_known_fails_only_where_one_row_does(model, verdict):
+    code = OPENING.replace("Qwen3-4B", model) + SFT.replace("=1,", "=int(input()), gradient_checkpointing=False,")
+    [file] = read(code)
+    assert assess(file.job).verdict == verdict
