@@ -25,3 +25,15 @@ def test_a_batch_that_is_not_known_fails_only_where_one_row_does(model, verdict)
     code = OPENING.replace("Qwen3-4B", model) + SFT.replace("=1,", "=int(input()), gradient_checkpointing=False,")
     [file] = read(code)
     assert assess(file.job).verdict == verdict
+
+
+LINEAR = "list({n.split('.')[-1] for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)})"
+
+
+@pytest.mark.parametrize(("rank", "verdict"), [(8, "fits"), (800, "tight")])
+def test_targets_that_a_script_finds_are_bounded_by_every_module(rank, verdict):
+    text = OPENING.replace("Qwen3-4B", "Qwen3-1.7B").replace('["q_proj"]', f"{LINEAR}, r={rank}") + SFT
+    [found], [linear] = read(text), read(text.replace(LINEAR, "'all-linear'"))
+    estimate = assess(found.job)
+    assert (estimate.verdict, assess(linear.job).verdict) == (verdict, "fits")
+    assert assess(linear.job).peak_bytes == estimate.peak_bytes < estimate.worst_case_bytes

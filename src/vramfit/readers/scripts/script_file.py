@@ -17,10 +17,11 @@ from vramfit.models.model import Model
 from vramfit.options.declared import RUN_OPTIONS, flag, parse_options
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.quantization import saved_quantization
+from vramfit.options.targets import ALL_LINEAR
 from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
 from vramfit.readers.scripts.values import Unknown, Value, guessed, plain_or
-from vramfit.readers.scripts.worst_cases import of_call, of_setting
+from vramfit.readers.scripts.worst_cases import of_call, of_setting, of_targets
 from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.releases.requirements import wanted
 from vramfit.releases.written_for import written_for
@@ -41,6 +42,7 @@ from vramfit.units import round_up
 # The option that makes up for each key whose value could not be worked out.
 _SUPPLIED_BY = settling_options() | {"use_peft": "method", "adapter": "method"}
 ASK_THE_TRAINER = "A script can also size itself: put `vramfit.check(trainer).require()` before `trainer.train()`."
+# Where one is not known, a run fails for certain only if it does with a single row.
 _BATCHES = {"per_device_train_batch_size": "batch_size", "per_device_eval_batch_size": "eval_batch_size"}
 _IDLE = ("device_map", "do_eval", "model_name_or_path", "base_model", "dataset_name")
 
@@ -72,7 +74,7 @@ class ScriptFile(TrainingFile):
         if request.flags.get("trainer", found.trainer) not in (found.trainer, *config_format.hosts):
             raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {config_format.title}.")
         self._bound_completion()
-        self._guess_least_batches()
+        self._fill_in_guesses()
         if (trusts := found.entries.get("trust_remote_code")) and not trusts.is_known:  # on is the costlier reading
             found.put("trust_remote_code", Value(True, trusts.spot))
         document = found.document(found.start.source.path)
@@ -92,13 +94,15 @@ class ScriptFile(TrainingFile):
         is_bounded = self.found.get("max_length") or self.found.get(MODEL_LENGTH)
         return "max_length" in self.found.entries and not is_bounded
 
-    def _guess_least_batches(self) -> None:
-        """A run fails for certain only if it does at a batch of one. The doubt keeps it from fitting."""
-        for key, option in _BATCHES.items():
-            entry = self.found.entries.get(key)
-            if entry and isinstance(unknown := entry.value.data, Unknown) and not (unknown.guess or unknown.most):
-                if option not in self.request.flags.get("harmless", ()):
-                    self.found.put(key, entry.value._replace(data=replace(unknown, guess=Value(1))), entry.name)
+    def _fill_in_guesses(self) -> None:
+        """The library's default says nothing of a setting that the script computes. It stays in doubt all the same."""
+        waived = self.request.flags.get("harmless", ())
+        guesses = {key: Value(1) for key, option in _BATCHES.items() if option not in waived}
+        for key, guess in (guesses | {"lora_target_modules": Value(ALL_LINEAR)}).items():
+            if (entry := self.found.entries.get(key)) and not entry.is_known and self.found.guess(key) is None:
+                unknown = entry.value.data if isinstance(entry.value.data, Unknown) else Unknown()
+                if not unknown.most:
+                    self.found.put(key, entry.value._replace(data=replace(unknown, guess=guess)), entry.name)
 
     def _bound_completion(self) -> None:
         """The loader's limit bounds a prompt or a completion whose length is computed from the data."""
@@ -193,7 +197,7 @@ class ScriptFile(TrainingFile):
                 remedy = f"Give {flag(name) if ' ' not in name else '--' + name}." if is_option else _harmless(name)
                 spot = value.spot or value.site or self.found.start
                 what = "The length" if name == "sequence_len" else name.partition(" ")[2].partition("=")[0] or name
-                worst = of_setting(name, value, self.model.spec)
+                worst = of_setting(name, value, self.model.spec) or of_targets(name, self.found, reading)
                 doubts.append(Doubt(name, f"{spot.place}: {what} could not be worked out. {remedy}", worst))
         entry = self.found.entries.get(self.trainer.model_key)
         if entry and not entry.is_known and not self.request.model:

@@ -4,8 +4,11 @@ from typing import Any
 
 from vramfit.doubt import Worst
 from vramfit.models.spec import ModelSpec
+from vramfit.models.weights.modules import modules_of
 from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.values import Unknown, Value
+from vramfit.releases.behaviours import behaviours_of
+from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.worst_cases import COMPILED, FAKE_QUANTIZED, WORST_CASES, whole_context
 
 # The options that have a costliest value. A batch size, a rank or an optimizer has none.
@@ -32,6 +35,20 @@ def of_setting(name: str, value: Value, spec: ModelSpec | None) -> Worst | None:
     if name in _COSTLIEST:
         return Worst(f"{name} could not be worked out", {name: _COSTLIEST[name]})
     return WORST_CASES.get(name)
+
+
+def of_targets(name: str, found: Found, reading: Reading) -> Worst | None:
+    """peft also adapts convolutions, which are not modelled, and Unsloth trains a vocabulary table in full."""
+    spec = reading.model.spec
+    if name != "lora_targets" or spec is None or found.trainer not in ("trl", "transformers", "manual"):
+        return None
+    modules = modules_of(spec)
+    weights = [each for each, _ in modules.counted() if each.kind != "norm"]
+    if modules.towers or spec.num_experts or not all(each.takes_adapter for each in weights):
+        return None
+    if found.trainer == "trl" and behaviours_of(reading.versions).trl_fuses_head:  # it refuses an adapter there
+        weights = [each for each in weights if each.group != "head"]
+    return Worst("any module could get an adapter", {name: tuple(dict.fromkeys(each.name for each in weights))})
 
 
 def of_call(name: str, found: Found) -> Worst | None:
