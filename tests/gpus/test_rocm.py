@@ -12,11 +12,12 @@ from vramfit import estimate
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, prepare
 from vramfit.gpus import driver
-from vramfit.gpus.capacity import capacity_for
+from vramfit.gpus.capacity import Capacity, capacity_for
 from vramfit.gpus.cards import COMMON_CARDS, counted, find_card
 from vramfit.options.declared import RUN_OPTIONS, parse_options
 from vramfit.run.doubts import doubts_of
 from vramfit.run.kernels import cublas_workspace_bytes, sdpa_kernel
+from vramfit.search.fixes.limits import smallest_card
 from vramfit.units import GIB, MIB
 
 
@@ -216,3 +217,24 @@ def test_the_runs_on_an_mi50():
     assert [each.verdict for each in found] == ["tight", "tight", "oom", "oom", "oom"]
     errors = [found[at].step_peak_bytes / int(rows[at]["measured_allocated_bytes"]) - 1 for at in (0, 1)]
     assert errors == pytest.approx([0.003, -0.036], abs=0.001)
+
+
+def test_on_a_mac_a_plan_does_not_ask_for_its_memory(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(VramfitError, match="on a Mac") as refusal:
+        Capacity("none", None).required_bytes()
+    assert "--vram" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("gpu", "larger"), [("RTX 4080", "RTX 4090"), ("9070XT", "RX 7900 XT")])
+def test_a_larger_card_is_of_the_same_maker(gpu, larger):
+    """An RX 7900 XT lies between NVIDIA's cards of 16 and 24 GB."""
+    found = estimate("Qwen/Qwen3-8B", gpu=gpu, method="lora", sequence_len=256)
+    job = found.workings.job
+
+    def vary(change):
+        return SimpleNamespace(job=prepare(job.model, {**job.given, **change}))
+
+    card = find_card(smallest_card(found, vary))
+    assert card.architecture.runtime == job.capacity.architecture.runtime
+    assert card.free_bytes <= find_card(larger).free_bytes

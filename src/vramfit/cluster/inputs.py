@@ -53,9 +53,7 @@ def model_warnings(model: Model, sequence_len: int) -> list[str]:
 def known_capacity(given: Mapping[str, Any]) -> tuple[Capacity, int]:
     """The capacity, and its free bytes."""
     capacity = capacity_for(given.get("gpu"), given.get("test_set_gpu_mem_capacity"))
-    if capacity.free_bytes is None:
-        raise VramfitError("No GPU is visible. Name one with --gpu (see `vramfit gpus`), or give --vram.")
-    return capacity, capacity.free_bytes
+    return capacity, capacity.required_bytes()
 
 
 def rate(value: object) -> float:

@@ -1,11 +1,13 @@
 """How much memory a run may use: simulated, from the card table, or measured."""
 
+import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from vramfit.errors import VramfitError
 from vramfit.gpus.architectures import Architecture, architecture_of
-from vramfit.gpus.cards import Card, find_card, matching_cards
+from vramfit.gpus.cards import NOT_ON_A_MAC, Card, find_card, matching_cards
 from vramfit.gpus.figures import figure
 from vramfit.units import MIB
 
@@ -22,6 +24,15 @@ class Capacity:
     platform: str | None = None  # known only when measured
     held_by_others_bytes: int = 0
     target: str = ""  # an AMD card's, such as gfx942
+
+    def required_bytes(self) -> int:
+        """For a search, which has no answer without a size."""
+        if self.free_bytes is not None:
+            return self.free_bytes
+        remedy = "Name a card with --gpu (see `vramfit gpus`)"
+        if sys.platform == "darwin":
+            raise VramfitError(f"{NOT_ON_A_MAC} {remedy} to plan for another machine.")
+        raise VramfitError(f"No GPU was found. {remedy}, or give a size with --vram, such as 24GiB.")
 
     @property
     def architecture(self) -> Architecture:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from vramfit.doubt import Doubt, Extra, Worst
 from vramfit.options.declared import FLASH
+from vramfit.options.objectives import ON_THE_CARD
 from vramfit.options.workload import RunSizes
 from vramfit.releases.versions import NEWEST
 from vramfit.run.job import Job
-from vramfit.run.vllm import ON_THE_CARD
 
 _THROUGH_SDPA = ("sdpa", "sdpa_flash", "sdpa_efficient", "xformers")  # Unsloth takes SDPA where xformers is missing
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from vramfit.errors import VramfitError
 from vramfit.estimator import assess, paddings, sweep_timelines_of, timeline_of, worst_case
 from vramfit.memory.timeline import Point
 from vramfit.result import Estimate
@@ -17,11 +16,7 @@ SHORTEST_USEFUL_LENGTH = 128
 
 
 def known_capacity(job: Job) -> int:
-    if job.capacity.free_bytes is None:
-        raise VramfitError(
-            "No GPU was found. Name a card with --gpu (see `vramfit gpus`), or give a size with --vram, such as 24GiB."
-        )
-    return job.capacity.free_bytes
+    return job.capacity.required_bytes()
 
 
 @cache
