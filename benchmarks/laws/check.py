@@ -1,7 +1,7 @@
 """The laws. Each yields what breaks it, in words."""
 
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, chain
 from unittest import mock
 
 from benchmarks.laws.floor import floor_of, is_reached
@@ -28,10 +28,11 @@ def frees_only_what_is_live(timeline):
 
 
 def holds_the_floor(job, timeline, peaks):
-    floor, sizes = floor_of(job), Pricer(timeline).sizes(job.point)
-    held = Counter()
-    for kind, count in live_counts(timeline.loading + timeline.first_step).items():
-        held[timeline.kinds[kind].category] += count * sizes[kind]
+    floor, held = floor_of(job), Counter()
+    for card in (timeline, *timeline.others):
+        sizes = Pricer(card).sizes(job.point)
+        for kind, count in live_counts(card.loading + card.first_step).items():
+            held[card.kinds[kind].category] += count * sizes[kind]
     lasting = floor.weights + floor.optimizer
     counts = {
         "weights": (held["weights"] + held["adapters"], floor.weights),
@@ -89,19 +90,23 @@ def folds_experts_exactly(job, timeline):
                 yield f"folded experts: {section.window} reaches {folded}, not {whole}"
 
 
+def peaks_by_card(job, timeline):
+    return [Pricer(card).peaks(job.point) for card in (timeline, *timeline.others)]
+
+
 def broken_laws(job):
     """A crash is raised."""
     timeline = engine.simulate(job.at(job.point))[1]
     if broken := list(frees_only_what_is_live(timeline)):
         return broken
     assess(job, Trial(job, timeline, job.point))
-    peaks = Pricer(timeline).peaks(job.point)
+    peaks = peaks_by_card(job, timeline)
     whole, without_gradient = unfolded(job.at(job.point))
     if missed := sorted({name for name in without_gradient if is_reached(name, job)}):
         broken.append(f"no gradient: {missed}")
     return [
         *broken,
-        *holds_the_floor(job, timeline, peaks),
-        *folds_layers_exactly(peaks, Pricer(whole).peaks(job.point)),
+        *holds_the_floor(job, timeline, sum(map(Counter, peaks), Counter())),
+        *chain(*map(folds_layers_exactly, peaks, peaks_by_card(job, whole))),
         *folds_experts_exactly(job, timeline),
     ]

@@ -42,7 +42,7 @@ class Parameter(NamedTuple):
 
 
 class Floor(NamedTuple):
-    """Bytes on one GPU."""
+    """Bytes on one GPU, or on all those that a model is split over."""
 
     weights: int
     gradients: int
@@ -155,7 +155,7 @@ def floor_of(job):
 
     if run.strategy in _SHARDS_WEIGHTS:
         weights /= ways
-    if run.strategy not in ("single", "ddp"):
+    if run.strategy not in ("single", "ddp", "split", "dp"):
         gradients, optimizer = gradients / ways, optimizer / ways
     if run.cpu_offload != "none":
         gradients = optimizer = 0

@@ -27,6 +27,8 @@ transformers:
   peak_model/loop/loading.py:
     transformers/modeling_utils.py: caching_allocator_warmup
     transformers/core_model_loading.py: convert_and_load_state_dict_in_model
+  run/parallel/placement.py:
+    transformers/integrations/accelerate.py: _get_device_map get_balanced_memory infer_auto_device_map
   peak_model/loop/training.py:
     transformers/trainer.py: Trainer.training_step Trainer.compute_loss
   peak_model/loop/evaluation.py:

@@ -14,6 +14,7 @@ from vramfit.memory.moments import live_at_peak
 from vramfit.memory.replay import UNLIMITED_BYTES
 from vramfit.memory.timeline import WINDOWS, Point, Timeline
 from vramfit.models.model import Model, checkpoint_of
+from vramfit.options.declared import ONE_PROCESS
 from vramfit.options.layering import with_model_defaults
 from vramfit.peak_model import engine as peak_model
 from vramfit.result import Estimate, Verdict, Workings
@@ -23,6 +24,7 @@ from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
 from vramfit.timing import timing_of
 from vramfit.trial import Trial, usable_bytes
+from vramfit.units import format_bytes
 from vramfit.worst_case import WorstCase
 
 
@@ -120,6 +122,14 @@ def _cache_figures(job: Job, trial: Trial) -> tuple[int, int | None]:
     return reserved, trial.needed_bytes(vary) - trial.least_bytes
 
 
+def _about_cards(trial: Trial) -> list[str]:
+    if not trial.others:
+        return []
+    cards = sorted((trial, *trial.others), key=lambda each: each.timeline.card)
+    peaks = ", ".join(format_bytes(each.peak_bytes) for each in cards)
+    return [f"The sizes are those of GPU {trial.timeline.card}, the fullest. The cards peak at {peaks}."]
+
+
 def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) -> Estimate:
     """`verdict_only` saves a replay for a caller that shows neither `reserved_bytes` nor `cache_bytes`."""
     trial = trial or worst_trial(job)
@@ -158,12 +168,18 @@ def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) 
         cache_bytes=cache_bytes,
         paged_bytes=trial.elsewhere_bytes("paged"),
         host_bytes=host_bytes,
-        node_host_bytes=host_bytes * job.run.gpus_per_node + trial.elsewhere_bytes("node"),
+        node_host_bytes=host_bytes * (1 if job.run.strategy in ONE_PROCESS else job.run.gpus_per_node)
+        + trial.elsewhere_bytes("node"),
         driver_bytes=trial.elsewhere_bytes("driver"),
         dataset=job.data.summary(job.run.sequence_len) if job.data else None,
         **timing_of(job, trial.timeline)._asdict(),
         breakdown=live_at_peak(trial.timeline, trial.point, peak_name, trial.unsplit_bytes),
-        warnings=(*caveats(settled), *trial.timeline.warnings, *unmatched_names(job.run.harmless, worst.raised)),
+        warnings=(
+            *caveats(settled),
+            *_about_cards(trial),
+            *trial.timeline.warnings,
+            *unmatched_names(job.run.harmless, worst.raised),
+        ),
         made_from=Workings(
             job,
             trial.timeline,

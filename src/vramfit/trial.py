@@ -37,9 +37,13 @@ class Trial:
         # Where both paddings reach one peak while loading, the step decides which is worse.
         self.step_peak_bytes = max(size for name, size in self.peaks.items() if name != WINDOWS[0])
         self._replays: dict[tuple[Levels, bool], Replay] = {}
+        self.others = [Trial(job, each, point) for each in timeline.others]  # a split run must fit on every card
 
     def elsewhere_bytes(self, place: str) -> int:
-        return pricer_of(self.timeline).elsewhere_bytes(self.point, place)
+        """On the card that has the most there."""
+        return max(
+            pricer_of(each).elsewhere_bytes(self.point, place) for each in (self.timeline, *self.timeline.others)
+        )
 
     @cached_property
     def outside_bytes(self) -> int:
@@ -54,7 +58,8 @@ class Trial:
         """The most that the forward and backward passes hold beyond what stays between steps."""
         pricer = pricer_of(self.timeline)
         highest = max(size for name, size in self.peaks.items() if name not in _BETWEEN_PASSES)
-        return highest - self.unsplit_bytes - pricer.resident_bytes(pricer.sizes(self.point))
+        own = highest - self.unsplit_bytes - pricer.resident_bytes(pricer.sizes(self.point))
+        return max([own, *(each.passing_bytes for each in self.others)])
 
     @property
     def least_bytes(self) -> int:
@@ -108,7 +113,8 @@ class Trial:
     def needed_bytes(self, lengths_vary: bool) -> int:
         """The free memory that a long run needs: the lesser of two replays, `_squeezed` and with no cache released."""
         stranded = self.stranded_bytes(lengths_vary)
-        return min(self._need(self._replay(each, lengths_vary).used, stranded) for each in (self._squeezed, NEVER))
+        own = min(self._need(self._replay(each, lengths_vary).used, stranded) for each in (self._squeezed, NEVER))
+        return max([own, *(each.needed_bytes(lengths_vary) for each in self.others)])
 
     def lost_bytes(self, lengths_vary: bool) -> int:
         """The most that `needed_bytes` can be above `least_need`, from one replay."""
@@ -127,6 +133,8 @@ class Trial:
         """Whether `needed_bytes` is within the limit, with as little replaying as will tell."""
         if self.least_need(lengths_vary) > limit_bytes:
             return False
+        if not all(each.holds(limit_bytes, lengths_vary) for each in self.others):
+            return False
         stranded = self.stranded_bytes(lengths_vary)
         # The order changes no answer. A roomy card usually holds all the cache, which `reserved_bytes` asks too.
         order = (self._squeezed, NEVER) if self.is_near(limit_bytes) else (NEVER, self._squeezed)
@@ -135,6 +143,10 @@ class Trial:
 
     def failure(self, capacity_bytes: int, lengths_vary: bool) -> Failure | None:
         """The request that fails even without an unlucky order of lengths."""
+        failures = (each._failure(capacity_bytes, lengths_vary) for each in (self, *self.others))
+        return next(filter(None, failures), None)
+
+    def _failure(self, capacity_bytes: int, lengths_vary: bool) -> Failure | None:
         if self.least_bytes > capacity_bytes:
             return first_request_over(
                 self.timeline, self.point, capacity_bytes - self.unsplit_bytes, self.outside_bytes

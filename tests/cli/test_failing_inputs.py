@@ -15,7 +15,7 @@ CASES = [
     if file.is_file()
     for case in json.loads(file.read_text(encoding="utf-8"))
 ]
-UNBUILT_GROUPS = ("layouts", "swift")
+UNBUILT_GROUPS = ("swift",)
 # LLaMA-Factory does not resolve ${...} and stops at the text, as benchmarks/llamafactory_reference records.
 CORRECTED_EXITS = {"check factory-interpolation.yaml --gpu L4": [2]}
 

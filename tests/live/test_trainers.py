@@ -321,3 +321,19 @@ def test_what_is_not_modelled_is_refused_by_name(build):
         check(build.load())
     with pytest.raises(vramfit.VramfitError, match="IA3Config"):
         check(build.plain(peft.get_peft_model(build.load(), peft.IA3Config())))
+
+
+def test_several_visible_cards_are_data_parallel(build):
+    trainer = build.plain()
+    trainer.args._n_gpu = 2
+    found = check(trainer)
+    assert (found.run.strategy, found.run.gpus, found.verdict) == ("dp", 2, "fits")
+
+
+@pytest.mark.parametrize(("lowest", "verdict"), [(1, "fits"), (0, "tight")])
+def test_a_split_model_is_certain_only_where_its_layers_are_as_estimated(build, lowest, verdict):
+    trainer = build.plain()
+    trainer.model.hf_device_map = {"model.embed_tokens": 0, "model.layers.0": lowest, "model.layers.1": 1}
+    trainer.model.hf_device_map |= {"model.norm": 1, "lm_head": 1}
+    found = check(trainer, max_memory=["2.2MiB", "1GiB"])
+    assert (found.run.strategy, found.run.gpus, found.verdict) == ("split", 2, verdict)

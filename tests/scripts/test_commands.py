@@ -73,7 +73,6 @@ def test_a_shell_script(check):
         (f"N=1; if test -f big; then N=2; fi; {TRL} --per_device_train_batch_size $N", "--batch-size"),
         (f"{TRL} --max_length 64 $MORE", "could hold more options"),
         ("torchrun --nproc_per_node $GPUS train.py", "--gpus"),
-        ("CUDA_VISIBLE_DEVICES=0,1 python train.py", "without a launcher"),
     ],
 )
 def test_what_only_a_shell_would_know_is_a_doubt(check, script, said):

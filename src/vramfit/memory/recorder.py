@@ -10,7 +10,7 @@ Layers = tuple[int, ...]
 
 # A simulation makes thousands of these two, so they are plain tuples.
 Allocation = tuple[int, Section, int, Layers]  # the kind's index, and the section, event and layers that made it
-KindFields = tuple[str, Shape, str, str, str, Dim | None, str]
+KindFields = tuple[str, Shape, str, str, str, Dim | None, str, int]
 
 
 def layers_that_made(allocation: Allocation) -> Layers:

@@ -6,7 +6,7 @@ repeat, so one `Section` object stands at every place where its events happen.
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -77,6 +77,7 @@ class Kind(NamedTuple):
     present: Dim | None = None  # 1 at the points where the tensor exists, else 0
     # The CUDA stream that is current when it is allocated. Each stream has a cache of its own.
     stream: str = DEFAULT_STREAM
+    card: int = 0  # where one process has several
 
     def bytes_at(self, point: Point) -> int:
         if self.present and not self.present.at(point):
@@ -126,6 +127,17 @@ class Timeline:
     warm_up_bytes: int = 0
     warnings: tuple[str, ...] = ()
     work: Mapping[Work, float] = field(default_factory=dict)  # how often each is done; the tracer records none
+    # Of a process on several cards: which of them this is, and the timelines of the others.
+    card: int = 0
+    others: tuple["Timeline", ...] = ()
+
+    def on_card(self, card: int, warm_up_bytes: int) -> "Timeline":
+        """The same events, in which the other cards' tensors take no room."""
+        kinds = [
+            kind if kind.card == card or kind.place in ("host", "node") else kind._replace(place="another card")
+            for kind in self.kinds
+        ]
+        return replace(self, kinds=kinds, warm_up_bytes=warm_up_bytes, card=card)
 
 
 def live_counts(sections: list[Section]) -> Counter[int]:

@@ -128,8 +128,19 @@ _WRITTEN = (each.name for each in _TRAINERS if (each / "keys.py").exists() or (e
 EMIT_TARGETS = (*_WRITTEN, "python", "accelerate", "deepspeed")
 _trainer = choice(*TRAINER_NAMES)
 SHARDS_WEIGHTS = ("fsdp", "fsdp2", "zero3")
-_strategy = choice("single", "ddp", "fsdp", "fsdp2", "zero0", "zero1", "zero2", "zero3", aliases={"fsdp1": "fsdp"})
+ONE_PROCESS = ("split", "dp")  # on several cards, without a launcher
+WITHOUT_ENGINE = ("single", "ddp", *ONE_PROCESS)
+_strategy = choice(*WITHOUT_ENGINE, "fsdp", "fsdp2", "zero0", "zero1", "zero2", "zero3", aliases={"fsdp1": "fsdp"})
 _names = list_of(values.text)
+
+
+def _sizes(value: object) -> tuple[str, ...]:
+    """As they were written, repeats too."""
+    sizes = values.items(value)
+    for each in sizes:
+        values.size(each)
+    return tuple(map(str, sizes))
+
 
 CARD, SHAPE, DATA, LORA, PRECISION, LOOP, SAMPLING, SHARDING, ENGINE = GROUPS = (
     "GPU",
@@ -366,11 +377,18 @@ class Options(Generic[Unset]):
     gpus_per_node: int | Unset = option(
         integer(1, 2**10), "N", "GPUs that share one host's RAM.", "--gpus, at most 8", SHARDING)
     strategy: str = option(
-        _strategy, "NAME", "single, ddp, fsdp, fsdp2, or zero0 to zero3.",
+        _strategy, "NAME", "single, ddp, fsdp, fsdp2, zero0 to zero3; or in one process, split (the layers, by a "
+        "device_map) or dp (DataParallel).",
         "single; above 1 GPU ddp, and in a plan the fastest that fits", SHARDING)
     context_parallel: int = option(
         integer(1, 2**10), "N", "GPUs that share each sequence: ring attention under fsdp2, which is then the default "
         "strategy, or Ulysses under ZeRO. --sequence-len is the whole sequence.", Is(1), SHARDING)
+    device_map: str | None = option(
+        choice("auto", "balanced_low_0", "sequential", aliases={"balanced": "auto"}), "NAME",
+        "How --strategy split places the layers: auto, balanced_low_0 or sequential.", "auto", SHARDING)
+    max_memory: tuple[str, ...] | None = option(
+        _sizes, "SIZES", "The most that it puts on each card, such as 10GiB,14GiB, or one size for all.",
+        "each card's free memory", SHARDING)
     cpu_offload: str = option(
         choice("none", "optimizer", "all"), "WHAT", "What moves to host RAM: none, optimizer or all.", Is("none"),
         SHARDING)
@@ -427,7 +445,7 @@ class Options(Generic[Unset]):
     @property
     def replicas(self) -> int:
         """How many batches run side by side."""
-        return max(1, self.gpus // self.context_parallel)
+        return 1 if self.strategy == "split" else max(1, self.gpus // self.context_parallel)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any
 from vramfit.gpus.architectures import Architecture
 from vramfit.gpus.capacity import Capacity
 from vramfit.memory.lifetimes import keep_alive
+from vramfit.memory.peaks import pricer_of
 from vramfit.memory.timeline import Dim, Point, Timeline
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import DATA_OPTIONS, SHARDS_WEIGHTS, Run
@@ -75,7 +76,8 @@ def simulate(job: Job, *, fold: bool = True, eval_length: int = 0) -> Regime:
         reference = _load_reference(empty_network(tape, spec, fold=fold))
     model.lasting += colocated_models(model)
     buffers = f"{job.capacity.architecture.runtime.collectives}'s buffers"
-    nccl = run.gpus > 1 and tape.hold(buffers, (job.capacity.communicator_bytes,), "uint8", place="driver")
+    communicates = run.gpus > 1 and run.strategy != "split"
+    nccl = communicates and tape.hold(buffers, (job.capacity.communicator_bytes,), "uint8", place="driver")
     if run.resume:
         model.resume()
     with keep_alive(nccl, training_step(model, reference)):
@@ -88,17 +90,34 @@ def _finished(network: Network) -> Timeline:
     trainable = Dim(lambda point: sum(count_at(shape, point) for shape in shapes))
     # Among several GPUs, only a quantized model that each holds whole is loaded with a device map.
     mapped = run.strategy == "single" or (run.method == "qlora" and run.strategy not in SHARDS_WEIGHTS)
-    return network.tape.recorder.finish(network.parameters, trainable, warm_up_bytes(network) if mapped else 0)
+    timeline = network.tape.recorder.finish(network.parameters, trainable, warm_up_bytes(network) if mapped else 0)
+    if network.placement is None:
+        return timeline
+    first, *others = (timeline.on_card(card, warm_up_bytes(network, card)) for card in range(run.gpus))
+    return replace(first, others=tuple(others))
+
+
+@lru_cache(maxsize=128)
+def _from_each_card(timeline: Timeline) -> list[Timeline]:
+    cards = [replace(timeline, others=()), *timeline.others]
+    return [replace(card, others=tuple(each for each in cards if each is not card)) for card in cards]
+
+
+def fullest_card(timeline: Timeline, point: Point) -> Timeline:
+    if not timeline.others:
+        return timeline
+    return max(_from_each_card(timeline), key=lambda card: max(pricer_of(card).peaks(point).values()))
 
 
 def _replica_of(network: Network) -> Replica:
     strategy = network.tape.run.strategy
     if strategy == "single":
         return Replica(network)
-    from vramfit.peak_model.loop.sharding import fsdp1, fsdp2, zero3, zero12, zero_whole
+    from vramfit.peak_model.loop.sharding import fsdp1, fsdp2, one_process, zero3, zero12, zero_whole
 
     engines = {"ddp": Ddp, "fsdp": fsdp1.Fsdp1, "fsdp2": fsdp2.Fsdp2, "zero3": zero3.Zero3}
     engines |= {"zero0": zero_whole.Zero0, "zero1": zero12.Zero12, "zero2": zero12.Zero12}
+    engines |= {"split": one_process.Split, "dp": one_process.DataParallel}
     if zero_whole.uses_bf16_optimizer(network.tape.run):
         return zero_whole.Bf16Optimizer(network)
     return engines[strategy](network)
@@ -151,9 +170,9 @@ def timelines_of(job: Job) -> Callable[[Point], Timeline]:
     def timeline_at(point: Point) -> Timeline:
         for decisions, timeline in regimes:
             if all(condition(point) == answer for condition, answer in decisions.items()):
-                return timeline
+                return fullest_card(timeline, point)
         regime = simulate(replace(job, data=None, eval_data=None).at(point), eval_length=point.eval_length)
         regimes.append(regime)
-        return regime[1]
+        return fullest_card(regime[1], point)
 
     return timeline_at

@@ -22,6 +22,7 @@ from vramfit.trainers.launch.sharding import write_sharding
 from vramfit.trainers.python.keywords import LOOP_KERNELS, PYTHON, extensions
 
 SHARDING = ("gpus", "strategy", "cpu_offload", "context_parallel")
+_IN_ONE_PROCESS = 'load the model with device_map="auto", and start one process that sees {:,} GPUs'
 
 
 def as_flags(options: Mapping[str, Any]) -> str:
@@ -78,7 +79,9 @@ def instructions(unsaid: Mapping[str, Any], before: Run, after: Run) -> tuple[st
             for name, words in LOOP_KERNELS.items()
             if unsaid.get(name) == OPTIMIZATIONS[name]
         ]
-    if any(getattr(before, name) != getattr(after, name) for name in SHARDING[1:]) and {*SHARDING[1:]} & {*unsaid}:
+    if after.strategy == "split":
+        found += [_IN_ONE_PROCESS.format(after.gpus)] * bool({*SHARDING} & {*unsaid})
+    elif any(getattr(before, name) != getattr(after, name) for name in SHARDING[1:]) and {*SHARDING[1:]} & {*unsaid}:
         old = _flat(accelerate_config(before))
         changed = (
             f"{key}: {as_yaml(value)}"

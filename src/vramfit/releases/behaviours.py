@@ -64,6 +64,8 @@ class Behaviours:
     quantized_weights_return_to_host: bool = _holds("transformers", before="5.0")  # under FSDP's efficient loading
     placeholders_take_memory: bool = _holds("transformers", since="5.0", before="5.27", traced=False)  # they are zeros
     mxfp4_unpacking_retries_on_host: bool = _holds("transformers", since="5.2", traced=False)
+    device_map_takes_all_as_quantized: bool = _holds("transformers", before="5.0", traced=False)  # but the head
+    device_map_leaves_room_for_largest_module: bool = _holds("transformers", since="5.18", traced=False)
     tokenizers_are_built_by_class: bool = _holds("transformers", since="5.0")
     # transformers: the model
     masks_have_one_builder: bool = _holds("transformers", since="4.53")  # masking_utils
@@ -146,6 +148,8 @@ class Behaviours:
     trl_preparation_narrows_adapters: bool = _holds("trl", before="0.9")
     trl_disables_cache: bool = _holds("trl", since="0.22")
     trl_is_nonreentrant: bool = _holds("trl", since="0.27")
+    trl_splits_named_model: bool = _holds("trl", since="0.26", traced=False)  # create_model_from_path's device_map
+    trl_refuses_data_parallel: bool = _holds("trl", since="1.15", traced=False)
     trl_measures_accuracy: bool = _holds("trl", since="0.15")
     trl_measures_entropy: bool = _holds("trl", since="0.22")
     trl_entropy_takes_128_rows: bool = _holds("trl", since="0.23")

@@ -11,6 +11,7 @@ from vramfit.releases.versions import NEWEST
 from vramfit.run.images import image_tokens
 from vramfit.run.job import Job
 from vramfit.run.packages import packages_of
+from vramfit.run.parallel.placement import placement_notes
 from vramfit.run.rocm import rocm_notes
 from vramfit.run.routing import experts_run_one_by_one
 from vramfit.run.vllm import vllm_notes
@@ -53,6 +54,7 @@ def _of_options(job: Job) -> Iterator[str]:
         )
     yield from vllm_notes(job)
     yield from rocm_notes(job)
+    yield from placement_notes(job)
     if has_tower(job.model) and not run.images:
         yield "This is for batches of text only. For images, add --images N and --image-size."
     if spec and run.liger and not liger.fuses_loss(spec, run.versions):

@@ -31,7 +31,7 @@ def is_prequantized(job: Job) -> bool:
 
 def warms_allocator(job: Job) -> bool:
     """caching_allocator_warmup runs under a device map, which quantization implies and some trainers set."""
-    has_device_map = job.run.method == "qlora" or job.trainer.loads_with_device_map
+    has_device_map = job.run.method == "qlora" or job.trainer.loads_with_device_map or job.run.strategy == "split"
     return job.behaviours.loading_warms_allocator and has_device_map
 
 

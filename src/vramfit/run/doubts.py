@@ -18,6 +18,7 @@ from vramfit.run.checkpoint import loading_outruns_quantization, unknown_skipped
 from vramfit.run.job import Job
 from vramfit.run.older_code import worst_of_older_code
 from vramfit.run.packages import release_doubts
+from vramfit.run.parallel.placement import placement_doubts
 from vramfit.run.rocm import rocm_doubts
 from vramfit.run.vllm import vllm_doubts
 from vramfit.units import ITEM_BYTES
@@ -35,6 +36,7 @@ def raised_by(job: Job) -> tuple[Doubt, ...]:
         *_of_images(job),
         *_of_trace(job),
         *_of_fsdp(job),
+        *placement_doubts(job),
         *_of_data(job),
         *vllm_doubts(job),
         *rocm_doubts(job),

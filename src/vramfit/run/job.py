@@ -93,7 +93,7 @@ class Job(Workload):
     @property
     def follows_capacity(self) -> bool:
         """Whether the size of some tensors depends on the card's memory."""
-        return self.run.loss == ADAPTIVE_LOSS or self.run.vllm_share is not None
+        return self.run.loss == ADAPTIVE_LOSS or self.run.vllm_share is not None or self.run.strategy == "split"
 
     @property
     def lengths_vary(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from vramfit.doubt import Doubt
-from vramfit.options.declared import Run
+from vramfit.options.declared import WITHOUT_ENGINE, Run
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.releases import liger
 from vramfit.releases.behaviours import behaviours_of
@@ -23,7 +23,7 @@ def packages_of(run: Run) -> list[str]:
         and OBJECTIVES[run.task].supervised
         and run.loss in ("full", "liger"),
         "bitsandbytes": not run.quant and "bit" not in run.optimizer,
-        "accelerate": run.strategy in ("single", "ddp"),
+        "accelerate": run.strategy in WITHOUT_ENGINE,
         "deepspeed": not run.strategy.startswith("zero"),
         "liger": not run.liger and run.loss != "liger",
     }

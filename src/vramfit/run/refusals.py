@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vramfit.errors import VramfitError
 from vramfit.models.layers import layers_of
 from vramfit.models.spec import ModelSpec
-from vramfit.options.declared import FLASH
+from vramfit.options.declared import FLASH, WITHOUT_ENGINE
 from vramfit.options.targets import adapted_modules
 from vramfit.run.context_parallel import context_refusals
 from vramfit.run.job import Job
@@ -97,7 +97,7 @@ def _of_scaler(job: Job) -> Iterator[str]:
     if run.method == "full" and run.dtype not in passing:
         remedy = "Use --dtype fp32 --autocast fp16, or --autocast none."
         yield f"--method full cannot use --dtype {run.dtype} {cause} {remedy}"
-    if run.method == "lora" and run.strategy in ("single", "ddp"):  # accelerate upcasts what FSDP shards
+    if run.method == "lora" and run.strategy in WITHOUT_ENGINE:  # accelerate upcasts what FSDP shards
         if run.adapter_dtype not in passing:
             yield f"Adapters cannot be in {run.adapter_dtype} {cause} Use --adapter-dtype fp32."
         # peft upcasts its adapters, but not its copies of whole modules.

@@ -19,6 +19,7 @@ from vramfit.run.images import resolve_images
 from vramfit.run.job import Job
 from vramfit.run.loop import resolve_cache, resolve_collation, resolve_loop, resolve_task
 from vramfit.run.optimizations import resolve_optimizations
+from vramfit.run.parallel.one_process import resolve_one_process
 from vramfit.run.refusals import require_a_start
 from vramfit.run.sampling import resolve_lengths, resolve_sampling
 from vramfit.run.sharding import resolve_fsdp, resolve_sharding, resolve_zero
@@ -62,6 +63,7 @@ def resolve(model: Model, given: Mapping[str, Any], capacity: Capacity) -> Job:
     _resolve_engine(draft)
 
     trainer.finish(draft)
+    resolve_one_process(draft)
     pad_for_context_parallel(draft)
 
     job = Job(draft.model, Run(**vars(draft.run)), capacity, notes=tuple(draft.notes), given=given)

@@ -62,6 +62,8 @@ class Trainer:
     memory_efficient_loss: Callable[[Behaviours], str] = lambda behaviours: "liger"  # the --loss that a fix offers
     rewrites_libraries: bool = False  # it edits their source as they load, so only the releases that it pins work
 
+    one_process: Callable[[Behaviours], tuple[str, ...]] = lambda behaviours: ()  # its strategies without a launcher
+
     # How it resolves options.
     # Runs before the general defaults, once the method, task, strategy, precision and releases are known.
     set_defaults: Callable[[Draft], None] = lambda draft: None
@@ -71,6 +73,7 @@ class Trainer:
     # How it loads and prepares the model.
     checkpoint_for: Callable[[Model, Options[None]], Model] = lambda model, run: model  # it may swap the one named
     loads_with_device_map: bool = False  # even without quantization, so transformers warms the allocator up
+    own_device_map: str = ""  # its loader's default. It keeps Trainer from DataParallel, and a process to its card.
     reward_head: Literal["score", "lm"] = "score"  # lm: a value head is added, and the logits are still made
     casts_before_adapters: Callable[[Workload], Iterable[Cast]] = lambda job: ()
     casts_after_adapters: Callable[[Workload], Iterable[Cast]] = lambda job: ()  # in full training too

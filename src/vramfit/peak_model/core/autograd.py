@@ -11,13 +11,14 @@ def backward(output: Tensor, gradient: Tensor) -> None:
     """Run the graph's nodes from the newest to the oldest. A leaf runs as soon as all its gradients are in."""
     if output.node is None:
         return
-    tape = output.tape
+    tape, card = output.tape, output.tape.card
     nodes, waiting = _graph(output.node)
     output.node.gradients[output.slot] = gradient.alias()
     filled = {output.node}
     with tape.grad_mode(False):
         for node in sorted(nodes, key=attrgetter("order"), reverse=True):
             tape.enter(*node.region)
+            tape.card = node.card
             filled.discard(node)
             results = _run(tape, node)
             for index, edge in enumerate(node.edges):
@@ -29,6 +30,7 @@ def backward(output: Tensor, gradient: Tensor) -> None:
                     if not waiting[edge.node]:
                         filled.discard(edge.node)
                         _store(tape, edge, edge.node)
+    tape.card = card
 
 
 def _graph(root: Node) -> tuple[list[Node], dict[Leaf, int]]:

@@ -80,10 +80,13 @@ Backward = Callable[..., Sequence[Tensor | None]]
 
 
 class Node:
-    __slots__ = ("backward", "edges", "gradients", "kept", "order", "recompute", "region", "saved")
+    __slots__ = ("backward", "card", "edges", "gradients", "kept", "order", "recompute", "region", "saved")
 
-    def __init__(self, backward: Backward | None, edges: list[Edge | None], order: int, region: Region) -> None:
+    def __init__(
+        self, backward: Backward | None, edges: list[Edge | None], order: int, region: Region, card: int = 0
+    ) -> None:
         self.backward, self.edges, self.order, self.region = backward, edges, order, region
+        self.card = card
         self.gradients: list[Tensor | None] = [None]  # those that have arrived so far, one for each output
         self.saved: list[Storage] = []  # released once the node has run
         self.kept: object = None  # an attribute of a custom function's context: it lives as long as the graph
@@ -119,9 +122,10 @@ class Tape:
         self.forward_window: str | None = None  # if set, all of a forward pass belongs to it
         self.rows: int | Dim = BATCH  # of the batch that is running, even where they are joined into one
         self.offload_buffers = 0  # how many, where the inputs of checkpoints go to host RAM
-        self.returned_inputs: list[Storage] = []
+        self.returned_inputs: dict[int, list[Storage]] = {}  # by card
         self.prefix = ""  # of every label
         self.place = "device"
+        self.card = 0  # the current one, where the layers are split
         self.stream = DEFAULT_STREAM  # `changed(stream=...)` is torch.cuda.stream(...)
         self.autocast: str | None = None
         self.cast_cache: dict[Leaf, Tensor] = {}
@@ -166,7 +170,7 @@ class Tape:
         if self.at_eval_length:
             shape = tuple(dim if isinstance(dim, int) else in_evaluation(dim) for dim in shape)
             present = present and in_evaluation(present)
-        kind = self.prefix + label, shape, dtype, category, place or self.place, present, self.stream
+        kind = self.prefix + label, shape, dtype, category, place or self.place, present, self.stream, self.card
         return Storage(self.recorder, kind)
 
     def multiplies(self, dtype: str, *sizes: int | Dim, times: float = 1, kernel: str = "matmul") -> None:
@@ -195,7 +199,7 @@ class Tape:
         if not any(edges):
             return None
         self._order += 1
-        node = Node(backward, edges, self._order, self.region)
+        node = Node(backward, edges, self._order, self.region, self.card)
         if saves and (saved := [x.storage if isinstance(x, Tensor) else x for x in saves if x]):
             if self.pack:
                 self.pack(node, saved)

@@ -9,6 +9,7 @@ from vramfit.peak_model.core.tape import Storage, Tape, Tensor
 from vramfit.peak_model.layers.network import Network
 from vramfit.run.checkpoint import stored_bytes, unknown_skipped_bytes
 from vramfit.run.job import Job
+from vramfit.run.parallel.placement import placement_of
 from vramfit.units import GIB, ITEM_BYTES
 
 _MOST_BUDGET = 4 * GIB
@@ -63,6 +64,9 @@ def _most_chunk_bytes(job: Job) -> int:
     run, free = job.run, job.capacity.free_bytes
     skipped, _ = unknown_skipped_bytes(job)  # where that is a bound, the run is judged with it
     weights = (stored_bytes(job, run.dtype) + skipped) // (run.gpus if run.strategy in SHARDS_WEIGHTS else 1)
+    if run.strategy == "split":
+        placement = placement_of(job)
+        weights = placement.weight_bytes[placement.head]
     left = _NO_LIMIT if free is None else free - weights
     # get_chunk_size once rounded to the nearest count, so a single chunk could take twice the budget.
     return left if job.behaviours.adaptive_loss_is_uncapped else min(_MOST_BUDGET, left // 2)

@@ -14,6 +14,7 @@ from vramfit.options.targets import modules_built
 from vramfit.peak_model.core.autograd import checkpoint
 from vramfit.peak_model.core.tape import Leaf, Storage, Tape, Tensor
 from vramfit.peak_model.formats.record import Quantized
+from vramfit.run.parallel.placement import Placement, placement_of
 from vramfit.units import ITEM_BYTES
 
 
@@ -29,6 +30,7 @@ class Weights:
     lora_b: Tensor | None = None
     magnitude: Tensor | None = None  # DoRA's
     frozen: "Weights | None" = None  # the original, where `modules_to_save` trains a copy
+    card: int = 0
 
     def parameters(self) -> list[Tensor]:
         """Those that this module owns: a tied weight is the embedding's."""
@@ -51,6 +53,7 @@ class Group:
     list_path: str = ""  # of the list that holds these layers
     kind: LayerSpec | None = None
     in_tower: bool = False
+    card: int = 0  # of a layer. Each module outside the layers has its own.
 
     @property
     def spec(self) -> LayerSpec:
@@ -86,10 +89,11 @@ def checkpointed(layer: Group, function: LayerFunction, x: Tensor) -> Tensor:
     if not (tape.offload_buffers and tape.grad_enabled) or layer.in_tower:
         return checkpoint(function, x, tape.run.checkpointing)
     # The input waits in host RAM, and returns into one of a few buffers that stay on the card.
-    while len(tape.returned_inputs) < tape.offload_buffers:
-        tape.returned_inputs.append(tape.hold("buffer for an offloaded input", x.shape, x.dtype, "activations"))
+    buffers = tape.returned_inputs.setdefault(layer.card, [])
+    while len(buffers) < tape.offload_buffers:
+        buffers.append(tape.hold("buffer for an offloaded input", x.shape, x.dtype, "activations"))
     kept = x.alias()
-    kept.storage, kept.node, kept.slot = tape.returned_inputs[0], x.node, x.slot
+    kept.storage, kept.node, kept.slot = buffers[0], x.node, x.slot
     tape.recorder.work("host", ITEM_BYTES[x.dtype], *x.shape, times=2)
     output = checkpoint(function, x, tape.run.checkpointing, kept)
     if output.node:
@@ -112,6 +116,7 @@ class Network:
     buffers: list[Storage] = field(default_factory=list)
     logit_offset: Tensor | None = None  # a buffer too
     position_offsets: Storage | None = None  # Qwen keeps these from its first batch of images
+    placement: Placement | None = None  # where the layers are split over cards
     # Every layer is called through this, which is where sharding gathers its weights.
     run_layer: Callable[[Group, LayerFunction, Tensor], Tensor] = checkpointed
 
@@ -129,10 +134,17 @@ class Network:
             self.tape.enter(window, group.layers)
             yield group
         self.tape.enter(window)
+        self.tape.card = 0
 
     def each(self, window: str, order: list[Group] | None = None) -> Iterator[Weights]:
         for group in self.groups(window, order):
-            yield from group.modules.values()
+            yield from self.modules_of(group)
+
+    def modules_of(self, group: Group) -> Iterator[Weights]:
+        """Each with its card made the current one."""
+        for weights in group.modules.values():
+            self.tape.card = weights.card
+            yield weights
 
     @property
     def parameters(self) -> int:
@@ -158,9 +170,11 @@ def leaf_of(trainable: Tensor) -> Leaf:
     return trainable.node
 
 
-def _representatives(tape: Tape, spec: ModelSpec, modules: Modules) -> list[Layers]:
+def _representatives(tape: Tape, spec: ModelSpec, modules: Modules, cards: Sequence[int] = ()) -> list[Layers]:
     """Of each stack: the bottom layer, one for each kind of layer in between, and the top layer."""
     ends = {0, spec.encoder_layers - 1, spec.encoder_layers, spec.num_layers - 1}
+    firsts = {index for index in range(1, len(cards)) if cards[index] != cards[index - 1]}
+    ends |= {first + step for first in firsts for step in (-1, 0, 1)}  # the first frees a tensor of the card before
     # Where layers share tensors, the one next to each end frees what that end made, and so differs from the rest.
     hands_up_weights = spec.eager_attention == "banded" or tape.history.layers_return_attention_weights
     if spec.shared_layers or spec.position_buckets or hands_up_weights:
@@ -174,7 +188,7 @@ def _representatives(tape: Tape, spec: ModelSpec, modules: Modules) -> list[Laye
         ends |= set([index for index, layer in enumerate(layers) if layer == kind][-2:])
     # Shared keys can keep their layer's input, which the layer below made, until the step ends.
     ends |= {index - 1 for index, layer in enumerate(layers) if layer.keys == "shares"}
-    turns = _turning_points(tape, layers, modules)
+    turns = _turning_points(tape, layers, modules) | firsts
     eras = [sum(turn <= index for turn in turns) for index in range(spec.num_layers)]
     kinds: list[object] = list(zip(layers, modules.stack, eras, strict=True))
     if tape.run.checkpoint_skip_layers:  # whether a layer's output lasts then depends on the layer above
@@ -227,8 +241,10 @@ def empty_network(tape: Tape, spec: ModelSpec, *, fold: bool = True) -> Network:
         return replace(group(indices, *own.modules), list_path=own.list_path, kind=layers_of(spec)[indices[0]])
 
     modules = modules_built(spec, tape.run.head, tape.run.num_labels, tape.behaviours)
-    layers = _representatives(tape, spec, modules) if fold else [(index,) for index in range(spec.num_layers)]
-    return Network(
+    placement = placement_of(tape.job) if tape.run.strategy == "split" else None
+    cards = placement.layers if placement else ()
+    layers = _representatives(tape, spec, modules, cards) if fold else [(index,) for index in range(spec.num_layers)]
+    network = Network(
         tape,
         spec,
         before=group((), *modules.before),
@@ -237,3 +253,17 @@ def empty_network(tape: Tape, spec: ModelSpec, *, fold: bool = True) -> Network:
         vision=_tower_groups(modules.vision, spec.vision_tower if tape.run.images else None, fold),
         audio=_tower_groups(modules.audio, None, fold),
     )
+    if placement:
+        _place(network, placement)
+    return network
+
+
+def _place(network: Network, placement: Placement) -> None:
+    network.placement = placement
+    for group in (*network.towers, network.before, network.after):
+        for weights in group.modules.values():
+            weights.card = placement.card_of(weights.module)
+    for layer in network.layers:
+        layer.card = placement.cards[layer.layers[0]]
+        for weights in layer.modules.values():
+            weights.card = layer.card

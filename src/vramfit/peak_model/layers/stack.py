@@ -12,6 +12,7 @@ from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Storage, Tensor
 from vramfit.peak_model.layers.blocks import Ports
 from vramfit.peak_model.layers.boundary import run_with_ports
+from vramfit.peak_model.layers.cards import moved
 from vramfit.peak_model.layers.classic_blocks import BLOCKS, returns_attention_weights
 from vramfit.peak_model.layers.embeddings import embed_inputs, inputs_by_layer, words_by_layer
 from vramfit.peak_model.layers.network import Group, Network
@@ -36,7 +37,7 @@ def decode(
     network.tape.begin("forward", backward="end_of_batch_autograd")
     hidden = _stack(network, network.layers, ids, cache, None, kept, pool, seen)
     network.tape.begin("central_activation")
-    return hidden
+    return moved(hidden, network.placement.head) if network.placement else hidden
 
 
 def encode_and_decode(network: Network, ids: Tensor, targets: Tensor, cache: list[Storage] | None) -> list[Tensor]:
@@ -60,6 +61,7 @@ def _stack(
     seen: list[Tensor] | None = None,
 ) -> Tensor:
     tape, spec = network.tape, network.spec
+    tape.card = network.before["embed"].card
     hidden, held = embed_inputs(network, ids, "decoder" if memory else "encoder" if spec.decoder_layers else None)
     own_inputs, taps = words_by_layer(network, ids), list[Tensor]()
     if tape.run.images:
@@ -74,6 +76,7 @@ def _stack(
     ports = Ports(memory=memory) if _has_ports(network) or kept is not None else None
     for layer in layers:
         tape.begin("forward", layer.layers)
+        tape.card = layer.card
         arguments = positions[layer.spec.slides]
         if ports is None:
             hidden = network.run_layer(layer, partial(_layer, network, layer, arguments), hidden)
@@ -100,7 +103,7 @@ def _stack(
         tape.begin("central_activation" if has_ops else "forward", backward="central_autograd")
         norm = network.after.modules.get("final_norm")
     if norm:
-        hidden = normalize(spec, norm, hidden)
+        hidden = normalize(spec, norm, moved(hidden, norm.card) if network.placement else hidden)
     if pool:
         pool(hidden)
     output = ops.dropout(hidden, dropout)
@@ -138,6 +141,17 @@ def _window(index: int, count: int) -> str:
     return "backward_top" if index == count - 1 else "backward_middle"
 
 
+def _sent_to(card: int, positions: Positions) -> Positions:
+    """Each layer's hook copies its arguments anew. The rotary tables are counted as copied on every card."""
+    mask, rotary = positions.mask, positions.rotary
+    if mask.tensor:
+        mask = mask._replace(tensor=moved(mask.tensor, card))
+    if rotary:
+        cos, sin = (each.tape.new(each.label, each.shape, each.dtype) for each in rotary)
+        rotary = cos, sin
+    return replace(positions, mask=mask, rotary=rotary)
+
+
 def _layer(network: Network, layer: Group, positions: Positions, x: Tensor, ports: Ports | None = None) -> Tensor:
     spec = network.spec
     x.tape.region = (_window(layer.layers[0], spec.num_layers), layer.layers)
@@ -145,4 +159,8 @@ def _layer(network: Network, layer: Group, positions: Positions, x: Tensor, port
     own = x.tape.history.layers_make_sliding_mask and layer.spec.slides
     arguments, window_mask = with_own_window(positions) if own else (positions, None)
     with keep_alive(window_mask):
+        if network.placement:
+            return BLOCKS[spec.block](
+                layer.spec.sizes, weights, _sent_to(layer.card, arguments), moved(x, layer.card), ports
+            )
         return BLOCKS[spec.block](layer.spec.sizes, weights, arguments, x, ports)

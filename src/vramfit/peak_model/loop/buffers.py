@@ -37,6 +37,7 @@ def load_buffers(network: Network, window: str) -> None:
         keep(_CAUSAL, square, "bool")
     for layer in network.layers:
         tape.enter(window, layer.layers)
+        tape.card = layer.card
         keep(_CAUSAL, square, "bool", spec.causal_buffer == "layers" or history.layers_keep_causal_mask)
         keep("router's bias", (spec.num_experts or 0,), "fp32", spec.router_bias and layer.spec.mlp == "experts")
         keep("layer scale", (1,), tape.run.dtype, spec.block == "gemma4")
@@ -44,6 +45,7 @@ def load_buffers(network: Network, window: str) -> None:
         keep("rotary frequencies", (rotated // 2,), "fp32", history.layers_keep_rotary_frequencies)
         keep("rotary tables of one layer", (rows, rotated), tape.run.dtype, 2 * history.layers_keep_rotary_tables)
     tape.enter(window)
+    tape.card = 0
 
 
 def _of_towers(network: Network, copies: int) -> Iterator[tuple[str, Shape, str, int]]:

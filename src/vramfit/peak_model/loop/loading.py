@@ -29,7 +29,7 @@ def _is_quantized(module: Module, network: Network) -> bool:
     return network.spec is network.tape.job.model.spec and is_quantized(network.tape.job, module)
 
 
-def warm_up_bytes(network: Network) -> int:
+def warm_up_bytes(network: Network, card: int = 0) -> int:
     """The block that caching_allocator_warmup reserves."""
     run, behaviours, format = network.tape.run, network.tape.behaviours, network.tape.job.format
     if not warms_allocator(network.tape.job):
@@ -37,6 +37,8 @@ def warm_up_bytes(network: Network) -> int:
     total = 0.0
     for weights, count in network.counted():
         module = weights.module
+        if weights.card != card:
+            continue
         total += count * module.parameters * ITEM_BYTES[run.dtype]
         if format and _is_quantized(module, network) and behaviours.warm_up_counts_quantized_bytes:
             total -= count * prod(module.shape) * (ITEM_BYTES[run.dtype] - (run.quant_bits or format.bits) / 8)
@@ -71,8 +73,9 @@ def _arriving(network: Network) -> Iterator[Weights]:
             tape.enter(_WINDOW)
         list_path = group.list_path
         tape.enter(_WINDOW, group.layers)
-        yield from group.modules.values()
+        yield from network.modules_of(group)
     tape.enter(_WINDOW)
+    tape.card = 0
 
 
 def _unquantized(tape: Tape, module: Module) -> Storage:

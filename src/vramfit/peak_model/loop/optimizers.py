@@ -78,7 +78,7 @@ def _members(
     }
     alike = not network.towers and len(trained) == 1
     for layer in network.groups(WINDOW):
-        yield from ((weights, each) for weights in layer.modules.values() for each in _in(group, weights))
+        yield from ((weights, each) for weights in network.modules_of(layer) for each in _in(group, weights))
         if bound and not (alike or network.spec.decoder_layers):
             bound.clear()
 

@@ -1,6 +1,6 @@
 """What a step sends between the GPUs and to the host, and what its update reads and writes."""
 
-from vramfit.options.declared import SHARDS_WEIGHTS
+from vramfit.options.declared import SHARDS_WEIGHTS, WITHOUT_ENGINE
 from vramfit.peak_model.layers.network import Network
 from vramfit.peak_model.loop.sharding.flats import Flat, flats_of, ways_of
 from vramfit.units import ITEM_BYTES
@@ -21,8 +21,8 @@ def record_traffic(network: Network) -> None:
 def _record(flat: Flat, copies: int) -> None:
     """A ring passes all but one GPU's share of a tensor through each link. An all-reduce is two rings."""
     run, recorder, elements = flat.tape.run, flat.tape.recorder, flat.elements
-    share = copies / (1 if run.strategy in ("single", "ddp", "zero0") else ways_of(run))
-    ring = copies * (1 - 1 / run.gpus)
+    share = copies / (1 if run.strategy in (*WITHOUT_ENGINE, "zero0") else ways_of(run))
+    ring = copies * (1 - 1 / run.gpus) * (run.strategy != "split")
     size = elements, ITEM_BYTES[flat.dtype]
     recorder.phase = "pass"
     if run.strategy in SHARDS_WEIGHTS:

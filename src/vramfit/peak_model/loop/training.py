@@ -1,5 +1,7 @@
 """The training loop: what it holds between the model's forward pass, backward and the optimizer."""
 
+from itertools import chain
+
 from vramfit.memory.timeline import BATCH
 from vramfit.peak_model.core.autograd import backward
 from vramfit.peak_model.core.tape import Storage, Tape
@@ -12,7 +14,7 @@ from vramfit.peak_model.objectives.forward import Output
 from vramfit.run.kernels import cublas_workspace_bytes
 
 
-def _micro_step(model: Replica, reference: Replica | None, workspaces: list[Storage]) -> Output | None:
+def _micro_step(model: Replica, reference: Replica | None, workspaces: list[list[Storage]]) -> Output | None:
     """Returns the model's output, where the loop keeps it."""
     tape, run = model.tape, model.tape.run
     tape.enter("forward")
@@ -22,7 +24,7 @@ def _micro_step(model: Replica, reference: Replica | None, workspaces: list[Stor
     del output
     tape.enter("central_autograd")
     if len(workspaces) == 1:
-        workspaces.append(_workspace(tape))
+        workspaces.append(_workspaces(tape))
     model.before_backward()
     backward(loss, tape.new("loss gradient", (1,), "fp32", "temporaries"))
     tape.enter("end_of_batch_autograd")
@@ -30,15 +32,20 @@ def _micro_step(model: Replica, reference: Replica | None, workspaces: list[Stor
     return kept if run.keep_last_output else None
 
 
-def _workspace(tape: Tape) -> Storage:
-    return tape.hold("cuBLAS workspace", (cublas_workspace_bytes(tape.job),), "uint8")
+def _workspaces(tape: Tape) -> list[Storage]:
+    """One thread's, on each card of the process."""
+    held = []
+    for card in range(tape.run.gpus if tape.run.strategy == "split" else 1):
+        with tape.changed(card=card):
+            held.append(tape.hold("cuBLAS workspace", (cublas_workspace_bytes(tape.job),), "uint8"))
+    return held
 
 
 def training_step(model: Replica, reference: Replica | None) -> list[Storage]:
     """Returns what outlives the step. A second micro-step shows all that more would: it meets the gradients."""
     tape = model.tape
     tape.recorder.begin_step()
-    workspaces = [_workspace(tape)]
+    workspaces = [_workspaces(tape)]
     samples = before_update(model, reference)
     accumulates = tape.run.grad_accum > 1 or (tape.objective.generates and tape.run.effective_batch)
     for last in (False, True) if accumulates else (True,):
@@ -56,4 +63,4 @@ def training_step(model: Replica, reference: Replica | None) -> list[Storage]:
     model.save()
     if tape.run.load_best_model:
         model.load_best_model()
-    return workspaces + state
+    return [*chain(*workspaces), *state]

@@ -37,6 +37,7 @@ def compute_loss(model: Replica, reference: Replica | None, ids: Tensor) -> Outp
     run = model.tape.run
     with model.forward():
         output = _unscored(model.network, ids) if _withholds_labels(model.network) else forward(model.network, ids)
+    output.cache = output.cache and model.gathered(output.cache)
     if output.logits:
         output.logits, output.others = model.widened(output.logits), _widened(model, output.others)
         if run.label_smoothing:

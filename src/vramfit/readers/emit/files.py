@@ -14,7 +14,7 @@ from vramfit.errors import VramfitError
 from vramfit.models.media import has_tower
 from vramfit.models.spec import ModelSpec
 from vramfit.models.weights.module import Module
-from vramfit.options.declared import CARD, DATA_SETS, RUN_OPTIONS, TRAINER_NAMES, Run, flag
+from vramfit.options.declared import CARD, DATA_SETS, ONE_PROCESS, RUN_OPTIONS, TRAINER_NAMES, Run, flag
 from vramfit.options.objectives import ON_THE_CARD, RUN_LENGTH
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import SWITCHES, adapted_modules, for_peft
@@ -158,6 +158,8 @@ def _accelerate_file(run: Run) -> str:
 def emitted(target: str, job: Job, given: Mapping[str, Any], argument: str, overrides: Sequence[str] = ()) -> str:
     """`argument` is the MODEL that was typed."""
     run = job.run
+    if run.strategy in ONE_PROCESS and target in ("accelerate", *CONFIG_FORMATS):
+        raise VramfitError(f"--strategy {run.strategy} is a script's, and takes no launcher. Use --emit python.")
     if target == "deepspeed":
         return json.dumps(deepspeed_config(run), indent=2) + "\n"
     if target == "accelerate":

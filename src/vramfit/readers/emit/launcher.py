@@ -1,6 +1,6 @@
 """The command that starts an emitted script."""
 
-from vramfit.options.declared import Run
+from vramfit.options.declared import ONE_PROCESS, Run
 from vramfit.run.sharding import ZERO_SIZES
 from vramfit.trainers.launch.accelerate import accelerate_config
 from vramfit.trainers.launch.parallelism import parallelism_variables
@@ -16,8 +16,8 @@ def beyond_accelerate(run: Run) -> list[str]:
 
 def launch_command(run: Run) -> str:
     """accelerate takes each key of its config as a flag, so the script needs no second file."""
-    if run.strategy == "single":
-        return "CUDA_VISIBLE_DEVICES=0 python FILE"  # Trainer takes every card that it sees
+    if run.strategy in ("single", *ONE_PROCESS):  # Trainer takes every card that it sees
+        return f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(run.gpus)))} python FILE"
     config = accelerate_config(run)
     settings = {key: config[key] for key in ("num_machines", "num_processes", "mixed_precision")}
     if beyond_accelerate(run):

@@ -5,7 +5,7 @@ from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.models.media import has_tower
-from vramfit.options.declared import RUN_OPTIONS, SHARDS_WEIGHTS, Run
+from vramfit.options.declared import ONE_PROCESS, RUN_OPTIONS, SHARDS_WEIGHTS, Run
 from vramfit.options.targets import SWITCHES, for_peft
 from vramfit.readers.emit.checkpoint import other_tokenizer
 from vramfit.readers.emit.launcher import launch_command
@@ -296,6 +296,7 @@ def python_script(job: Job, checkpoint: str) -> tuple[str, list[str]]:
         [
             f"# Trains{'' if job.data else f' for {_STEPS} steps'} with the settings that vramfit estimated.",
             f"# Run it: {launch_command(run)}",
+            *[f"# vramfit: --gpus {run.gpus} --strategy {run.strategy}"] * (run.strategy in ONE_PROCESS),
             *[f"# vramfit: --prompt-len {run.prompt_len}"] * bool(run.prompt_len),
             *[f"# vramfit: --context-parallel {run.context_parallel}"] * (run.context_parallel > 1),
         ],

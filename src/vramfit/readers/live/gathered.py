@@ -13,6 +13,7 @@ from vramfit.errors import VramfitError
 from vramfit.models.media import has_tower
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.readers.live import rows
+from vramfit.readers.live.launch import one_process_of
 from vramfit.readers.live.model import LiveModel, weights_of
 from vramfit.readers.live.own_code import is_of_a_library, own_code, path_of
 from vramfit.search.grid import length_limit
@@ -106,9 +107,7 @@ class Gathered:
             self.doubt("fp8", "keeps copies of weights and activations")
         elif precision != "no" and not self.values.get(precision):  # the launcher's
             self.put("accelerate", bf16=precision == "bf16", fp16=precision == "fp16")
-        if arguments.n_gpu > 1:
-            reason = "Trainer spreads each batch over every visible GPU with DataParallel, which is not modelled."
-            self.doubts.append(Doubt("n_gpu", f"{reason} Set CUDA_VISIBLE_DEVICES, or launch with torchrun."))
+        self.options |= one_process_of(self.trainer)
         held = {name: getattr(self.trainer, name, None) for name in ("rollout_func", "environment_factory")}
         self._take(TRAINER, held, type(self.trainer).__name__)
 

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+OFF_THE_CARDS = ("cpu", "disk")
+
 
 def launcher_of(trainer: Any) -> dict[str, Any] | None:
     """`accelerate launch` hands its fsdp_config on as variables, of the same names but for one."""
@@ -18,3 +20,16 @@ def launcher_of(trainer: Any) -> dict[str, Any] | None:
         section["fsdp_transformer_layer_cls_to_wrap"] = section.pop("fsdp_transformer_cls_to_wrap", None)
         return found | {"distributed_type": "FSDP", "fsdp_config": section}
     return found if processes > 1 else None
+
+
+def device_map_of(trainer: Any) -> dict[str, Any]:
+    """Empty unless the model is split over several cards."""
+    device_map = getattr(trainer.model, "hf_device_map", None) or {}
+    return device_map if len(set(device_map.values()) - set(OFF_THE_CARDS)) > 1 else {}
+
+
+def one_process_of(trainer: Any) -> dict[str, Any]:
+    """The options of a trainer that has several cards to itself."""
+    if device_map := device_map_of(trainer):
+        return {"strategy": "split", "gpus": len(set(device_map.values()) - set(OFF_THE_CARDS))}
+    return {"strategy": "dp", "gpus": trainer.args.n_gpu} if trainer.args.n_gpu > 1 else {}

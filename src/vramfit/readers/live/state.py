@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vramfit.gpus.capacity import Capacity
+from vramfit.readers.live.launch import OFF_THE_CARDS, device_map_of
 
 
 @contextmanager
@@ -45,12 +46,24 @@ def _bytes_on(device: Any, tensors: Iterable[Any]) -> int:
 
 
 def room_for(trainer: Any, card: Capacity, *, holds_vllm: bool) -> Capacity:
+    """That of the trainer's card. A split model is judged by the one of its cards that has the least."""
+    import torch
+
+    rooms = []
+    for index in set(device_map_of(trainer).values()) - set(OFF_THE_CARDS):
+        with torch.cuda.device(index):
+            rooms.append(_room_on(torch.device("cuda", index), trainer, card, holds_vllm))
+    rooms = rooms or [_room_on(torch.device(trainer.args.device), trainer, card, holds_vllm)]
+    return min(rooms, key=lambda room: room.free_bytes or 0)
+
+
+def _room_on(device: Any, trainer: Any, card: Capacity, holds_vllm: bool) -> Capacity:
     """What is free now, with what the estimate counts again. Anything else in use stays taken."""
     import torch
 
     cuda, known = torch.cuda, card.known_card
     free_bytes, total_bytes = cuda.mem_get_info()
-    own_bytes = _bytes_on(torch.device(trainer.args.device), _tensors_of(trainer))
+    own_bytes = _bytes_on(device, _tensors_of(trainer))
     # vLLM's tensors cannot be told from a script's own, and its share is part of the estimate.
     foreign_bytes = 0 if holds_vllm else max(0, cuda.memory_allocated() - own_bytes)
     # A sleeping vLLM's memory counts as both free and reserved.

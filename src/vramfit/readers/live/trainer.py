@@ -16,12 +16,13 @@ from vramfit.estimator import paddings, timeline_of
 from vramfit.gpus.capacity import capacity_for
 from vramfit.options.objectives import ON_THE_CARD
 from vramfit.readers.live.gathered import Gathered, plain
-from vramfit.readers.live.launch import launcher_of
+from vramfit.readers.live.launch import device_map_of, launcher_of
 from vramfit.readers.live.state import room_for
 from vramfit.readers.training_file import TrainingFile
 from vramfit.releases.environment import importable
 from vramfit.releases.versions import Request, answer
 from vramfit.run.job import Job
+from vramfit.run.parallel.placement import is_placed_as
 from vramfit.search.fixes.advice import Change, Variant
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.launch.configs import LauncherConfigs
@@ -50,6 +51,7 @@ class LiveTrainer(TrainingFile):
         self._accepted: list[str] | None = None
         super().__init__(document, config_format, found.model, flags, launchers, {}, reads_data=False)
         self._compare_parameters()
+        self._compare_placement()
 
     def _read(self, options: Mapping[str, Any]) -> tuple[Reading, Edits]:
         reading, edits = super()._read(options)
@@ -89,6 +91,15 @@ class LiveTrainer(TrainingFile):
         if trained < counted:
             words = f"Only {trained:,} of the {counted:,} parameters that are counted train, so the estimate errs high."
             self.reading.warnings.append(words)
+
+    def _compare_placement(self) -> None:
+        """A loaded model keeps its device map, but not the arguments that it was made from."""
+        job, real = self.job, device_map_of(self._found.trainer)
+        if real and job.run.strategy == "split" and not is_placed_as(job, real):
+            reason = "The model's layers are not where the estimate has them. Pass the device_map and max_memory"
+            doubt = Doubt("device_map", f"{reason} that it was loaded with, as in max_memory=['10GiB', '14GiB'].")
+            self._found.doubts.append(doubt)
+            self.job = replace(job, doubts=(*job.doubts, doubt))
 
     @property
     def fills_rows(self) -> bool:

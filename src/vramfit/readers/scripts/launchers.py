@@ -12,6 +12,7 @@ from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.surroundings.parsers import config_file, options_of
 from vramfit.readers.scripts.values import REST, Unknown, Value, plain, plain_or
 from vramfit.trainers.launch.commands import COMMANDS
+from vramfit.trainers.python.cards import IS_LAUNCHED
 
 _SPAWNERS = re.compile(
     r"torchrun|deepspeed|torch\.distributed\.(run|launch)|accelerate\.commands\.launch|accelerate-launch"
@@ -38,9 +39,11 @@ class Launcher:
         gpus, is_named = self.gpus, bool(found.get("num_processes") or (self.accelerate or {}).get("num_processes"))
         if gpus is None and not is_named and (self.spawns or not found.is_script):
             gpus = self.visible
-        elif gpus is None and not is_named and plain_or(self.visible, 1) != 1 and "device_map" not in found.entries:
-            what = "sees several GPUs without a launcher, so Trainer gathers their outputs on the first"
-            found.unknowns["python"] = found.start, what
+        elif gpus is None and not is_named and "gpus" not in found.options:
+            found.put(IS_LAUNCHED, Value(False, found.start))
+            gpus = self.visible if plain_or(self.visible, 1) != 1 else None
+        if self.spawns and found.is_script:
+            found.put(IS_LAUNCHED, Value(True, found.start))
         if gpus:
             found.options["gpus"] = gpus
             if self.nodes > 1 and isinstance(gpus.data, int):

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from vramfit.errors import VramfitError
 from vramfit.files import write_text
 from vramfit.models.lookup import load_model
 from vramfit.models.model import Model
-from vramfit.options.declared import RUN_OPTIONS, flag, parse_options
+from vramfit.options.declared import ONE_PROCESS, RUN_OPTIONS, flag, parse_options
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.quantization import saved_quantization
 from vramfit.options.targets import ALL_LINEAR
@@ -34,7 +34,8 @@ from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import MAY_PAD, hold_at_limit
 from vramfit.trainers.common.sampling import COMPLETION, PROMPT
 from vramfit.trainers.launch.configs import LauncherConfigs
-from vramfit.trainers.python.keywords import LOOP, MODEL_LENGTH, PYTHON, settling_options
+from vramfit.trainers.python.cards import IS_LAUNCHED
+from vramfit.trainers.python.keywords import LOOP, MODEL_LENGTH, PYTHON, VISIBLE, settling_options
 from vramfit.trainers.python.script import NEWER_SPELLINGS, script_of
 from vramfit.trainers.trl.data import WORDING
 from vramfit.units import round_up
@@ -44,7 +45,7 @@ _SUPPLIED_BY = settling_options() | {"use_peft": "method", "adapter": "method"}
 ASK_THE_TRAINER = "A script can also size itself: put `vramfit.check(trainer).require()` before `trainer.train()`."
 # Where one is not known, a run fails for certain only if it does with a single row.
 _BATCHES = {"per_device_train_batch_size": "batch_size", "per_device_eval_batch_size": "eval_batch_size"}
-_IDLE = ("device_map", "do_eval", "model_name_or_path", "base_model", "dataset_name")
+_IDLE = ("device_map", "max_memory", VISIBLE, "do_eval", "model_name_or_path", "base_model", "dataset_name")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class ScriptFile(TrainingFile):
             raise VramfitError(f"--trainer contradicts {found.start.place}, which trains with {config_format.title}.")
         self._bound_completion()
         self._fill_in_guesses()
+        if found.start.source.path.suffix == ".ipynb" and IS_LAUNCHED not in found.entries:
+            found.put(IS_LAUNCHED, Value("gpus" in found.options, found.start))  # notebook_launcher gives a count
         if (trusts := found.entries.get("trust_remote_code")) and not trusts.is_known:  # on is the costlier reading
             found.put("trust_remote_code", Value(True, trusts.spot))
         document = found.document(found.start.source.path)
@@ -199,6 +202,7 @@ class ScriptFile(TrainingFile):
                 what = "The length" if name == "sequence_len" else name.partition(" ")[2].partition("=")[0] or name
                 worst = of_setting(name, value, self.model.spec) or of_targets(name, self.found, reading)
                 doubts.append(Doubt(name, f"{spot.place}: {what} could not be worked out. {remedy}", worst))
+        doubts += self._placing_doubts(reading)
         entry = self.found.entries.get(self.trainer.model_key)
         if entry and not entry.is_known and not self.request.model:
             place = (entry.spot or self.found.start).place
@@ -208,6 +212,19 @@ class ScriptFile(TrainingFile):
                 worst = of_call(name, self.found) if self.model.spec else None
                 doubts.append(Doubt(name, f"{spot.place}: {name} {what}. {_harmless(name)}", worst))
         return doubts
+
+    def _placing_doubts(self, reading: Reading) -> Iterator[Doubt]:
+        """These keywords matter only to one process on several cards."""
+        strategy, found = reading.known("strategy"), self.found
+        if reading.known("gpus", 1) == 1 or found.get(IS_LAUNCHED) or strategy not in (None, *ONE_PROCESS):
+            return
+        for key, option in (("device_map", "strategy"), ("max_memory", "max_memory")):
+            entry = found.entries.get(key)
+            if entry is None or entry.is_known or option in self.request.flags:
+                continue
+            if strategy == "split" or (key == "device_map" and isinstance(entry.value.data, Unknown)):
+                place = (entry.spot or found.start).place
+                yield Doubt(key, f"{place}: {key} could not be worked out. Give {flag(option)}.")
 
     @property
     def place(self) -> str:

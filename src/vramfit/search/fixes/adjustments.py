@@ -7,7 +7,7 @@ from math import isqrt
 
 from vramfit.memory.moments import LiveTensors
 from vramfit.memory.timeline import WINDOWS
-from vramfit.options.declared import FLASH
+from vramfit.options.declared import FLASH, ONE_PROCESS, WITHOUT_ENGINE
 from vramfit.run.checkpoint import loading_outruns_quantization
 from vramfit.run.job import Job
 from vramfit.run.optimizations import OPTIMIZATIONS, has_plain_layers
@@ -19,6 +19,7 @@ SHORTEST_LENGTH = 16
 _LENGTH_STRIDE = 128  # the last token would take seven more replays to find
 _LOWEST_RANK = 4
 _SMALLEST_IMAGE = 256
+_MOST_SPLIT_GPUS = 8  # in one machine
 _MOST_GPUS = 128
 _USUAL_NODE = 8
 _LONG_SEQUENCE = 4096  # below it, what a sequence adds is not worth the traffic of sharing it
@@ -254,7 +255,12 @@ def sharding_adjustments(job: Job, *, last_resort: bool) -> Iterator[Adjustment]
     Streaming every weight to a lone card is so slow that it is offered only as a `last_resort`.
     """
     run = job.run
+    splitting = list(_splitting_adjustments(job))
+    if run.strategy in ONE_PROCESS:  # it needs no launcher, so it comes first
+        yield from splitting
+        splitting = []
     if run.engine == "trace" or (job.format and not job.format.shardable):
+        yield from splitting
         return
     fsdp = run.strategy.startswith("fsdp")
     whole = run.strategy if fsdp else "zero3"
@@ -273,6 +279,7 @@ def sharding_adjustments(job: Job, *, last_resort: bool) -> Iterator[Adjustment]
     steps = [{"strategy": strategy, "cpu_offload": offload} for strategy, offload in ladder]
     if steps:
         yield Adjustment("strategy", "{strategy}{offloading}", range(len(steps)), steps.__getitem__, _state)
+    yield from splitting
     if run.method == "qlora" and run.gpus > 1 and not by_bitsandbytes:
         yield from _offloaded_4bit_adjustments(job)
     counts = _doublings(2 * run.gpus, max(_MOST_GPUS, 4 * run.gpus) + 1)[::-1]
@@ -298,6 +305,16 @@ def context_adjustments(job: Job) -> Iterator[Adjustment]:
     for strategy in sorted(engines, key=lambda name: name[:4] != run.strategy[:4]):
         words = f"each sequence shared by {{context_parallel}} GPUs, with {{strategy}} and {engines[strategy]}"
         yield Adjustment("context_parallel", words, counts, partial(change, strategy), _anything)
+
+
+def _splitting_adjustments(job: Job) -> Iterator[Adjustment]:
+    run = job.run
+    if run.strategy == "split":
+        counts = range(_MOST_SPLIT_GPUS, run.gpus, -1)
+        if counts:
+            yield Adjustment("gpus", "layers split over {gpus:,} GPUs", counts, lambda gpus: {"gpus": gpus}, _anything)
+    elif run.gpus > 1 and run.strategy in WITHOUT_ENGINE:
+        yield _on_or_off("strategy", "layers split over the cards", {"strategy": "split"}, _anything)
 
 
 def _offloaded_4bit_adjustments(job: Job) -> Iterator[Adjustment]:

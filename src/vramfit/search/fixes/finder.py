@@ -14,6 +14,7 @@ from vramfit.options.declared import Run
 from vramfit.result import Estimate
 from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
+from vramfit.run.parallel.placement import placement_of
 from vramfit.search.fixes.adjustments import (
     EXPANDABLE,
     NO_UPCAST,
@@ -87,6 +88,8 @@ class Trials:
         run = self.job.run
         steps = run.batch_size * run.grad_accum // change.get("batch_size", run.batch_size)
         replicas = max(1, change.get("gpus", run.gpus) // change.get("context_parallel", run.context_parallel))
+        if change.get("strategy", run.strategy) == "split":
+            replicas = 1
         if steps * run.replicas % replicas == 0:
             steps = steps * run.replicas // replicas
         if steps != run.grad_accum:
@@ -130,6 +133,8 @@ class Trials:
     def fits(self, chosen: Chosen) -> bool:
         variant = self.variant(chosen)
         if variant is None or not self.within(chosen):
+            return False
+        if variant.job.run.strategy == "split" and placement_of(variant.job).spilled_bytes:
             return False
         job, trial = variant.job, self.exact(chosen)
         return trial.holds(usable_bytes(job), job.lengths_vary) if self.optimistic else worst_case(job, trial).survives
@@ -306,7 +311,7 @@ def _will_not_help(trials: Trials, fixes: Sequence[Fix]) -> Iterator[str]:
         asked = option not in used and run.engine == "model" and getattr(run, option) and point < job.point
         if asked and (needed := trials.needed_for(job.at(point)) or 0) > trials.limit_bytes:
             yield f"{words} the run still needs {format_bytes(needed)}."
-    if run.strategy in ("single", "ddp"):
+    if run.strategy in ("single", "ddp", "dp"):
         yield "More cards without sharding: each holds its own copy of everything."
     if not run.expandable_segments and "expandable_segments" not in used and estimate.peak_bytes > trials.limit_bytes:
         yield "Allocator settings: the tensors themselves are too large."

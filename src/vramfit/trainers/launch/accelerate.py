@@ -3,7 +3,7 @@
 from typing import Any
 
 from vramfit.documents.keys import Keys
-from vramfit.options.declared import Run
+from vramfit.options.declared import ONE_PROCESS, Run
 from vramfit.trainers.common.key_lists import LOW, key_list
 from vramfit.trainers.common.reading import Reading, note_unknown
 from vramfit.trainers.launch.configs import LauncherConfigs
@@ -65,7 +65,7 @@ def _engine_settings(run: Run) -> dict[str, Any]:
         }
         return {"distributed_type": "DEEPSPEED", "deepspeed_config": zero}
     if not run.strategy.startswith("fsdp"):
-        return {"distributed_type": "MULTI_GPU" if run.gpus > 1 else "NO"}
+        return {"distributed_type": "MULTI_GPU" if run.gpus > 1 and run.strategy not in ONE_PROCESS else "NO"}
     fsdp = {
         "fsdp_version": 2 if run.strategy == "fsdp2" else 1,
         "fsdp_auto_wrap_policy": BY_LAYER if run.fsdp_wrap == "layers" else "NO_WRAP",
@@ -86,7 +86,7 @@ def accelerate_config(run: Run) -> dict[str, Any]:
     return {
         "compute_environment": "LOCAL_MACHINE",
         "num_machines": -(-run.gpus // run.gpus_per_node),
-        "num_processes": run.gpus,
+        "num_processes": 1 if run.strategy in ONE_PROCESS else run.gpus,
         "mixed_precision": "no" if run.autocast == "none" else run.autocast,
         "use_cpu": False,
         **_engine_settings(run),

@@ -6,6 +6,7 @@ TRAINER = Trainer(
     name="manual",
     title="Your own loop",
     objectives=("sft", "dpo"),
+    one_process=lambda behaviours: ("split", "dp"),
     own_options=("context_parallel",),
     optimizations=("loss", "checkpointing", "lora_kernels", "tiled_mlp", "activation_offload"),
     mlp_tile_tokens=lambda spec: spec.model_dim,  # Liger's apply_tiled_mlp

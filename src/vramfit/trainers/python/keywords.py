@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from vramfit import values
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Worst
 from vramfit.options.objectives import OBJECTIVES
@@ -19,6 +20,7 @@ LOADER, QUANTIZATION, LORA, ARGUMENTS, TRAINER = "loader", "quantization", "lora
 # No one call takes these: what was done to the loaded model, its config, an image processor's limits, and variables.
 MODEL, CONFIG, PROCESSOR, ENVIRONMENT = "model", "config", "processor", "environment"
 LOOP = "loop"  # stands for the trainer's class, in a loop written by hand
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 PREPARED, MODEL_LENGTH = "prepare_model_for_kbit_training", "model_max_length"
 DTYPE_KEYWORDS = ("dtype", "torch_dtype", "bnb_4bit_compute_dtype", "bnb_4bit_quant_storage")
 FOUR_BIT = ("nf4", "fp4")
@@ -45,6 +47,11 @@ def _read_only(option: str, key: str = "") -> Keyword:
 
 def _dtype(option: str) -> Keyword:
     return Keyword(option, lambda run: TORCH_DTYPES[run[option]])
+
+
+def _by_card(run: Options) -> dict[int, int]:
+    sizes = run["max_memory"]
+    return {card: values.size(sizes[card % len(sizes)]) for card in range(run["gpus"])}
 
 
 _CHECKPOINTING_KWARGS = {
@@ -90,7 +97,8 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
         "trust_remote_code": Keyword(),
         "num_labels": Keyword(),
         "use_cache": Keyword(),
-        "device_map": Keyword(),
+        "device_map": Keyword("device_map", settled=False),
+        "max_memory": Keyword("max_memory", _by_card, settled=False),
         "use_kernels": Keyword(unmodelled=(HIGH, "swaps in fused kernels")),
     },
     CONFIG: {"use_cache": Keyword(), "num_labels": Keyword(), "attn_implementation": _read_only("attention")},
@@ -146,7 +154,7 @@ _TABLE: Mapping[str, Mapping[str, Keyword]] = {
         Keyword(),
     ),
     PROCESSOR: {"max_seq_length": _read_only("sequence_len", key=MODEL_LENGTH), "max_pixels": _read_only("image_size")},
-    ENVIRONMENT: {},
+    ENVIRONMENT: {VISIBLE: Keyword()},
 }
 _IN_FIXES = (
     *("batch_size", "grad_accum", "eval_batch_size", "optimizer", "lora_r", "lora_targets", "lora_dropout", "dora"),
@@ -219,7 +227,7 @@ class Keywords:
 
     def loading(self, run: Options) -> dict[str, Any]:
         """What an emitted script gives its loader."""
-        return self.write(run, "dtype", "attention", call=LOADER)
+        return self.write(run, "dtype", "attention", "device_map", "max_memory", call=LOADER)
 
     def variables(self, run: Options) -> dict[str, str]:
         """Those that an emitted script sets."""

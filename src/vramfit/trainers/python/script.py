@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from math import isqrt
 from typing import Any
@@ -17,6 +18,7 @@ from vramfit.trainers.common.config_format import ConfigFormat
 from vramfit.trainers.common.key_lists import LOW, known_keys
 from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.rows import read_images
+from vramfit.trainers.python.cards import card_edits, read_cards
 from vramfit.trainers.python.keywords import FOUR_BIT, PREPARED, Options, keywords_of, unmodelled, worst_cases
 from vramfit.trainers.trl.keys import CONFIG_FORMAT as TRL
 from vramfit.trainers.trl.tasks import SUBCOMMAND
@@ -60,15 +62,17 @@ def _read_metrics(keys: Keys, reading: Reading) -> None:
     if key := next(filter(keys.is_on, ("preprocess_logits_for_metrics", "batch_eval_metrics")), None):
         reading.take("eval_samples", keys, key, 1)
     elif steps := keys.integer("eval_accumulation_steps"):
-        samples = steps * reading.known("eval_batch_size") * reading.known("gpus", 1)
+        replicas = 1 if reading.known("strategy") == "split" else reading.known("gpus", 1)
+        samples = steps * reading.known("eval_batch_size") * replicas
         reading.take("eval_samples", keys, "eval_accumulation_steps", samples)
     else:
         reading.errs("compute_metrics", LOW, "gathers every evaluation sample's logits; give --eval-samples")
 
 
-def _finish(keys: Keys, reading: Reading) -> None:
+def _finish(trainer: str, keys: Keys, reading: Reading) -> None:
     """What depends on the number of GPUs."""
     TRL.finish(keys, reading)
+    read_cards(keys, reading, trainer)
     if keys.has("compute_metrics") and "eval_batch_size" in reading.options and "eval_samples" not in reading.flags:
         _read_metrics(keys, reading)
 
@@ -150,7 +154,7 @@ class Script:
             edits[PREPARED] = options["kbit_prep"] == "all"
         if options.get("quant") in FOUR_BIT and not keys.is_on("load_in_4bit"):
             edits["bnb_4bit_compute_dtype"] = "float16" if keys.is_on("fp16") else "bfloat16"
-        return edits
+        return edits | card_edits(options, keys)
 
     @property
     def format(self) -> ConfigFormat:
@@ -159,7 +163,7 @@ class Script:
             name=self.trainer,
             title=trainer_named(self.trainer).title,
             read=self.read,
-            finish=_finish,
+            finish=partial(_finish, self.trainer),
             write=self.write,
             sets_environment=False,
             refuse_task=lambda _: None,

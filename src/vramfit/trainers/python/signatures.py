@@ -41,7 +41,7 @@ _OWN = {
         # Whatever is offloaded leaves the card.
         """
         adapter_kwargs adapter_name allow_all_kernels disable_mmap from_flax from_tf generation_config
-        ignore_mismatched_sizes is_trainable key_mapping low_cpu_mem_usage max_memory offload_buffers offload_folder
+        ignore_mismatched_sizes is_trainable key_mapping low_cpu_mem_usage offload_buffers offload_folder
         offload_state_dict output_loading_info use_safetensors variant weights_only _fast_init
         """,
         _adapter_model_path="loads adapters of its own",

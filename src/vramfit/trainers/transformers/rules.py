@@ -26,6 +26,7 @@ TRAINER = Trainer(
     name="transformers",
     title="Trainer",
     objectives=("sft",),
+    one_process=lambda behaviours: ("split", "dp"),
     script="python",
     own_options=("context_parallel",),
     optimizations=("checkpointing",),

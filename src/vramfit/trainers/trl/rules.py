@@ -99,6 +99,7 @@ TRAINER = Trainer(
     name="trl",
     title="TRL",
     objectives=tuple(OBJECTIVES),
+    one_process=lambda behaviours: ("split",) if behaviours.trl_refuses_data_parallel else ("split", "dp"),
     own_options=("context_parallel",),
     optimizations=("activation_offload", "checkpointing"),
     undoes_kbit_upcast=True,

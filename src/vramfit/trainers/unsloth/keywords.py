@@ -69,7 +69,16 @@ class _Keywords(Keywords):
         return super()._fix_settings(others) | self.write(own, "tiled_mlp", "vllm_share", "checkpointing", call=LOADER)
 
     def loading(self, run: Options) -> dict[str, Any]:
-        names = ("sequence_len", "dtype", "method", "checkpointing", "tiled_mlp", "generation", "vllm_share")
+        names: tuple[str, ...] = (
+            "sequence_len",
+            "dtype",
+            "method",
+            "checkpointing",
+            "tiled_mlp",
+            "generation",
+            "vllm_share",
+        )
+        names += ("device_map", "max_memory")
         found = self.write({**run, "tiled_mlp": run["tiled_mlp"] or None}, *names, call=LOADER)
         return found | {
             MOST_RANK: (run["vllm_lora_rank"] or run["lora_r"]) if run["generation"] in ON_THE_CARD else None

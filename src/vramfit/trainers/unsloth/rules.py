@@ -70,9 +70,10 @@ def _check_strategy(draft: Draft) -> None:
     run = draft.run
     if run.strategy == "fsdp2" and draft.behaviours.unsloth_has_fsdp2:
         draft.notes.append("Unsloth's FSDP2 is counted as accelerate's, which a launcher's FSDP config gives it.")
-    elif run.strategy not in ("single", "ddp"):
+    elif run.strategy not in ("single", "ddp", "split"):
         raise VramfitError(
-            f"Unsloth {run.versions.trainer} has no --strategy {run.strategy}. Use ddp, or fsdp2 from 2026.10 on."
+            f"Unsloth {run.versions.trainer} has no --strategy {run.strategy}. "
+            "Use ddp or split, or fsdp2 from 2026.10 on."
         )
 
 
@@ -156,6 +157,7 @@ TRAINER = Trainer(
     name="unsloth",
     title="Unsloth",
     objectives=tuple(OBJECTIVES),
+    one_process=lambda behaviours: ("split",),
     script="unsloth",
     own_options=("quantize_experts", "checkpoint_skip_layers", "vllm_lora_rank"),
     rewrites_libraries=True,
@@ -172,4 +174,5 @@ TRAINER = Trainer(
     set_defaults=_set_defaults,
     finish=_finish,
     loads_with_device_map=True,
+    own_device_map="sequential",
 )

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from vramfit.memory.lifetimes import briefly
 from vramfit.memory.timeline import WINDOWS
+from vramfit.options.declared import ONE_PROCESS
 from vramfit.peak_model.core import ops
 from vramfit.peak_model.core.tape import Edge, Node, Storage, Tensor
 from vramfit.peak_model.layers.network import Group, LayerFunction, Network, checkpointed
@@ -32,7 +33,9 @@ class Replica:
         """
         network, tape = self.network, self.tape
         self._read_weights(WINDOWS[0])
-        with tape.changed(place="host" if self.gpus == 1 else "device", prefix="checkpoint's "):
+        with tape.changed(
+            place="host" if self.gpus == 1 or tape.run.strategy in ONE_PROCESS else "device", prefix="checkpoint's "
+        ):
             state = [
                 state_of(tape, weights, each)
                 for _ in range(2 if uses_bitsandbytes(tape.run) else 1)
@@ -51,13 +54,12 @@ class Replica:
     def _read_weights(self, window: str) -> None:
         """peft's load_adapter reads onto the card, and Trainer reads a whole model into host RAM."""
         place = "host" if self.tape.run.method == "full" else "device"
-        briefly(
-            [
-                self.tape.hold(f"checkpoint's {each.label}", each.shape, each.dtype, place=place)
-                for weights in self.network.each(window)
-                for each in weights.trainable()
-            ]
-        )
+        held = []
+        for weights in self.network.each(window):
+            self.tape.card = 0
+            for each in weights.trainable():
+                held.append(self.tape.hold(f"checkpoint's {each.label}", each.shape, each.dtype, place=place))
+        briefly(held)
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -78,6 +80,10 @@ class Replica:
         """Under mixed precision, accelerate wraps the model in convert_outputs_to_fp32."""
         run = self.tape.run
         return logits if run.autocast == "none" or self.tape.trainer.bare_loop else ops.cast(logits, "fp32")
+
+    def gathered(self, cache: list[Storage]) -> list[Storage]:
+        """The keys and values as the trainer gets them."""
+        return cache
 
     def before_backward(self) -> None:
         pass

@@ -1,0 +1,1 @@
+"""Runs whose cards share one model or one sequence without sharding it."""
