@@ -37,3 +37,9 @@ def test_targets_that_a_script_finds_are_bounded_by_every_module(rank, verdict):
     estimate = assess(found.job)
     assert (estimate.verdict, assess(linear.job).verdict) == (verdict, "fits")
     assert assess(linear.job).peak_bytes == estimate.peak_bytes < estimate.worst_case_bytes
+
+
+@pytest.mark.parametrize(("script", "expected"), [("convert_hf_to_gguf.py", []), ("other.py", ["subprocess.run"])])
+def test_a_conversion_to_gguf_leaves_the_card_alone(script, expected):
+    code = f"import subprocess, sys\nsubprocess.run([sys.executable, 'llama.cpp/{script}', 'out'])"
+    assert doubts(OPENING + SFT + code) == expected

@@ -23,6 +23,8 @@ _HARMLESS = re.compile(
     r"|gpustat|nvtop|ds_report|scontrol|squeue|sinfo|sacct|scancel|accelerate|docker|singularity|apptainer|json\.tool"
     r"|bitsandbytes|ruff|black|mypy|shutdown|synthetic-data-kit|vramfit"
 )
+# llama.cpp's converters, which work on the CPU.
+_CONVERTS = re.compile(r"python[\d.]* (\S*/)?convert[_-](hf|lora)[_-]to[_-]gguf\.py|llama-quantize .*")
 _CAN_START = re.compile("find|uv|pipx|poetry|conda|(micro)?mamba|pixi|pyenv|docker|singularity|apptainer|wandb|mlflow")
 _STARTS_ANOTHER = ("-exec", "-execdir", "run", "exec", "agent", "compose", "start")
 _IDLE_MODULES = {*sys.stdlib_module_names} - {"subprocess", "runpy", "importlib"} | {
@@ -62,6 +64,8 @@ _VALUED = re.compile(
 
 def is_harmless(words: Sequence[Word]) -> bool:
     name, arguments = os.path.basename(words[0].text), [each.text for each in words[1:]]
+    if _CONVERTS.fullmatch(" ".join([name, *arguments[:1]])):
+        return True
     starts = arguments if _CAN_START.fullmatch(name) else ()
     runs_a_script = name != "find" or any(re.search(r"python|sh$|\.py$", each) for each in arguments)
     return bool(_HARMLESS.fullmatch(name)) and not (runs_a_script and any(each in _STARTS_ANOTHER for each in starts))
