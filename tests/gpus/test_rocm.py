@@ -9,6 +9,7 @@ import pytest
 from benchmarks.laws.runs import model_of
 from benchmarks.measured import rows_in
 from vramfit import estimate
+from vramfit.cli.main import run
 from vramfit.errors import VramfitError
 from vramfit.estimator import assess, prepare
 from vramfit.gpus import driver
@@ -238,3 +239,8 @@ def test_a_larger_card_is_of_the_same_maker(gpu, larger):
     card = find_card(smallest_card(found, vary))
     assert card.architecture.runtime == job.capacity.architecture.runtime
     assert card.free_bytes <= find_card(larger).free_bytes
+
+
+def test_a_comparison_says_that_an_mi250x_is_two_gpus(capsys):
+    assert run(["compare", "Qwen/Qwen3-0.6B", "--gpu", "L4,MI250X", "-s", "256", "-b", "1"]) == 0
+    assert "An MI250X is two GPUs" in " ".join(capsys.readouterr().out.split())

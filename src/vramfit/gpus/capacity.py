@@ -53,6 +53,11 @@ class Capacity:
         return cards[0] if len(cards) == 1 else None
 
     @property
+    def notes(self) -> list[str]:
+        """On a size that came from the table."""
+        return [card.note] if self.origin == "table" and (card := self.known_card) and card.note else []
+
+    @property
     def timed_card(self) -> Card | None:
         return card if (card := self.known_card) and card.rates_source else None
 

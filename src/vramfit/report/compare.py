@@ -94,6 +94,7 @@ def print_comparison(comparison: Comparison) -> None:
         *(("At worst", words) for words in first.assumed_worst),
     ]
     shared = [warning for warning in first.warnings if all(warning in each.warnings for each in comparison.cards)]
+    shared += [note for each in comparison.cards for note in each.workings.job.capacity.notes if note not in shared]
     doubts = dict.fromkeys(reason for each in comparison.cards if _may_fit(each) for reason in each.uncertain)
     show(
         heading(comparison.model, "the plan's run, on the fewest GPUs that fit"),

@@ -49,6 +49,7 @@ def print_overview(overview: Overview, given: Mapping[str, str]) -> None:
     show(
         heading(_title(first)),
         text(f"{shape}, with its trainer's defaults.", "dim"),
+        *map(text, first.workings.job.capacity.notes),
         "",
         table,
         "",

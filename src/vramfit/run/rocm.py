@@ -50,9 +50,8 @@ def rocm_doubts(job: Job) -> Iterator[Doubt]:
 
 
 def rocm_notes(job: Job) -> Iterator[str]:
-    card, known = job.capacity.architecture, job.capacity.known_card
-    if known and known.note and job.capacity.origin == "table":
-        yield known.note
+    card = job.capacity.architecture
+    yield from job.capacity.notes
     if card.fused_attention == "recent" and job.run.versions == NEWEST and job.run.attention in _THROUGH_SDPA:
         yield (
             "Before torch 2.14 this card can get the math attention kernel, which needs far more memory. If your torch "
