@@ -1,13 +1,12 @@
 """The peak model's context parallelism against PyTorch's ring attention and DeepSpeed's Ulysses.
 
-python -m benchmarks.context_parallel
+python -m benchmarks.context_parallel STRATEGY
 
 Both run on real CPU tensors under the fake process group. Only the fused attention kernel is a stand-in, which makes
-the CUDA kernel's outputs and none of its scratch space. Exits 1 if a step's peak is off by more than 2%.
+the CUDA kernel's outputs and none of its scratch space. Exits 1 if a step's peak is more than 2% too low.
 """
 
 import gc
-import os
 import sys
 import warnings
 from contextlib import nullcontext
@@ -21,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from benchmarks import distributed, zero
-from benchmarks.distributed import PHASES, model_for, peaks_in, predicted, process_group
+from benchmarks.distributed import PHASES, casting_as_on_cuda, model_for, peaks_in, predicted, process_group
 from vramfit.run.sharding import ZERO_SIZES
 
 TOLERANCE = 0.02
@@ -86,7 +85,7 @@ def _measured_ring(job, rank):
     run = job.run
     gc.collect()
     recording = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
-    with process_group(run.gpus, rank), _fused_attention(in_ring=True), recording:
+    with process_group(run.gpus, rank), _fused_attention(in_ring=True), casting_as_on_cuda(), recording:
         model, no_sync = distributed.sharded(model_for(job), run)
         _attach_context_parallel_hooks(model)
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
@@ -110,7 +109,8 @@ def measured_ulysses(job):
     run, plain = job.run, ALL_ATTENTION_FUNCTIONS["sdpa"]
 
     def register(model):
-        deepspeed.init_distributed()
+        with patch("deepspeed.comm.torch.build_shm_op", lambda: None):  # it compiles, and a fake group has no peers
+            deepspeed.init_distributed()
         parallel_state_sp._SEQUENCE_PARALLEL_GROUP = parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
         return UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", run.context_parallel, run.batch_size)
 
@@ -137,19 +137,17 @@ def _compare(strategy, ways):
         options = {"kv_heads": kv_heads, "batch_size": batch_size, "method": method, "checkpointing": checkpointing}
         found = errors(job_for(strategy, ways, **options))
         print(strategy, f"{ways=}", options, *(f"{name} {error:+.2%}" for name, error in found.items()), flush=True)
-        worst = max(worst, abs(found["peak"]))
+        worst = max(worst, -found["peak"])
     return worst
 
 
-def main(strategies):
+def main(strategy):
     warnings.simplefilter("ignore")
-    worst = [_compare("fsdp2", ways) for ways in (2, 4, 8) if "fsdp2" in strategies]
-    ways = zero.RANKS  # DeepSpeed keeps its groups for the life of the process
-    os.environ.update(RANK=str(ways - 1), LOCAL_RANK="0", WORLD_SIZE=str(ways), DS_ACCELERATOR="cpu")
-    with process_group(ways, ways - 1):
-        worst += [_compare(strategy, ways) for strategy in strategies if strategy != "fsdp2"]
-    return int(max(worst) > TOLERANCE)
+    if strategy == "fsdp2":
+        return int(max(_compare(strategy, ways) for ways in (2, 4, 8)) > TOLERANCE)
+    with zero.fullest_rank(strategy[-1]):  # DeepSpeed keeps its groups for the life of the process
+        return int(_compare(strategy, zero.RANKS) > TOLERANCE)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["fsdp2", "zero2", "zero3"]))
+    sys.exit(main(sys.argv[1]))

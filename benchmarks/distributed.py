@@ -7,6 +7,7 @@ import gc
 from contextlib import contextmanager, nullcontext
 from itertools import product
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -57,6 +58,28 @@ def process_group(size, rank=0):
         yield
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def casting_as_on_cuda():
+    """To add or join tensors into a wider type, the CPU first copies each to it. CUDA casts within its kernel."""
+
+    def add_in_place(self, other):
+        is_alike = isinstance(other, torch.Tensor) and other.shape == self.shape and self.ndim
+        if not is_alike or other.dtype == self.dtype:
+            return self.add_(other)
+        longest = self.shape.index(max(self.shape))
+        for mine, theirs in zip(self.chunk(64, longest), other.chunk(64, longest), strict=True):
+            mine.add_(theirs)
+        return self
+
+    def chunk_cat(tensors, dim, num_chunks, out):
+        pieces = [each.view(num_chunks, -1) for each in tensors]  # no shape here needs padding
+        for place, piece in zip(out.split([each.shape[1] for each in pieces], 1), pieces, strict=True):
+            place.copy_(piece)
+
+    with patch.object(torch.Tensor, "__iadd__", add_in_place), patch.object(torch, "_chunk_cat", chunk_cat):
+        yield
 
 
 def model_for(job):
@@ -163,7 +186,7 @@ def measured(job):
     run = job.run
     gc.collect()
     recording = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
-    with process_group(run.gpus), recording:
+    with process_group(run.gpus), casting_as_on_cuda(), recording:
         model, no_sync = sharded(model_for(job), run)
         # CUDA's default, where the CPU's is a loop.
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)

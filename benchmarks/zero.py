@@ -61,15 +61,19 @@ def measured(job, loss_of=loss_of, groups_for=lambda model: None):
     return peaks_in(recording)
 
 
-def main(stage):
-    # The last rank's shard is reduced first, so it needs most. Under stage 3 all ranks are alike.
+def fullest_rank(stage):
+    """The last rank's shard is reduced first, so it needs most. Under stage 3 all ranks are alike."""
     rank = 0 if stage == "3" else RANKS - 1
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(RANKS), DS_ACCELERATOR="cpu")
+    return process_group(RANKS, rank)
+
+
+def main(stage):
     warnings.simplefilter("ignore")
     fixed = {"layers": 12, "gpus": RANKS, "dtype": "bf16", "autocast": "none"}
     fixed |= {name: size // SCALE for name, size in ZERO_SIZES.items() if name != "zero_sub_group_size"}
     lowest = 0.0
-    with process_group(RANKS, rank):
+    with fullest_rank(stage):
         for method, grad_accum, checkpointing in product(("full", "lora"), (1, 2), (True, False)):
             job = job_for(f"zero{stage}", method=method, grad_accum=grad_accum, checkpointing=checkpointing, **fixed)
             ours, theirs = predicted(job), measured(job)

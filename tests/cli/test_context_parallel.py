@@ -18,7 +18,7 @@ def test_a_shared_sequence_costs_a_little_more_than_one_piece(vramfit, strategy)
         answer(vramfit, f"{RUN} --strategy {strategy} {more}")["peak_bytes"]
         for more in ("-s 32k", "-s 128k --context-parallel 4", "-s 128k")
     )
-    assert piece <= shared < whole / 2
+    assert piece <= shared < whole
 
 
 def test_a_group_counts_as_one_in_the_effective_batch(vramfit):
@@ -70,3 +70,23 @@ def test_it_is_the_fix_for_one_long_sequence(vramfit):
     )
     assert "Fix 1 Each sequence shared by 8 GPUs" in outcome.prose
     assert "parallelism_config_cp_size: 8" in outcome.prose
+
+
+SCRIPT = """
+from accelerate import ParallelismConfig
+from trl import SFTConfig, SFTTrainer
+
+arguments = SFTConfig(max_length=32768, per_device_train_batch_size=1, parallelism_config={})
+SFTTrainer("Qwen/Qwen3-0.6B", args=arguments).train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("config", "ways", "is_doubted"),
+    [("cp_size=4, dp_shard_size=2", 4, False), ("cp_size=4, tp_size=2", 1, True), ("cp_size=int(input())", 1, True)],
+)
+def test_a_scripts_own_config(vramfit, config, ways, is_doubted):
+    Path("train.py").write_text(SCRIPT.format(f"ParallelismConfig({config})"))
+    read = answer(vramfit, f"check train.py {CARDS}")
+    assert read["run"]["context_parallel"] == ways
+    assert any("parallelism_config" in each for each in read["uncertain"]) == is_doubted

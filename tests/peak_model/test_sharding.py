@@ -24,6 +24,7 @@ LLAMA_PARAMETERS = 8_030_261_248
         ("fsdp", {"fsdp_forward_prefetch": True, "grad_accum": 2}),
         ("fsdp", {"fsdp_forward_prefetch": True, "fsdp_reshard": False}),
         ("fsdp2", {"tied": True}),
+        ("fsdp2", {"autocast": "bf16", "reduce_dtype": "fp32", "fsdp_wrap": "model"}),
         ("fsdp2", {"autocast": "bf16", "grad_accum": 2}),
         ("fsdp2", {"grad_accum": 2, "sync_each_batch": True}),
         ("fsdp2", {"method": "lora", "checkpointing": False}),

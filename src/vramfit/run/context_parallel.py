@@ -27,6 +27,8 @@ def resolve_context_parallel(draft: Draft) -> None:
         raise VramfitError(
             f"{asked} is not modelled for {trainer.title}, only as accelerate runs it. Use --trainer trl."
         )
+    if run.strategy != "fsdp2":  # DeepSpeedEngine puts seq_parallel_communication_data_type in its place
+        run.reduce_dtype = "fp32"
 
 
 def pad_for_context_parallel(draft: Draft) -> None:

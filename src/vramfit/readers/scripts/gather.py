@@ -20,6 +20,7 @@ from vramfit.readers.scripts.values import (
 )
 from vramfit.trainers.common.reading import MODELLED_TASKS
 from vramfit.trainers.common.worst_cases import reward_models
+from vramfit.trainers.launch.parallelism import SECTION as PARALLELISM
 from vramfit.trainers.python.keywords import (
     ARGUMENTS,
     CONFIG,
@@ -137,11 +138,26 @@ def _take_loop(found: Found, script: Thing) -> None:
         found.put(key, autocast if dtype is None else Value(dtype not in ("no", "float32"), autocast.spot), "autocast")
 
 
+def _ring_size(config: Value | None) -> Value | None:
+    """The cp_size of a ParallelismConfig that asks for nothing else. Any other stays a doubt."""
+    if not (config and isinstance(config.data, Thing) and config.data.kind == "ParallelismConfig"):
+        return None
+    fields = config.data.fields
+    others = [each for key, each in fields.items() if key not in ("cp_size", "cp_backend", "dp_shard_size")]
+    is_plain = type(plain_or(fields.get("cp_size"))) is int and all(plain_or(each) == 1 for each in others)
+    return fields["cp_size"] if is_plain else None
+
+
 def _take_arguments(found: Found, trainer: Thing) -> None:
     if arguments := _thing_in(found, trainer.fields.get("args"), "args"):
-        given = arguments.fields.items()
+        given = dict(arguments.fields)
+        if ways := _ring_size(given.get(PARALLELISM)):
+            found.options["context_parallel"] = ways
+            del given[PARALLELISM]
         _put(
-            found, ARGUMENTS, {key: each for key, each in given if key != REST and not isinstance(each.data, Function)}
+            found,
+            ARGUMENTS,
+            {key: each for key, each in given.items() if key != REST and not isinstance(each.data, Function)},
         )
         _note_unknowns(found, arguments)
         found.usual_home = arguments.call
