@@ -10,10 +10,11 @@ from vramfit import estimate
 
 
 @pytest.mark.slow
-def test_ring_attention_is_within_2_percent_of_real_pytorch():
+@pytest.mark.parametrize("options", [{}, {"kv_heads": 8, "batch_size": 2, "method": "lora"}])
+def test_ring_attention_is_within_2_percent_of_real_pytorch(options):
     from benchmarks import context_parallel
 
-    errors = context_parallel.errors(context_parallel.job_for("fsdp2", 4, checkpointing=True))
+    errors = context_parallel.errors(context_parallel.job_for("fsdp2", 4, checkpointing=True, **options))
     assert max(map(abs, errors.values())) < 0.02, errors
 
 

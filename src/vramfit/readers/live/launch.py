@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from vramfit.trainers.launch.parallelism import KEYS, SECTION
+
 OFF_THE_CARDS = ("cpu", "disk")
 
 
@@ -11,6 +13,8 @@ def launcher_of(trainer: Any) -> dict[str, Any] | None:
     processes, state = trainer.args.world_size, trainer.accelerator.state
     found = {"distributed_type": "MULTI_GPU", "num_processes": processes}
     found["num_machines"] = -(-processes // int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+    if config := getattr(trainer.accelerator, "parallelism_config", None):
+        found[SECTION] = {key: getattr(config, key.removeprefix(f"{SECTION}_"), None) for key in KEYS}
     section: dict[str, Any]
     if plugin := getattr(state, "deepspeed_plugin", None):
         section = {"deepspeed_config_file": plugin.deepspeed_config, "zero3_init_flag": bool(plugin.zero3_init_flag)}

@@ -12,6 +12,7 @@ from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.surroundings.parsers import config_file, options_of
 from vramfit.readers.scripts.values import REST, Unknown, Value, plain, plain_or
 from vramfit.trainers.launch.commands import COMMANDS
+from vramfit.trainers.launch.parallelism import parallelism_in
 from vramfit.trainers.python.cards import IS_LAUNCHED
 
 _SPAWNERS = re.compile(
@@ -72,6 +73,13 @@ def _listed(value: Value | None) -> Value | None:
     return Value(len(re.split("[,@]", str(value.data))) if is_known else Unknown(), value.spot)
 
 
+def _parallelism(said: dict[str, Any], in_file: bool, circumstances: Circumstances) -> dict[str, Any]:
+    """The launcher's flags and variables each count only where a switch turns them on."""
+    if in_file or said.get("use_parallelism_config"):
+        return {key: value for key, value in said.items() if key.startswith("parallelism_config_")}
+    return parallelism_in({name: plain_or(value) for name, value in circumstances.environment.items()})
+
+
 def _accelerate_values(given: dict[str, Value], circumstances: Circumstances) -> dict[str, Any] | None:
     file = config_file(given["config_file"], circumstances) if "config_file" in given else {}
     values = {key: plain(each) for key, each in file.items() if key != REST}
@@ -80,6 +88,7 @@ def _accelerate_values(given: dict[str, Value], circumstances: Circumstances) ->
     kind = next((kind for key, kind in kinds.items() if said.get(key)), values.get("distributed_type"))
     sections = {
         "fsdp_config": {key: value for key, value in said.items() if key.startswith("fsdp_")},
+        "parallelism_config": _parallelism(said, "parallelism_config" in values, circumstances),
         "deepspeed_config": {key: said[key] for key in _DEEPSPEED_KEYS if key in said},
     }
     values |= {key: (values.get(key) or {}) | more for key, more in sections.items() if more}

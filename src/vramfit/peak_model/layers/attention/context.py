@@ -99,7 +99,9 @@ def _ring_backward(tape: Tape, query: Shape, key: Shape, dtype: str, copies: int
     own = _contiguous_keys(tape, key, dtype, copies)
     gathered = _gathered_keys(tape, key, dtype)
     block = kernel(query, key)
-    sent = tape.hold(f"{label} to send", pair, "fp32")
+    # The first sums lie in memory as the keys and values did, so flatten copies them.
+    with keep_alive([tape.hold(f"{label}, flattened", key, "fp32") for _ in range(copies)]):
+        sent = tape.hold(f"{label} to send", pair, "fp32")
     received = tape.hold(f"{label}, received", pair, "fp32")
     del own
     for rows, keys in _blocks(ways, query, key):
