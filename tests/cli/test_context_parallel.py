@@ -90,3 +90,20 @@ def test_a_scripts_own_config(vramfit, config, ways, is_doubted):
     read = answer(vramfit, f"check train.py {CARDS}")
     assert read["run"]["context_parallel"] == ways
     assert any("parallelism_config" in each for each in read["uncertain"]) == is_doubted
+
+
+@pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
+def test_an_emitted_scripts_command_reads_back(vramfit, strategy):
+    script = vramfit(f"{RUN} -s 32k --strategy {strategy} --context-parallel 4 --emit python").out
+    Path("train.py").write_text(script.replace("# vramfit: --context-parallel 4", ""))
+    Path("run.sh").write_text(script.partition("# Run it: ")[2].splitlines()[0].replace("FILE", "train.py"))
+    run = answer(vramfit, "check run.sh --gpu H100")["run"]
+    assert (run["strategy"], run["context_parallel"]) == (strategy, 4)
+
+
+@pytest.mark.parametrize(("switch", "ways"), [("--use_parallelism_config", 8), ("", 1)])
+def test_the_launchers_flags_need_their_switch(vramfit, switch, ways):
+    Path("train.py").write_text(SCRIPT.format(None))
+    flags = f"--use_fsdp --fsdp_version 2 --num_processes 8 {switch} --parallelism_config_cp_size 8"
+    Path("run.sh").write_text(f"accelerate launch {flags} train.py")
+    assert answer(vramfit, "check run.sh --gpu H100")["run"]["context_parallel"] == ways

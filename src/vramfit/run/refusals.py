@@ -7,8 +7,8 @@ from vramfit.models.layers import layers_of
 from vramfit.models.spec import ModelSpec
 from vramfit.options.declared import FLASH, WITHOUT_ENGINE
 from vramfit.options.targets import adapted_modules
-from vramfit.run.context_parallel import context_refusals
 from vramfit.run.job import Job
+from vramfit.run.parallel.context import context_refusals
 from vramfit.run.vllm import vllm_refusals
 
 _FLASH_CARDS = {

@@ -14,11 +14,11 @@ from vramfit.options.quantization import resolve_quantization
 from vramfit.releases.versions import versions_for
 from vramfit.run.adapters import resolve_adapters
 from vramfit.run.architecture import resolve_attention, resolve_head
-from vramfit.run.context_parallel import pad_for_context_parallel, resolve_context_parallel
 from vramfit.run.images import resolve_images
 from vramfit.run.job import Job
 from vramfit.run.loop import resolve_cache, resolve_collation, resolve_loop, resolve_task
 from vramfit.run.optimizations import resolve_optimizations
+from vramfit.run.parallel.context import pad_for_context_parallel, resolve_context_parallel
 from vramfit.run.parallel.one_process import resolve_one_process
 from vramfit.run.refusals import require_a_start
 from vramfit.run.sampling import resolve_lengths, resolve_sampling

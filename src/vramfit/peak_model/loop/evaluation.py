@@ -61,7 +61,8 @@ def _last_batch_for_metrics(policy: Replica, reference: Replica | None) -> None:
     """Every batch copies all that was gathered before it, so the last one is the highest."""
     tape, run = policy.tape, policy.tape.run
     assert run.eval_batch_size and run.eval_samples
-    batch = run.eval_batch_size * run.replicas
+    processes = run.replicas * run.context_parallel  # each of which sends its logits
+    batch = run.eval_batch_size * processes
     earlier = max(run.eval_samples - batch, 0)
     with tape.unrecorded():
         like = _predict(policy, reference)
@@ -78,7 +79,7 @@ def _last_batch_for_metrics(policy: Replica, reference: Replica | None) -> None:
         previous = logits("logits of the batch before", batch) if earlier > batch else None
         latest: Tensor | Storage | None = _predict(policy, reference)
         del previous
-        if run.replicas > 1:
+        if processes > 1:
             latest = logits("logits from every GPU", batch)
         if earlier:
             logits(_GATHERED, run.eval_samples)
