@@ -230,8 +230,8 @@ def note_refused(reading: Reading, keys: Keys, title: str) -> None:
     if keys.has("dataloader_prefetch_factor") and not keys.is_on("dataloader_num_workers"):
         reading.rejects(title, "dataloader_prefetch_factor without dataloader_num_workers")
     cards = matching_cards(reading.flags["gpu"]) if keys.is_on("tf32") and "gpu" in reading.flags else []
-    if cards and all(card.capability < (8, 0) for card in cards):
-        reading.rejects(title, "tf32 on a card older than Ampere")
+    if cards and not any(card.architecture.has_tf32 for card in cards):
+        reading.rejects(title, "tf32 on a card older than Ampere, or on one of AMD's")
 
 
 def _note_unaligned_saves(reading: Reading, keys: Keys, title: str, evaluation: str) -> None:
