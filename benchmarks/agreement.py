@@ -2,6 +2,14 @@
 
 python -m benchmarks.agreement [--seeds N] [FAMILY ...]
 python -m benchmarks.agreement FAMILY --seed N     # what each engine holds at every peak that differs
+
+To compare under an earlier release, put it in front of the installed torch and bitsandbytes:
+
+pip install --no-deps --target old/4.57 transformers==4.57.1 peft==0.17.1 trl==0.24.0 accelerate==1.10.1 \\
+    tokenizers==0.22.1 huggingface_hub==0.36.0 requests urllib3 charset_normalizer
+pip install --no-deps --target old/4.46 transformers==4.46.3 peft==0.13.2 trl==0.12.2 accelerate==1.1.1 \\
+    tokenizers==0.20.3 huggingface_hub==0.26.5 requests urllib3 charset_normalizer
+PYTHONPATH=old/4.46 python -m benchmarks.agreement llama mistral qwen2 gemma gemma2 phi3 granite mixtral
 """
 
 import argparse
@@ -94,7 +102,7 @@ def show_differences(job):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", default=list(FAMILIES))
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--seed", type=int)

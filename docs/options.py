@@ -29,7 +29,10 @@ def current_page() -> str:
         for option in load_command(name).options:
             if option.name not in RUN_OPTIONS:
                 users.setdefault(option, []).append(name)
-    tables.append(_table("Of the commands", (_row(each, ", ".join(users[each])) for each in users), "Commands"))
+    own = {name: [each for each in users if users[each] == [name]] for name in ("check", "parallel", "offload")}
+    shared = [each for each in users if not any(each in options for options in own.values())]
+    tables.append(_table("Of the commands", (_row(each, ", ".join(users[each])) for each in shared), "Commands"))
+    tables += [_table(f"Of `{name}`", map(_row, options)) for name, options in own.items()]
     return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "".join(tables)
 
 
