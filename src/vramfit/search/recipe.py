@@ -13,6 +13,7 @@ from vramfit.run.job import Job
 from vramfit.trial import Trial, usable_bytes
 
 SHORTEST_USEFUL_LENGTH = 128
+_JUST_ABOVE = 1.06
 
 
 def known_capacity(job: Job) -> int:
@@ -113,6 +114,9 @@ class Recipe:
             shorter = round_lengths(length)[:-1]
             fitting = bisect_left(shorter, True, key=partial(self._lacks_room, point, lost))
             length = shorter[max(0, fitting - 1)]
+            usual = 1 << length.bit_length()  # people ask for a power of two, so one just above the aim is tried
+            if usual < point.length and usual <= _JUST_ABOVE * length:
+                length = usual
         return length
 
     def _lacks_room(self, replayed: Point, lost_bytes: int, length: int) -> bool:
