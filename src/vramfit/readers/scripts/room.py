@@ -44,7 +44,7 @@ def _kept_bytes(job: Job, *categories: str) -> int:
 
 def _held_beside(file: ScriptFile, files: Mapping[Found, ScriptFile]) -> dict[str, int]:
     """What the script keeps on the card that is no part of this run."""
-    found, job, held = file.found, file.job, {}
+    found, job, held = file.found, file.job, dict[str, int]()
     for earlier in filter(files.__contains__, found.earlier):
         same = earlier.model_identity == found.model_identity != 0
         kept = ("optimizer",) if same else ("optimizer", "weights", "adapters")
