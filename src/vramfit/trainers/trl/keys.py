@@ -3,6 +3,7 @@
 import re
 
 from vramfit.documents.keys import Keys
+from vramfit.doubt import Worst
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.options.declared import SHARDS_WEIGHTS
 from vramfit.options.objectives import OBJECTIVES
@@ -90,7 +91,10 @@ def _read_dtype(reading: Reading, keys: Keys) -> None:
         spec, config = reading.model.spec, reading.model.config or {}
         dtype = spec.checkpoint_dtype if spec else DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
         if dtype is None:
-            reading.errs(key, LOW, "leaves the type to the checkpoint, taken as bfloat16 though some are float32")
+            is_quantized = keys.is_on("load_in_4bit") or keys.is_on("load_in_8bit")
+            worst = None if is_quantized else Worst("the checkpoint may be in fp32", {"dtype": "fp32"})
+            cause = "leaves the type to the checkpoint, taken as bfloat16 though some are float32"
+            reading.errs(key, LOW, cause, worst)
     reading.take("dtype", keys, key, dtype or "bf16")
     if unset and keys.boolean("load_in_4bit"):  # BitsAndBytesConfig's own default
         reading.take("compute_dtype", keys, key, "fp32")
