@@ -1,7 +1,7 @@
 """Which releases of TRL, transformers and peft have a name or take a keyword. `benchmarks.accepted` lists them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +51,19 @@ def _table() -> Any:
 def _spans(owner: str, name: str) -> list[str]:
     rows = _table()["names"].get(owner, {})
     return [span for spans, names in rows.items() if name in names.split() for span in spans.split()]
+
+
+def keywords_of(path: str, releases: Mapping[str, str]) -> frozenset[str]:
+    """All that a class takes under these releases. It is empty for a class that is not listed."""
+    library, name = path.partition(".")[0], path.rpartition(".")[2]
+    rows = _table()["names"].get(f"{library}.{name}()")
+    if rows is None or library not in releases:
+        return frozenset()
+    needs = {names: Need(Use(path, "", ""), library, tuple(spans.split())) for spans, names in rows.items()}
+    taken = (names for names, need in needs.items() if need.is_met_by(releases[library]))
+    has_base = library == "trl" and name.endswith("Config")
+    base = keywords_of(_BASE_OF_CONFIGS.removesuffix("()"), releases) if has_base else frozenset()
+    return base.union(*map(str.split, taken))
 
 
 def needs_of(use: Use) -> list[Need]:

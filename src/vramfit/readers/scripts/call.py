@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vramfit.files import read_text
 from vramfit.gpus.capacity import Capacity
+from vramfit.readers.scripts.signatures import Signatures
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.values import Value
 
@@ -20,6 +21,7 @@ class Circumstances:
     environment: Mapping[str, Value] = field(default_factory=dict)
     folders: Sequence[Path] = (Path(),)  # in which a relative path is looked for
     counts_emulated_bf16: bool = False
+    signatures: Signatures | None = None  # without them, the keywords that a class takes are unknown
     skips_libraries: bool = False  # that the project has a copy of. They then count as unknown code
     # They stand in for files: a change that is tried out, or what a script has written. None is a text that is unknown.
     texts: Mapping[Path, str | None] = field(default_factory=dict)

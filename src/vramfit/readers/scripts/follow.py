@@ -11,7 +11,7 @@ from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.frameworks import Frameworks
 from vramfit.readers.scripts.python.interpreter import Interpreter
 from vramfit.readers.scripts.python.libraries import Libraries
-from vramfit.readers.scripts.python.machine import OutOfSteps
+from vramfit.readers.scripts.python.machine import Library, OutOfSteps
 from vramfit.readers.scripts.python.paths import Followed, every_path
 from vramfit.readers.scripts.source import Source
 from vramfit.readers.scripts.surroundings.libraries import Surroundings
@@ -35,7 +35,8 @@ class Kernel:
         self._training = Training(self.world.disk, self.environment)
         self._uses, self._frameworks = Uses(), Frameworks(circumstances.words)
         beside = Threads(), Servers(self._training.script)
-        libraries = Libraries(self._uses, self._frameworks, self.world, *beside, self._training)
+        signatures = circumstances.signatures or Library()
+        libraries = Libraries(self._uses, self._frameworks, signatures, self.world, *beside, self._training)
         self.py = Interpreter(Source(path, ""), libraries, choices)
 
     def run(self, source: Source, statements: Sequence[ast.stmt], circumstances: Circumstances) -> Mapping[str, Value]:

@@ -17,7 +17,9 @@ from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.launch import read_python, read_shell
 from vramfit.readers.scripts.room import room_doubts
 from vramfit.readers.scripts.script_file import ASK_THE_TRAINER, Request, ScriptFile
+from vramfit.readers.scripts.signatures import Signatures
 from vramfit.readers.scripts.source import Source, sources_of
+from vramfit.releases.written_for import written_for
 from vramfit.run.images import image_tokens
 from vramfit.trainers.launch.commands import PROGRAMS
 
@@ -116,7 +118,16 @@ def open_script(target: Path | Sequence[str], request: Request, capacity: Capaci
     """`target` is a file, or the words of a command."""
     folders = (Path(), target.parent) if isinstance(target, Path) else (Path(),)
     circumstances = Circumstances(capacity, request.flags.get("gpus", 1), folders=folders)
+    signatures = Signatures(lambda path: written_for(request.flags.get("versions"), "trl", path).versions)
+    for _ in range(2):  # the keywords that the script goes on to use can show other releases than its project does
+        files = _open(target, request, replace(circumstances, signatures=signatures))
+        if all(signatures.hold_under(each.job.run.versions) for each in files):
+            return files
+        signatures = Signatures.under(files[0].job.run.versions)
+    return _open(target, request, circumstances)
 
+
+def _open(target: Path | Sequence[str], request: Request, circumstances: Circumstances) -> list[ScriptFile]:
     def again(index: int, path: Path | None = None, text: str = "", emulated: bool = False) -> ScriptFile:
         texts = {path: text} if path else {}
         stages = _found_in(target, replace(circumstances, texts=texts, counts_emulated_bf16=emulated))
