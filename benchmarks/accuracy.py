@@ -92,8 +92,6 @@ def generated_part():
 
 ![Predicted against measured peaks, and the error of each](images/accuracy.svg)
 
-{_by_source(finished + kernel_peaks())}
-
 ### Verdicts
 
 For the runs whose card is on record, with the default 5% of headroom.
@@ -166,3 +164,4 @@ if __name__ == "__main__":
     PAGE.write_text(current_page(), encoding="utf-8")
     PLOT.write_text(plot(), encoding="utf-8")
     print(generated_part())
+    print(_by_source([each for each in runs() if each.measured] + kernel_peaks()))
