@@ -80,6 +80,10 @@ def test_the_runs_reach_every_declared_value():
         ("gptj", "method=full trainer=manual loss=unsloth"),
         ("albert", "trainer=trl head=classification versions=trl=1.3"),
         ("llama", "task=reward eval_batch_size=1 eval_samples=20"),
+        ("llama", "method=full gpus=4 context_parallel=2 eval_batch_size=1 eval_samples=20"),
+        ("qwen3_moe", "method=lora trainer=trl gpus=2 context_parallel=2 checkpointing=offloaded"),
+        ("llama", "gpus=2 context_parallel=2 strategy=zero3 trainer=trl packing=true attention=flash"),
+        ("llama", "method=full gpus=2 context_parallel=2 strategy=zero2 batch_size=2 eval_batch_size=2"),
     ],
 )
 def test_hard_cases_obey_the_laws(family, words):

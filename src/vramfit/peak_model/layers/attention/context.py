@@ -99,10 +99,10 @@ def _ring_backward(tape: Tape, query: Shape, key: Shape, dtype: str, copies: int
     own = _contiguous_keys(tape, key, dtype, copies)
     gathered = _gathered_keys(tape, key, dtype)
     block = kernel(query, key)
-    # The first sums lie in memory as the keys and values did, so flatten copies them.
-    with keep_alive([tape.hold(f"{label}, flattened", key, "fp32") for _ in range(copies)]):
-        sent = tape.hold(f"{label} to send", pair, "fp32")
+    sent = tape.hold(f"{label} to send", pair, "fp32")
     received = tape.hold(f"{label}, received", pair, "fp32")
+    if ways > 2:  # the second turn joins its block for sending too, though all were gathered
+        gathered[1] = tape.hold("keys and values to send", pair, dtype)
     del own
     for rows, keys in _blocks(ways, query, key):
         block = kernel(rows, keys)
