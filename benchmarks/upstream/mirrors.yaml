@@ -133,6 +133,23 @@ llamafactory:
   trainers/llamafactory/checks.py:
     llamafactory/hparams/parser.py: get_train_args
     llamafactory/model/model_utils/quantization.py: configure_quantization
+swift:
+  trainers/swift/rules.py:
+    swift/trainers/mixin.py: SwiftMixin._fix_gradient_checkpointing SwiftMixin._prepare_gradient_checkpointing
+    swift/pipelines/train/tuner.py: TunerMixin.prepare_model get_target_modules get_modules_to_save
+  trainers/swift/keys.py:
+    swift/arguments/sft_args.py: SftArguments
+    swift/arguments/rlhf_args.py: RLHFArguments
+    swift/arguments/base_args/model_args.py: ModelArguments
+    swift/arguments/base_args/quant_args.py: QuantizeArguments
+    swift/trainers/arguments.py: TrainArgumentsMixin
+    swift/trainers/seq2seq_trainer.py: Seq2SeqTrainer.compute_loss
+    swift/utils/env.py: is_mp
+  trainers/swift/media.py:
+    swift/model/models/qwen.py: patch_qwen_vl_utils compat_qwen_vl_utils
+  peak_model/objectives/dpo.py:
+    swift/rlhf_trainers/rlhf_mixin.py: RLHFTrainerMixin.get_per_token_logps RLHFTrainerMixin.concatenated_forward
+    swift/rlhf_trainers/dpo_trainer.py: DPOTrainer.concatenated_forward
 unsloth:
   peak_model/kernels/fused_lora.py:
     unsloth/kernels/fast_lora.py: LoRA_MLP LoRA_QKV LoRA_W

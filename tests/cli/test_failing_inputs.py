@@ -15,7 +15,6 @@ CASES = [
     if file.is_file()
     for case in json.loads(file.read_text(encoding="utf-8"))
 ]
-UNBUILT_GROUPS = ("swift",)
 # LLaMA-Factory does not resolve ${...} and stops at the text, as benchmarks/llamafactory_reference records.
 CORRECTED_EXITS = {"check factory-interpolation.yaml --gpu L4": [2]}
 
@@ -34,7 +33,6 @@ def test_large_images_do_not_fit_under_the_releases_of_their_report(vramfit, sha
     [
         pytest.param(case, id=f"{case['group']}: {case['command']}", marks=[MISSED] * (case["command"] == LARGE_IMAGES))
         for case in CASES
-        if case["root"].name == "failing-inputs" or case["group"] not in UNBUILT_GROUPS
     ],
 )
 def test_a_case_gets_its_answer(case, vramfit, monkeypatch):

@@ -252,12 +252,13 @@ def _recognise(document: Document) -> ConfigFormat:
     keys, formats = set(document.values), [config_format_named(name) for name in CONFIG_FORMATS]
     if "peft_type" in keys:
         return config_format_named("peft")
-    naming = [each for each in formats if each.model_key in keys]
+    possible = [each for each in formats if each.could_be_own(document.values)]
+    naming = [each for each in possible if each.model_key in keys]
     if len(naming) == 1:
         return naming[0]
     if not naming:
         _refuse_launcher_config(document)
-    candidates = naming or [each for each in formats if each.describes_run]
+    candidates = naming or [each for each in possible if each.describes_run]
     own = {each.name: set().union(*map(known_keys, each.key_lists)) for each in candidates}
     keys -= known_keys("training_arguments")
     votes = {

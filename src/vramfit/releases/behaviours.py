@@ -20,6 +20,7 @@ VERIFIED_THROUGH = {
     "liger": "0.8.7",
     "axolotl": "0.21.0",
     "llamafactory": "0.9.5",
+    "swift": "4.6.0",
     "unsloth": "2026.10.9",
     # No answer depends on which release of these a run has.
     "unsloth-zoo": "2026.12.13",

@@ -13,7 +13,7 @@ from vramfit.releases.dates import RELEASES
 from vramfit.releases.pins import TITLES
 
 _SITE_FOLDERS = ("lib/python3*/site-packages", "lib/python3*/dist-packages", "Lib/site-packages")
-DISTRIBUTIONS = {"liger": "liger-kernel"}
+DISTRIBUTIONS = {"liger": "liger-kernel", "swift": "ms-swift"}
 
 
 @dataclass(frozen=True)

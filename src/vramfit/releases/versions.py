@@ -11,13 +11,14 @@ from typing import Any
 from vramfit import values
 from vramfit.errors import VramfitError, did_you_mean, quoted
 from vramfit.releases.dates import RELEASES, Release, numbers_of, release_of
-from vramfit.releases.environment import active_environment
+from vramfit.releases.environment import DISTRIBUTIONS, active_environment
 from vramfit.releases.pins import TITLES, release_that_takes, trainer_release, trainer_releases
 
 DEFAULT_VARIABLE = "VRAMFIT_VERSIONS"
 
 _PACKAGES = (*RELEASES, *TITLES)
-_OTHER_NAMES = {"bnb": "bitsandbytes", "pytorch": "torch", "llama-factory": "llamafactory", "liger-kernel": "liger"}
+_OTHER_NAMES = {"bnb": "bitsandbytes", "pytorch": "torch", "llama-factory": "llamafactory"}
+_OTHER_NAMES |= {distribution: package for package, distribution in DISTRIBUTIONS.items()}
 _KEPT_APART = ("torch", "deepspeed", "liger")
 _FIRST_YEAR = 2000  # a release that is named by its date has no major number
 _INSTALLED, _LATEST, _DEFAULT = "installed", "latest", "default"

@@ -13,7 +13,7 @@ from vramfit.report.plan import doubts
 from vramfit.report.settings import in_short, narrowed
 from vramfit.report.terminal import VERDICT_STYLES, bar, columns, heading, show, text, width
 from vramfit.result import Estimate, LongestLength, Plan
-from vramfit.trainers import CONFIG_FORMATS, trainer_named
+from vramfit.trainers import CONFIG_FORMATS, config_format_named, trainer_named
 
 Cells = dict[str, str]  # by header
 _SPEEDUPS = {
@@ -126,7 +126,9 @@ def _choices(plan: Plan) -> list[tuple[str, str]]:
 def launch_hint(estimate: Estimate) -> str:
     trainer = estimate.run.trainer
     if trainer in CONFIG_FORMATS:
-        return f"Launch it: add --emit {trainer} > train.yaml"
+        return (
+            f"Launch it: add --emit {trainer} > train.{'sh' if config_format_named(trainer).as_arguments else 'yaml'}"
+        )
     script = trainer_named(trainer).script
     return f"Launch it: add --emit {script} > train.py, or for TRL --emit trl > train.yaml" if script else ""
 

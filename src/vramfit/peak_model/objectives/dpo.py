@@ -60,6 +60,8 @@ def score(replica: Replica, ids: Tensor) -> Scores:
         if tape.trainer.softmaxes_all_logits:  # its concatenated_forward returns views of the logits, and copies none
             logits = ops.cast(logits, "fp32")
             return Scores(whole_log_softmax(shifted(logits)), [logits])
+        if tape.trainer.scores_unshifted_logits:  # ms-swift's get_per_token_logps
+            return Scores(selective_log_softmax(logits), [])
         return _score_as_trl(logits)
 
 

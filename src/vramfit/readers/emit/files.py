@@ -138,8 +138,10 @@ def _trainer_file(
         raise cannot_say(f"{trainer.title}'s file", run, differing, given)
     check = " ".join(filter(None, ("vramfit check FILE", as_flags(flags), *model_flags)))
     one_card = "CUDA_VISIBLE_DEVICES=0 " * (run.gpus == 1)  # each trainer takes every card that it sees
-    command = f"{one_card}{parallelism_variables(run)}{trainer.command(run)} FILE"
-    launch = f"{'Launch it' if job.data else 'Name your data below, then'}: {command}"
+    command = f"{one_card}{parallelism_variables(run)}{trainer.command(run)}"
+    if trainer.as_arguments:
+        command, body = "bash", " \\\n    ".join((command, *trainer.as_arguments(values))) + "\n"
+    launch = f"{'Launch it' if job.data else 'Name your data below, then'}: {command} FILE"
     header = [launch, *trainer.data_steps(job), f"After a change: {check}"]
     if "async_load" in given and not run.async_load:
         header.append("First: export HF_DEACTIVATE_ASYNC_LOAD=1")

@@ -38,6 +38,8 @@ def _of_a_trainer(program: Program, words: Sequence[Value], circumstances: Circu
     for key, value in ((config_file(file, circumstances) if file else {}) | given | _overrides(first)).items():
         if key != REST:  # the launch doubts a file that is unknown
             found.put(key, value)
+    for name in program.variables:
+        found.put(name, circumstances.environment.get(name))
     found.takes_pairs = program.takes_pairs and bool(file)
     return found
 
@@ -54,6 +56,8 @@ def trainer_run(
             own = words[1:] if each is BY_TASK else itertools.takewhile(lambda word: word.data != "--", words[1:])
             found = _of_a_trainer(each, list(own), circumstances, spot)
             found.put(SUBCOMMAND, words[0] if each is BY_TASK else None)
+            for key in each.implied.get(action, {}).keys() - found.entries.keys():
+                found.put(key, Value(each.implied[action][key]))
             return found
         has_settings = "stage" in split_options(words) or action.endswith((".yaml", ".yml"))
         if program in each.modules or (program.endswith(each.scripts) and has_settings):

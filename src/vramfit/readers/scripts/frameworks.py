@@ -17,8 +17,8 @@ _COMMANDS = {
     "OpenRLHF": r"openrlhf\..*",
     "MLX": r"mlx_(lm|vlm)(\..*)?",
     "Lightning": r"litgpt|(lightning|fabric) run",
+    "Megatron-SWIFT": r"megatron (sft|pt|rlhf)|swift\.cli\._megatron\..*",
     "Megatron": r"megatron(\..*)?|pretrain_(gpt|bert|t5|mamba|vlm)\.py|--tensor-model-parallel-size",
-    "ms-swift": r"swift (sft|pt|rlhf)",
 }
 PACKAGES = {
     **{name: name for name in ("verl", "torchtune", "diffusers")},

@@ -97,7 +97,7 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str
     return ("fp16", "fp16") if fp16 else ("bf16", "bf16" if bf16 else "none")
 
 
-def read_arguments(reading: Reading, keys: Keys) -> None:
+def read_arguments(reading: Reading, keys: Keys, evaluation: str = "eval_strategy") -> None:
     """Read the arguments that need more than their row. Call it after reading the table."""
     read_optimizer(reading, keys, "optim")
     if reading.behaviours.trainer_has_adafactor_switch and keys.boolean("adafactor"):
@@ -105,7 +105,7 @@ def read_arguments(reading: Reading, keys: Keys) -> None:
     if "eval_batch_size" in reading.options:
         _note_gathered_inputs(reading, keys)
     else:
-        reading.note_idle(keys, (ARGUMENT_KEYS["eval_batch_size"].name,), "without eval_strategy")
+        reading.note_idle(keys, (ARGUMENT_KEYS["eval_batch_size"].name,), f"without {evaluation}")
     _note_unmodelled_values(reading, keys)
     reading.note_unmodelled(keys, key_list("training_arguments").unmodelled)
 

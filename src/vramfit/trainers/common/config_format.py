@@ -26,6 +26,7 @@ class ConfigFormat:
     tokenizer_key: str = ""  # names a tokenizer other than the model's
     config_key: str = ""  # names a config that the model is built from, whatever the checkpoint's own says
     key_lists: tuple[str, ...]  # its .ini files, by which a file is recognised
+    could_be_own: Callable[[Mapping[str, Any]], bool] = lambda values: True  # where its model_key is a common word
     read: Callable[[Keys, Reading], None]
     # The keys that give these options their values, in the file as it stands. Others are left out.
     write: Callable[[Mapping[str, Any], Keys, Behaviours], dict[str, Any]]
@@ -37,6 +38,8 @@ class ConfigFormat:
     boilerplate: Callable[[Workload], dict[str, Any]] = lambda _: {}
     data_steps: Callable[[Workload], list[str]] = lambda _: []  # what the user must still do about the data
     command: Callable[[Run], str] = lambda _: ""
+    # Its keys as options of that command, for a trainer whose runs are emitted so and not as a file.
+    as_arguments: Callable[[Mapping[str, Any]], list[str]] | None = None
     # The data that a file names, where vramfit knows its columns. read_rows judges the rest.
     named_data: Callable[[Keys], NamedData] = lambda _: NamedData()
     read_rows: Callable[[Keys, Reading], None] = lambda *_: None  # runs last, and only with a data set

@@ -1,5 +1,6 @@
 """The record of a trainer's own command: how it takes its file and its options."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -13,6 +14,8 @@ class Program(NamedTuple):
     file_option: str = ""  # names its file, which is otherwise the first word
     takes_pairs: bool = False  # after a file it takes key=value, and not --key value
     separator: str = "_"  # of the words in an option's name
+    implied: Mapping[str, Mapping[str, str]] = {}  # the defaults that a subcommand brings
+    variables: tuple[str, ...] = ()  # of the environment, which its reader takes as keys
 
     @property
     def usage(self) -> str:

@@ -2,32 +2,25 @@
 
 from vramfit.data.lengths import Preparation
 from vramfit.errors import VramfitError
-from vramfit.models.files.hf_config import DTYPES
 from vramfit.models.model import Model
 from vramfit.options.draft import Draft
 from vramfit.options.workload import Workload
 from vramfit.releases import liger
 from vramfit.releases.behaviours import Behaviours
+from vramfit.trainers.common.checkpoint import checkpoint_dtype
 from vramfit.trainers.record import FsdpRules, Reference, Trainer
-
-
-def _checkpoint_dtype(model: Model) -> str | None:
-    if model.spec is None:
-        config = model.config or {}
-        return DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
-    return "bf16" if model.spec.checkpoint_dtype == "mxfp4" else model.spec.checkpoint_dtype
 
 
 def _compute_dtype(model: Model, autocast: str | None, capability: tuple[int, int]) -> str:
     """get_train_args, and without mixed precision infer_optim_dtype."""
     if autocast and autocast != "none":
         return autocast
-    return "bf16" if capability >= (8, 0) and _checkpoint_dtype(model) in ("bf16", None) else "fp16"
+    return "bf16" if capability >= (8, 0) and checkpoint_dtype(model) in ("bf16", None) else "fp16"
 
 
 def _loaded_dtype(model: Model, behaviours: Behaviours, compute_dtype: str) -> str:
     """From 0.9.4, load_model passes torch_dtype="auto". A checkpoint that names no type is counted at the widest."""
-    return (_checkpoint_dtype(model) or "fp32") if behaviours.llamafactory_loads_as_saved else compute_dtype
+    return (checkpoint_dtype(model) or "fp32") if behaviours.llamafactory_loads_as_saved else compute_dtype
 
 
 def _set_precision(draft: Draft) -> None:
@@ -40,14 +33,12 @@ def _set_precision(draft: Draft) -> None:
         loaded = compute_dtype
     if "dtype" not in draft.given:
         run.dtype = "fp32" if run.method == "full" and upcasts else loaded
-        if run.method != "full" and loaded == "fp32" and not _checkpoint_dtype(model):
+        if run.method != "full" and loaded == "fp32" and not checkpoint_dtype(model):
             draft.notes.append(
                 f"LLaMA-Factory loads weights in the type they were saved in. {model.name} names none, so fp32 is "
                 "counted. If it is a 16-bit checkpoint, add --dtype bf16 or --dtype fp16."
             )
-    elif (
-        run.dtype not in ("fp32", loaded) and _checkpoint_dtype(model) and draft.behaviours.llamafactory_loads_as_saved
-    ):
+    elif run.dtype not in ("fp32", loaded) and checkpoint_dtype(model) and draft.behaviours.llamafactory_loads_as_saved:
         draft.notes.append(f"LLaMA-Factory loads {model.name} in {loaded}, not {run.dtype}, so that is counted.")
         run.dtype = loaded
     if run.compute_dtype and "compute_dtype" not in draft.given:

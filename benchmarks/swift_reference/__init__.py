@@ -1,0 +1,1 @@
+"""vramfit beside the real ms-swift, which trains tiny models on the CPU."""

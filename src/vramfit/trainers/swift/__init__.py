@@ -1,0 +1,1 @@
+"""ms-swift: `swift sft`, `swift pt` and `swift rlhf`."""

@@ -1,0 +1,66 @@
+"""What ms-swift does to a run."""
+
+from vramfit.data.lengths import Preparation
+from vramfit.errors import VramfitError
+from vramfit.options.declared import FLASH
+from vramfit.options.draft import Draft
+from vramfit.trainers.record import Reference, Trainer
+
+TITLE = "ms-swift"
+NO_FSDP = f"FSDP under {TITLE} is not modelled. Use DeepSpeed's ZeRO-3."
+
+
+def _set_defaults(draft: Draft) -> None:
+    run = draft.run
+    if run.checkpointing in (None, True):  # _fix_gradient_checkpointing
+        run.checkpointing = "nonreentrant" if run.strategy == "ddp" else "reentrant"
+    if run.method == "qlora":
+        draft.default(kbit_prep="none")
+    if run.method != "full":
+        draft.default(adapter_dtype="fp32")
+    if run.task != "sft":  # a packed pair is no longer than two rows
+        draft.note_ignored("packing" if run.packing else "padding_free")
+        run.packing = run.padding_free = False
+        draft.default(loss="full")
+    if run.packing:
+        run.padding_free = True
+    if run.padding_free:
+        draft.default(attention="flash_attention_2")
+    if draft.model.family in ("gemma3", "gemma3_text"):  # Gemma3TextLoader and Gemma3VisionLoader
+        draft.default(attention="eager")
+
+
+def _finish(draft: Draft) -> None:
+    run = draft.run
+    if run.strategy.startswith("fsdp"):
+        raise VramfitError(NO_FSDP)
+    if run.strategy == "split" and run.liger:
+        raise VramfitError(f"{TITLE} refuses --liger with --strategy split. Drop one.")
+    if run.checkpointing == "offloaded":
+        raise VramfitError(f"{TITLE} has no --checkpointing offloaded. Use true.")
+    if run.loss not in (("full", "liger") if run.task == "sft" else ("full",)):
+        raise VramfitError(f"{TITLE} has no --loss {run.loss} for --task {run.task}. Use full.")
+    if run.padding_free and run.attention not in FLASH:
+        raise VramfitError(f"{TITLE} refuses --packing and --padding-free without a flash --attention.")
+    # TunerMixin.prepare_model upcasts whatever it would train in fp16 beside frozen weights.
+    if run.adapter_dtype == "fp16":
+        run.adapter_dtype = "fp32"
+    if run.modules_to_save:
+        run.saved_modules_dtype = "bf16" if run.dtype == "bf16" else "fp32"
+
+
+TRAINER = Trainer(
+    name="swift",
+    title=TITLE,
+    objectives=("sft", "dpo", "kto", "orpo", "reward"),
+    optimizations=("checkpointing",),
+    one_process=lambda behaviours: ("split",),  # get_default_device_map
+    set_defaults=_set_defaults,
+    finish=_finish,
+    loads_with_device_map=True,
+    reference=lambda job: Reference(frozen_dtype=job.run.dtype),
+    # Its templates are its own and not the tokenizer's, so no data set is taken to shorten the rows.
+    preparation=lambda job: Preparation(fills_rows=True),
+    turns_cache_off=lambda behaviours: True,
+    scores_unshifted_logits=True,
+)
