@@ -48,7 +48,7 @@ RUNS = {
     "dora": {"use_dora": True} | _NO_DROPOUT,
     "qlora": _4BIT,
     "qlora, tables": _4BIT | _TABLES,
-    "qlora, fp16": _4BIT | {"torch_dtype": "float16"},
+    "qlora, fp16": _4BIT | {"model": "llama-fp16"},
     "full": _FULL,
     "full, accumulating": _FULL | {"gradient_accumulation_steps": 2, "model": "qwen2-tied"},
     "full, fp32": _FULL | {"torch_dtype": "float32"} | _BF16,

@@ -231,7 +231,7 @@ def test_an_adapters_file(vramfit):
 @pytest.mark.parametrize(
     ("trainer", "body", "words"),
     [
-        (None, "name: x; version: 1", "not recognised as a file of Axolotl, LLaMA-Factory, peft or TRL"),
+        (None, "name: x; version: 1", "not recognised as a file of Axolotl, LLaMA-Factory, peft, ms-swift or TRL"),
         (None, "distributed_type: FSDP", "add --accelerate train.yaml"),
         (None, "zero_optimization: {stage: 2}", "add --deepspeed train.yaml"),
         (None, "adapter: lora; sequence_len: 8", "has no base_model. Set it, or name the model with --model"),

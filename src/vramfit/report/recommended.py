@@ -126,9 +126,8 @@ def _choices(plan: Plan) -> list[tuple[str, str]]:
 def launch_hint(estimate: Estimate) -> str:
     trainer = estimate.run.trainer
     if trainer in CONFIG_FORMATS:
-        return (
-            f"Launch it: add --emit {trainer} > train.{'sh' if config_format_named(trainer).as_arguments else 'yaml'}"
-        )
+        ending = "sh" if config_format_named(trainer).as_arguments else "yaml"
+        return f"Launch it: add --emit {trainer} > train.{ending}"
     script = trainer_named(trainer).script
     return f"Launch it: add --emit {script} > train.py, or for TRL --emit trl > train.yaml" if script else ""
 
