@@ -24,7 +24,6 @@ from vramfit.run.job import Job
 from vramfit.run.resolve import resolve
 from vramfit.timing import timing_of
 from vramfit.trial import Trial, usable_bytes
-from vramfit.units import format_bytes
 from vramfit.worst_case import WorstCase
 
 
@@ -123,11 +122,7 @@ def _cache_figures(job: Job, trial: Trial) -> tuple[int, int | None]:
 
 
 def _about_cards(trial: Trial) -> list[str]:
-    if not trial.others:
-        return []
-    cards = sorted((trial, *trial.others), key=lambda each: each.timeline.card)
-    peaks = ", ".join(format_bytes(each.peak_bytes) for each in cards)
-    return [f"The sizes are those of GPU {trial.timeline.card}, the fullest. The cards peak at {peaks}."]
+    return [f"The sizes are those of GPU {trial.timeline.card}, the fullest."] if trial.others else []
 
 
 def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) -> Estimate:

@@ -10,11 +10,12 @@ from transformers import BitsAndBytesConfig
 from transformers.integrations.accelerate import _get_device_map
 from transformers.quantizers import AutoHfQuantizer
 
+from benchmarks import split
 from benchmarks.laws.check import broken_laws
 from benchmarks.laws.floor import build
 from benchmarks.laws.runs import model_of
 from benchmarks.scenarios import FAMILIES
-from vramfit import estimate
+from vramfit import estimate, plan
 from vramfit.errors import VramfitError
 from vramfit.estimator import prepare, worst_trial
 from vramfit.options.declared import parse_options
@@ -87,12 +88,23 @@ def test_each_family_is_placed_as_transformers_does_and_obeys_the_laws(family):
         {"checkpointing": "reentrant", "method": "qlora", "eval_batch_size": 2, "eval_samples": 9, "resume": True},
         {"trainer": "unsloth", "sequence_len": 1024},
         {"trainer": "trl", "task": "dpo"},
+        {"versions": "transformers=4.57", "batch_size": 2},
         {"strategy": "dp", "method": "full", "grad_accum": 2, "checkpointing": False},
     ],
     ids=str,
 )
 def test_hard_cases_obey_the_laws(options):
     assert broken_laws(job_of("llama", **options)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [0, 1], ids=["untied", "tied"])
+@pytest.mark.parametrize(("gpus", "checkpointing"), [(2, False), (3, "reentrant"), (2, "nonreentrant")])
+def test_each_card_peaks_as_under_accelerates_hooks(shape, gpus, checkpointing):
+    """The rows are short, since the CPU's attention dropout and softmax keep other tensors than CUDA's."""
+    options = {"gpus": gpus, "checkpointing": checkpointing, "batch_size": 128, "sequence_len": 32}
+    job = prepare(model_of("llama", shape), parse_options(split.OPTIONS | options))
+    assert split.predicted_peaks(job) == pytest.approx(split.real_peaks(job), rel=0.01)
 
 
 def test_logits_are_scored_beside_the_head_and_returned_to_the_first_card():
@@ -151,3 +163,8 @@ def test_data_parallel_gathers_every_cards_logits_on_the_first():
 def test_what_is_not_modelled_is_refused_by_name(options, words):
     with pytest.raises(VramfitError, match=words):
         job_of("llama", **options)
+
+
+def test_a_plan_splits_a_model_that_its_trainer_cannot_shard():
+    found = plan("Qwen/Qwen3-8B", gpu="kaggle", method="lora", trainer="unsloth", sequence_len=1024)
+    assert [each.run.strategy for each in found.configs] == ["split"]

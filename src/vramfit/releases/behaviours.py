@@ -70,6 +70,7 @@ class Behaviours:
     tokenizers_are_built_by_class: bool = _holds("transformers", since="5.0")
     # transformers: the model
     masks_have_one_builder: bool = _holds("transformers", since="4.53")  # masking_utils
+    layer_hooks_run_outside_checkpoints: bool = _holds("transformers", since="5.23", traced=False)
     rotary_keeps_original_frequencies: bool = _holds("transformers", since="5.0")
     attention_passes_grouped_heads: bool = _holds("transformers", since="4.54")
     masks_are_boolean: bool = _holds("transformers", since="4.53")

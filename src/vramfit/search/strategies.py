@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vramfit.options.declared import SHARDS_WEIGHTS
+from vramfit.options.declared import SHARDS_WEIGHTS, WITHOUT_ENGINE
 from vramfit.options.targets import modules_built
 from vramfit.run.checkpoint import stored_bytes
 from vramfit.run.job import Job
@@ -18,6 +18,7 @@ STRATEGIES: tuple[dict[str, Any], ...] = (
     {"strategy": "zero2"},
     SHARDED,
     {"strategy": "zero3"},
+    {"strategy": "split"},
     {"strategy": "zero2", "cpu_offload": "optimizer"},
     {"strategy": "zero3", "cpu_offload": "optimizer"},
     {"strategy": "fsdp2", "cpu_offload": "all"},
@@ -39,7 +40,7 @@ def offloads(job: Job) -> bool:
 def suits(job: Job) -> bool:
     """Whether the engine has something to shard, and takes these weights and this optimizer as they are."""
     run = job.run
-    if run.strategy in ("single", "ddp"):
+    if run.strategy in WITHOUT_ENGINE:
         return True
     if (
         run.strategy.startswith("zero")
@@ -69,14 +70,15 @@ def weights_could_fit(job: Job) -> bool:
     run, spec = job.run, job.model.spec
     if spec is None:
         return True
-    is_plain = run.strategy in ("single", "ddp")
+    is_plain = run.strategy in WITHOUT_ENGINE
     dtype = run.dtype if is_plain and not job.format else "bf16"  # an engine or a trainer may narrow them
     weights = stored_bytes(job, dtype)
     if run.strategy in SHARDS_WEIGHTS and (run.efficient_loading or not job.format):
         weights = 0 if run.cpu_offload == "all" else weights // run.gpus
+    room = usable_bytes(job) * (run.gpus if run.strategy == "split" else 1)
     if run.method != "full" or offloads(job):
-        return weights <= usable_bytes(job)
+        return weights <= room
     modules = modules_built(spec, run.head, run.num_labels, job.behaviours).counted()
     trained = sum(module.parameters * count for module, count in modules if not module.in_tower)
     each = ITEM_BYTES[dtype] + _moment_bytes(job, ITEM_BYTES[dtype])
-    return weights + trained * each // (1 if is_plain else run.gpus) <= usable_bytes(job)
+    return weights + trained * each // (1 if is_plain else run.gpus) <= room

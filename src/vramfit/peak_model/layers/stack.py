@@ -78,6 +78,8 @@ def _stack(
         tape.begin("forward", layer.layers)
         tape.card = layer.card
         arguments = positions[layer.spec.slides]
+        if network.placement and tape.behaviours.layer_hooks_run_outside_checkpoints:  # which then keep the copies
+            arguments, hidden = _sent_to(network, layer, arguments, hidden)
         if ports is None:
             hidden = network.run_layer(layer, partial(_layer, network, layer, arguments), hidden)
         else:
@@ -90,6 +92,8 @@ def _stack(
             if kept is not None and ports.kept:
                 kept.append(ports.kept)
             ports.kept = None
+            del call, release
+        del arguments
         if layer.layers[0] < len(taps):
             hidden = with_tap(hidden, taps[layer.layers[0]])
         if spec.positions == "disentangled":  # DebertaModel always asks its encoder for every layer's output
@@ -141,15 +145,16 @@ def _window(index: int, count: int) -> str:
     return "backward_top" if index == count - 1 else "backward_middle"
 
 
-def _sent_to(card: int, positions: Positions) -> Positions:
-    """Each layer's hook copies its arguments anew. The rotary tables are counted as copied on every card."""
-    mask, rotary = positions.mask, positions.rotary
+def _sent_to(network: Network, layer: Group, positions: Positions, x: Tensor) -> tuple[Positions, Tensor]:
+    """Each layer's hook copies its arguments anew. The rotary tables are made where the final norm is."""
+    x = moved(x, layer.card)
+    mask, rotary, norm = positions.mask, positions.rotary, network.after.modules.get("final_norm")
     if mask.tensor:
-        mask = mask._replace(tensor=moved(mask.tensor, card))
-    if rotary:
-        cos, sin = (each.tape.new(each.label, each.shape, each.dtype) for each in rotary)
+        mask = mask._replace(tensor=moved(mask.tensor, layer.card))
+    if rotary and not (norm and norm.card == layer.card):
+        cos, sin = (x.tape.new(each.label, each.shape, each.dtype) for each in rotary)
         rotary = cos, sin
-    return replace(positions, mask=mask, rotary=rotary)
+    return replace(positions, mask=mask, rotary=rotary), x
 
 
 def _layer(network: Network, layer: Group, positions: Positions, x: Tensor, ports: Ports | None = None) -> Tensor:
@@ -159,8 +164,6 @@ def _layer(network: Network, layer: Group, positions: Positions, x: Tensor, port
     own = x.tape.history.layers_make_sliding_mask and layer.spec.slides
     arguments, window_mask = with_own_window(positions) if own else (positions, None)
     with keep_alive(window_mask):
-        if network.placement:
-            return BLOCKS[spec.block](
-                layer.spec.sizes, weights, _sent_to(layer.card, arguments), moved(x, layer.card), ports
-            )
+        if network.placement and not x.tape.behaviours.layer_hooks_run_outside_checkpoints:
+            return BLOCKS[spec.block](layer.spec.sizes, weights, *_sent_to(network, layer, arguments, x), ports)
         return BLOCKS[spec.block](layer.spec.sizes, weights, arguments, x, ports)
