@@ -2,7 +2,7 @@
 
 from vramfit.errors import VramfitError
 from vramfit.models.model import is_saved_quantized
-from vramfit.options.declared import SHARDS_WEIGHTS, flag
+from vramfit.options.declared import SHARDS_WEIGHTS, WITHOUT_ENGINE, flag
 from vramfit.options.draft import Draft
 from vramfit.trainers import trainer_named
 
@@ -27,14 +27,14 @@ def resolve_sharding(draft: Draft) -> None:
     draft.default(gpus_per_node=min(run.gpus, _USUAL_NODE_GPUS))
     if run.strategy == "single" and run.gpus > 1:
         raise VramfitError(f"--strategy single contradicts --gpus {run.gpus}. Use ddp, fsdp2 or zero3.")
-    if run.cpu_offload != "none" and run.strategy in ("single", "ddp", "zero0"):
+    if run.cpu_offload != "none" and run.strategy in (*WITHOUT_ENGINE, "zero0"):
         raise VramfitError(
             f"--cpu-offload {run.cpu_offload} needs an engine that offloads. "
             "Use --strategy fsdp, fsdp2, zero2 or zero3."
         )
     if run.cpu_offload == "all" and run.strategy not in SHARDS_WEIGHTS:
         raise VramfitError(f"{run.strategy} keeps the weights on the GPU. Use --cpu-offload optimizer, or zero3.")
-    if run.reduce_dtype and run.strategy in ("single", "ddp"):
+    if run.reduce_dtype and run.strategy in WITHOUT_ENGINE:
         raise VramfitError("--reduce-dtype applies to FSDP and ZeRO. Drop it.")
     if run.strategy not in SHARDS_WEIGHTS:  # every GPU loads and saves the whole model
         run.efficient_loading = run.saving = None

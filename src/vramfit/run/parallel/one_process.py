@@ -38,8 +38,6 @@ def _of_both(draft: Draft) -> Iterator[str]:
     run = draft.run
     if run.engine == "trace":
         yield "a model that is traced"
-    if run.cpu_offload != "none" or run.reduce_dtype:
-        yield "--reduce-dtype" if run.reduce_dtype else "--cpu-offload"
     if run.context_parallel > 1:
         yield "--context-parallel"
     if run.images:
