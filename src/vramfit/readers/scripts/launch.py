@@ -87,7 +87,7 @@ class Launches:
         cards = self.shell.state.variable("CUDA_VISIBLE_DEVICES")
         visible = cards.words[0].value if cards.words and "x" in cards.flags else None
         process = _Process(spot, visible, [self.runs.setdefault(each.identity(), each) for each in runs])
-        for other in filter(process.could_share_with, self.shell.jobs[-_MOST_DOUBTS:]):
+        for other in filter(process.could_share_with, self.shell.paths.jobs[-_MOST_DOUBTS:]):
             for each in (*process.runs, *other.runs):
                 each.unknowns["&"] = (
                     other.spot,
@@ -256,6 +256,6 @@ def read_shell(source: Source, circumstances: Circumstances) -> list[Found]:
     while True:
         launches = Launches(circumstances, circumstances.environment, required)
         launches.shell.run_script(source)
-        if not (launches.shell.has_failed and launches.shell.state.assumed) or len(required) > _MOST_REQUIRED:
+        if not (launches.shell.paths.has_failed and launches.shell.state.assumed) or len(required) > _MOST_REQUIRED:
             return launches.finished([], [])
         required.append([*launches.shell.state.assumed][-1])
