@@ -88,6 +88,7 @@ def test_each_family_is_placed_as_transformers_does_and_obeys_the_laws(family):
         {"checkpointing": "reentrant", "method": "qlora", "eval_batch_size": 2, "eval_samples": 9, "resume": True},
         {"trainer": "unsloth", "sequence_len": 1024},
         {"trainer": "trl", "task": "dpo"},
+        {"strategy": "dp", "trainer": "trl", "versions": "transformers=4.56", "batch_size": 2},
         {"versions": "transformers=4.57", "batch_size": 2},
         {"strategy": "dp", "method": "full", "grad_accum": 2, "checkpointing": False},
     ],

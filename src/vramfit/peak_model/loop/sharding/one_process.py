@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from vramfit.memory.lifetimes import briefly
+from vramfit.peak_model.core.dims import product
 from vramfit.peak_model.core.tape import Storage, Tensor
 from vramfit.peak_model.layers.cards import moved
 from vramfit.peak_model.loop.sharding.replica import Replica
@@ -35,8 +36,8 @@ class DataParallel(Replica):
 
     def widened(self, logits: Tensor) -> Tensor:
         """The loss was taken on each card, so the gathered logits get no gradient."""
-        tape = self.tape
-        return tape.new(f"{logits.label} from every GPU", (self.gpus, *logits.shape), logits.dtype)
+        rows, *rest = logits.shape
+        return self.tape.new(f"{logits.label} from every GPU", (product(self.gpus, rows), *rest), logits.dtype)
 
     def gathered(self, cache: list[Storage]) -> list[Storage]:
         tape, copies = self.tape, []
