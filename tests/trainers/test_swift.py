@@ -90,6 +90,11 @@ def test_a_command_is_read(command, expected, check):
     assert {name: run_of(outcome).get(name) for name in expected} == expected
 
 
+def test_all_linear_leaves_stacked_experts_and_their_router_alone(check):
+    run = run_of(check("swift sft --model Qwen/Qwen3-30B-A3B --dataset rows.jsonl --max_length 512"))
+    assert (run["lora_attn"], run["lora_mlp"]) == (True, False)
+
+
 def test_a_file_sets_its_own_environment(check, tmp_path):
     text = "ENV:\n  NPROC_PER_NODE: 2\nmodel: Qwen/Qwen3-1.7B\ndataset: [a.jsonl]\nmax_length: 512\ndeepspeed: zero3\n"
     alone = run_of(check(text, "train.yaml"))

@@ -28,13 +28,14 @@ def boilerplate(job: Workload) -> dict[str, Any]:
     sets = {"dataset": data_files(job), "val_dataset": data_files(job, evaluation=True)}
     named: dict[str, Any] = {key: [_name(job, file) for file in files] for key, files in sets.items() if files}
     named |= {"split_dataset_ratio": 0} if "val_dataset" in named else {}
-    # By default it asks ModelScope for the model, and drops every sample that is too long.
-    return (
-        {"use_hf": True, "truncation_strategy": "right", "dataset": "YOUR_DATASET"}
-        | named
-        | schedule(job)
-        | saving(job)
-    )
+    # By default it asks ModelScope for the model and about its updates, and drops every sample that is too long.
+    usual = {"use_hf": True, "check_model": False, "truncation_strategy": "right", "dataset": "YOUR_DATASET"}
+    return usual | named | schedule(job) | saving(job)
+
+
+def data_steps(job: Workload) -> list[str]:
+    """get_matched_model_meta knows a model by its name alone."""
+    return [f"If {TITLE} does not know this model's name, it stops and asks for --model_type and --template."]
 
 
 def command(run: Run) -> str:

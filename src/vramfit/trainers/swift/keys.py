@@ -72,21 +72,24 @@ def _read_quantization(reading: Reading, keys: Keys) -> None:
         reading.take("compute_dtype", keys, "bnb_4bit_compute_dtype", _dtype(keys, "bnb_4bit_compute_dtype") or usual)
 
 
-def _module_names(reading: Reading, keys: Keys, key: str) -> list[str]:
+def _module_names(reading: Reading, keys: Keys, key: str, *usual: str) -> list[str]:
     """With all-embedding and all-norm spelled out."""
     modules = [each for each, _ in modules_of(reading.model.spec).counted()] if reading.model.spec else []
     groups = {
         "all-embedding": [each.name for each in modules if each.group == "embedding"] or ["embed_tokens"],
         "all-norm": [each.name for each in modules if each.kind == "norm"] or ["norm"],
     }
-    return list(dict.fromkeys(name for each in keys.names(key) for name in groups.get(each, [each])))
+    if any(each.group == "experts" for each in modules) and reading.behaviours.experts_are_fused:
+        # find_all_linears goes by class, so unlike peft it passes over stacked experts and their router.
+        groups[ALL_LINEAR] = [each.name for each in modules if each.kind == "linear" and each.group != "head"]
+    return list(dict.fromkeys(name for each in keys.names(key) or usual for name in groups.get(each, [each])))
 
 
 def _read_lora(reading: Reading, keys: Keys) -> None:
     if keys.has("target_regex"):
         adapters.read_targets(reading, keys, "target_regex", keys.text("target_regex"))
     else:
-        names = _module_names(reading, keys, "target_modules") or [ALL_LINEAR]
+        names = _module_names(reading, keys, "target_modules", ALL_LINEAR)
         adapters.read_targets(reading, keys, "target_modules", names)
     adapters.read_parameters(reading, keys, "target_parameters")
     adapters.read_saved_modules(reading, keys, "modules_to_save", _module_names(reading, keys, "modules_to_save"))
@@ -352,6 +355,7 @@ CONFIG_FORMAT = ConfigFormat(
     refuse_task=checks.refuse_task,
     finish=finish,
     boilerplate=data.boilerplate,
+    data_steps=data.data_steps,
     command=data.command,
     as_arguments=data.as_arguments,
     stock_deepspeed=deepspeed.NAMED,
