@@ -104,13 +104,15 @@ def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes:
     lines += [("Windows", text(wording.SPILLING))] if wording.spills(estimate) else []
     lines += [("At worst", text(words)) for words in estimate.assumed_worst[:most_notes]]
     lines += fix_lines(estimate, findings, most_fixes)
-    lines += [("Note", text(words)) for words in notes[:most_notes]]
+    # The first note on a pasted error says which size was inferred from it, and the rest makes no sense without that.
+    shown_notes = notes[: max(most_notes, bool(diagnosis and findings.notes))]
+    lines += [("Note", text(words)) for words in shown_notes]
     lines += [("Read", text(_read(findings), "dim"))] if findings.settings and extras else []
     lines.append(("Assumed", text(in_short(estimate), "dim")))
     hidden = {
         "doubt": len(uncertain) - len(doubts) + len(estimate.assumed_worst[most_notes:]),
         "fix": len(findings.advice.fixes[most_fixes:]),
-        "note": len(notes[most_notes:]),
+        "note": len(notes) - len(shown_notes),
     }
     more = "".join(f"{n} more {what}{('es' if what == 'fix' else 's') * (n > 1)}, " for what, n in hidden.items() if n)
     lines.append(("", text(f"--verbose adds {more}every setting and the tensors.", "dim")))
