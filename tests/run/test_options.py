@@ -14,9 +14,8 @@ def run_of(gpu="A100-80GB", **options):
 
 def test_the_public_api_is_small():
     assert {"estimate", "plan", "VramfitError", "Estimate", "Plan"} <= set(vramfit.__all__)
-    assert all(
-        name in ("compare", "estimate", "plan") or isinstance(getattr(vramfit, name), type) for name in vramfit.__all__
-    )
+    functions = {name for name in vramfit.__all__ if not isinstance(getattr(vramfit, name), type)}
+    assert functions == {"check", "compare", "estimate", "plan"}
 
 
 def test_results_are_plain_data():

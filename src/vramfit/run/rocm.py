@@ -9,7 +9,7 @@ from vramfit.options.workload import RunSizes
 from vramfit.releases.versions import NEWEST
 from vramfit.run.job import Job
 
-_THROUGH_SDPA = ("sdpa", "sdpa_flash", "sdpa_efficient", "xformers")  # Unsloth takes SDPA where xformers is missing
+_THROUGH_SDPA = ("sdpa", "sdpa_flash", "sdpa_efficient", "xformers")  # a missing xformers falls back to SDPA
 
 
 def _channels(sizes: RunSizes) -> Iterator[Extra]:

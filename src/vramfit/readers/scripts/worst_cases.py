@@ -38,7 +38,7 @@ def of_setting(name: str, value: Value, spec: ModelSpec | None) -> Worst | None:
 
 
 def of_targets(name: str, found: Found, reading: Reading) -> Worst | None:
-    """peft also adapts convolutions, which are not modelled, and Unsloth trains a vocabulary table in full."""
+    """peft also adapts convolutions, which are not modelled, and other loaders may train a vocabulary table whole."""
     spec = reading.model.spec
     if name != "lora_targets" or spec is None or found.trainer not in ("trl", "transformers", "manual"):
         return None
