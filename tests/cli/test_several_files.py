@@ -37,7 +37,7 @@ def test_the_hook_runs_as_pre_commit_calls_it(vramfit):
 @pytest.fixture
 def project(tmp_path):
     folder = tmp_path / "project"
-    files = {"train.py": SMALL.read_text(), "configs/big.yaml": LARGE.read_text() + "output_dir: out\n"}
+    files = {"train.py": SMALL.read_text(), "configs/big.yaml": LARGE.read_text()}
     files |= {"plot.py": "print('train loss')\n", "ci.yaml": "on: push\n", ".venv/train.py": SMALL.read_text()}
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -72,3 +72,23 @@ def test_a_folder_without_training_does_not_pass(vramfit, tmp_path):
     (tmp_path / "empty").mkdir()
     outcome = vramfit("check --gpu T4", tmp_path / "empty")
     assert outcome.code == 2 and "holds no file that starts training" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "code"),
+    [
+        ("run.yaml", "model_name_or_path: Qwen/Qwen3-8B\nnum_generations: 8\n", 1),
+        ("run.yml", '"model_name_or_path": Qwen/Qwen3-8B\n', 1),
+        ("run.json", '{\n  "model_name_or_path": "Qwen/Qwen3-8B",\n  "learning_rate": 1e-5\n}', 1),
+        ("broken.yaml", "base_model: [a\n", 2),
+        ("chat.yaml", "model_name_or_path: Qwen/Qwen3-8B\ntemplate: qwen3\ninfer_backend: vllm\n", 0),
+        ("merge.yaml", "model_name_or_path: Qwen/Qwen3-8B\nexport_dir: merged\n", 0),
+        ("results.json", '{"model_name_or_path": "Qwen/Qwen3-8B", "accuracy": 0.5}', 0),
+        ("own.yaml", "model:\n  name: Qwen/Qwen3-8B\n", 0),
+    ],
+)
+def test_a_folder_passes_only_if_each_training_file_does(vramfit, name, text, code):
+    Path("train.py").write_text(SMALL.read_text())
+    Path(name).write_text(text)
+    outcome = vramfit("check . --gpu T4 --format csv")
+    assert (outcome.code, name in outcome.out) == (code, bool(code))
