@@ -7,7 +7,7 @@ from math import isqrt
 
 from vramfit.memory.moments import LiveTensors
 from vramfit.memory.timeline import WINDOWS
-from vramfit.options.declared import FLASH, ONE_PROCESS, WITHOUT_ENGINE
+from vramfit.options.declared import FLASH, ONE_PROCESS, WITHOUT_ENGINE, Run
 from vramfit.run.checkpoint import loading_outruns_quantization
 from vramfit.run.job import Job
 from vramfit.run.optimizations import OPTIMIZATIONS, has_plain_layers
@@ -21,7 +21,7 @@ _LOWEST_RANK = 4
 _SMALLEST_IMAGE = 256
 _MOST_SPLIT_GPUS = 8  # in one machine
 _MOST_GPUS = 128
-_USUAL_NODE = 8
+_USUAL_NODE, _SMALL_NODE = 8, 4
 _LONG_SEQUENCE = 4096  # below it, what a sequence adds is not worth the traffic of sharing it
 _LEAN_TRAINERS = ("trl", "unsloth")
 _OFFLOADS = {"activation_offload": "activations in host RAM", "checkpointing": "checkpoints in host RAM"}
@@ -282,10 +282,24 @@ def sharding_adjustments(job: Job, *, last_resort: bool) -> Iterator[Adjustment]
     yield from splitting
     if run.method == "qlora" and run.gpus > 1 and not by_bitsandbytes:
         yield from _offloaded_4bit_adjustments(job)
-    counts = _doublings(2 * run.gpus, max(_MOST_GPUS, 4 * run.gpus) + 1)[::-1]
-    yield Adjustment(
-        "gpus", "{strategy} on {gpus:,} GPUs", counts, lambda gpus: {"strategy": whole, "gpus": gpus}, _state
-    )
+    if counts := _more_gpus(run)[::-1]:
+        yield Adjustment(
+            "gpus", "{strategy} on {gpus:,} GPUs", counts, lambda gpus: {"strategy": whole, "gpus": gpus}, _state
+        )
+
+
+def takes_one_sample_each(run: Run) -> bool:
+    """Then an update has no size of its own to keep: it is the number of GPUs."""
+    return run.batch_size * run.grad_accum == 1
+
+
+def _more_gpus(run: Run) -> list[int]:
+    """The counts among which an update's samples divide: part of a node, or whole nodes."""
+    most = max(_MOST_GPUS, 4 * run.gpus)
+    if takes_one_sample_each(run):
+        return _doublings(2 * run.gpus, most + 1)
+    counts = (each * run.context_parallel for each in _divisors(run.batch_size * run.grad_accum * run.replicas))
+    return [each for each in counts if run.gpus < each <= most and (each < _USUAL_NODE or each % _SMALL_NODE == 0)]
 
 
 def context_adjustments(job: Job) -> Iterator[Adjustment]:

@@ -24,6 +24,7 @@ from vramfit.search.fixes.adjustments import (
     context_adjustments,
     neutral_adjustments,
     sharding_adjustments,
+    takes_one_sample_each,
     trainer_adjustments,
 )
 from vramfit.search.fixes.advice import Advice, Change, Fix, Variant, Vary
@@ -103,8 +104,8 @@ class Trials:
         if key not in self._variants:
             variant, samples = self._vary(self.change(chosen)), samples_per_update(self.job.run)
             run = variant.job.run if variant else self.job.run
-            needlessly_more = samples_per_update(run) != samples and samples % run.replicas == 0
-            self._variants[key] = None if needlessly_more else variant
+            keeps_update = samples_per_update(run) == samples or takes_one_sample_each(self.job.run)
+            self._variants[key] = variant if keeps_update else None
         return self._variants[key]
 
     def needed_for(self, job: Job) -> int | None:
@@ -273,6 +274,8 @@ def _fix(trials: Trials, chosen: Chosen) -> tuple[tuple[bool, ...], Fix]:
     if samples[0] != samples[1]:
         phrases.append(f"so {samples[1]:,} samples an update, not {samples[0]:,}")
     summary = ", ".join(phrases).replace("zero", "ZeRO-").replace("fsdp", "FSDP")
+    if after.grad_accum <= before.grad_accum:  # the other GPUs take the samples
+        summary = summary.replace(" with more accumulation", "")
     fix = Fix(
         summary=summary[0].upper() + summary[1:],
         alters_result=samples[0] != samples[1] or any(adjustment.alters_result for adjustment in chosen),
