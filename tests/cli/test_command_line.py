@@ -72,6 +72,7 @@ def test_lines_as_people_type_them(line, command, raw):
         (f"explain {M} --set layers", "layers"),
         (f"explain {M} --html nowhere/page.html", "Cannot write nowhere/page.html"),
         ("explain gema_2b.json", M),
+        (f"{M} --dataset a.jsonl .", "quote the glob"),
         ("models extra", "Unexpected argument 'extra'"),
         ("batch absent.csv", "Cannot read absent.csv"),
     ],

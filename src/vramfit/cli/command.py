@@ -107,6 +107,8 @@ class Command:
             raise VramfitError(f"`vramfit {call.command}` needs {self.argument.metavar}. {self.argument.help}")
         if call.rest and not (self.argument and self.argument.repeats):
             remedy = "A list takes commas (-r 8,16), and a value with a space needs quotes (--gpu 'RTX 4090')."
+            if call.raw.get("dataset") and os.path.exists(call.rest[-1]):  # as the shell leaves a glob
+                remedy = "For several data files, quote the glob (--dataset 'data/*.jsonl') or repeat --dataset."
             remedy = remedy if self.argument else f"`vramfit {call.command}` takes only options."
             raise VramfitError(f"Unexpected argument {quoted(call.rest[-1])}. {remedy}")
         return self
