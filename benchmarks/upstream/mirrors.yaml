@@ -1,6 +1,9 @@
 # For each package: a file of src/vramfit, and under it the upstream files and the definitions in them that it follows.
 # A name is a function, a class, Class.method or a constant.
 torch:
+  peak_model/layers/attention/context.py:
+    torch/distributed/tensor/experimental/_context_parallel/_attention.py: >-
+      _templated_ring_attention _templated_ring_attention_backward _SDPAMerger _AllGatherRotater _partial_update
   peak_model/loop/optimizers.py:
     torch/optim/adam.py: Adam._init_group _multi_tensor_adam _fused_adam
     torch/optim/sgd.py: _multi_tensor_sgd
@@ -80,6 +83,8 @@ accelerate:
     accelerate/utils/fsdp_utils.py: fsdp2_prepare_model fsdp2_load_full_state_dict
     accelerate/accelerator.py: Accelerator.prepare_model Accelerator._prepare_fsdp2
 deepspeed:
+  peak_model/layers/attention/context.py:
+    deepspeed/runtime/sequence_parallel/ulysses_sp.py: UlyssesSPAttentionHF
   peak_model/loop/sharding/zero12.py:
     deepspeed/runtime/zero/stage_1_and_2.py: >-
       DeepSpeedZeroOptimizer.__init__ DeepSpeedZeroOptimizer.step DeepSpeedZeroOptimizer.average_tensor

@@ -15,7 +15,7 @@ def test_ring_attention_is_within_2_percent_of_real_pytorch(options):
     from benchmarks import context_parallel
 
     errors = context_parallel.errors(context_parallel.job_for("fsdp2", 4, checkpointing=True, **options))
-    assert max(map(abs, errors.values())) < 0.02, errors
+    assert max(abs(errors[name]) for name in ("forward", "backward", "peak")) < 0.02, errors
 
 
 @pytest.mark.slow
