@@ -144,6 +144,7 @@ def of_list(py: Machine, items: Items, name: str, call: Call) -> Value:
     if name in ("index", "count") or (name in _OF_SETS and items.kind == "set"):
         return computed(py, lambda whole, *more: getattr(whole, name)(*more), [Value(items), *given], spot)
     if name in ("append", "add", "extend", "update") and len(given) == 1:
+        py.library.method(py, Value(items), name, call)
         added = [first] if name in ("append", "add") else members_of(first)
         if added is None and isinstance(first.data, Foreign):
             added = members_of(first.data.method(py, "__members__", call._replace(arguments=[])) or NONE)

@@ -118,7 +118,7 @@ class Library:
         return None
 
     def method(self, py: "Machine", owner: Value, name: str, call: Call) -> Value | None:
-        """Of a path, where the answer depends on the disk; or a slice of a list."""
+        """Of a path, where the answer depends on the disk; or a slice of a list. It is told when a list grows."""
         return None
 
     def is_known(self, module: str) -> bool:

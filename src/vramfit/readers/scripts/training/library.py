@@ -1,7 +1,6 @@
 """The training libraries' functions and classes, by their dotted names."""
 
 import ast
-import math
 import re
 
 from vramfit.options.objectives import OBJECTIVES
@@ -38,6 +37,7 @@ from vramfit.readers.scripts.training.models import (
 from vramfit.readers.scripts.training.passes import Output, computed_from
 from vramfit.readers.scripts.training.script import MODEL, Script, given, members_in, with_doubts, within
 from vramfit.readers.scripts.training.settings import Settings, from_model_config, is_arguments, saved_adapters
+from vramfit.readers.scripts.training.tensors import note_kept, of_tensors
 from vramfit.readers.scripts.training.trainers import TRAINERS, built
 from vramfit.readers.scripts.values import (
     NONE,
@@ -64,7 +64,6 @@ from vramfit.trainers.python.keywords import (
     extension_for,
     extension_names,
 )
-from vramfit.units import MIB
 
 # The keywords with which a tokenizer is the checkpoint's own.
 _PLAIN_LOADING = {
@@ -119,7 +118,6 @@ _IDLE_PATCHES = re.compile(
     r"torch\.(backends|_dynamo|_inductor|load|serialization)|.*(logg|_NAME$|tqdm|Callback|check_)"
 )
 _BF16 = ("is_bf16_supported", "is_bfloat16_supported", "is_torch_bf16_gpu_available")
-_LARGE_TENSOR = 16 * MIB  # elements. Smaller ones are a script's own bookkeeping
 
 
 def _suggested(py: Machine, method: str, call: Call) -> Value | None:
@@ -167,12 +165,16 @@ class Training(Library):
         lengths.assume(py, test, holds)
 
     def method(self, py: Machine, owner: Value, name: str, call: Call) -> Value | None:
+        if name == "append":
+            note_kept(py, self.script, call)
         return of_a_list(py, owner, name, call) if isinstance(owner.data, Items) else None
 
     def call(self, py: Machine, dotted: str, call: Call) -> Value | None:
         root, last = dotted.partition(".")[0], Name(dotted).last
         if root == "torch" and last != "backward" and (outputs := within(call.values, Output)):
             return computed_from(outputs, last, call.spot)
+        if tensor := of_tensors(py, self.script, self._disk, dotted, call):
+            return tensor
         if root == "PIL" and last in ("new", "resize"):
             size = call.named(*["mode"] * (last == "new"), "size").get("size")
             sides = plain_or(size)
@@ -221,18 +223,6 @@ class Training(Library):
             return call.first("device") if call.first("device").data == "cpu" else None
         if _CHANGES_KERNELS.fullmatch(dotted) and call.first("").data is not True:
             self.script.doubt(py, last, call.spot, "changes the kernels or the types of the whole process")
-        if re.fullmatch(r"torch\.(empty|zeros|ones|randn?|full|nn\.(Embedding|Linear))", dotted):
-            sizes = (
-                plain_or(call.first("size")) if is_list(call.first("size").data) else [*map(plain_or, call.arguments)]
-            )
-            if sizes and all(type(each) is int for each in sizes) and math.prod(sizes) >= _LARGE_TENSOR:
-                self.script.doubt(py, dotted, call.spot, "makes a large tensor, which is not counted")
-        if (
-            dotted == "torch.load"
-            and (place := call.named("f", "map_location").get("map_location"))
-            and plain_or(place, "cuda") not in (None, "cpu", "meta")
-        ):
-            self.script.doubt(py, dotted, call.spot, "puts a file's tensors on the card, which are not counted")
         facts: dict[str, object] = {"is_available": True, "device_count": self.circumstances.gpus}
         # AMD's drivers name one card in several ways, and scripts look for the maker in it.
         name = None if capacity.target and capacity.origin != "measured" else capacity.card

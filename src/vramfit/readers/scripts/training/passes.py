@@ -23,6 +23,7 @@ from vramfit.readers.scripts.values import (
     truth,
 )
 
+LOGITS = "torch.Tensor.logits"  # the origin of those that have no graph
 _DETACHING = re.compile(r"item|tolist|numpy|detach|argmax|argmin|size|dim|numel|isnan|isinf|isfinite|any|all|__len__")
 _FACTS = ("shape", "dtype", "device", "requires_grad", "data")
 # With these, a loss from the logits keeps no more than the model's own does.
@@ -119,7 +120,8 @@ class Output(Vague, Foreign):
 
 def computed_from(outputs: list[Output], name: str, spot: Spot) -> Value:
     if _DETACHING.fullmatch(name):
-        return Value(Unknown(origin="torch.Tensor"))
+        is_whole = name == "detach" and not any(each.is_loss or each.own for each in outputs)
+        return Value(Unknown(origin=LOGITS if is_whole else "torch.Tensor"))
     are_losses = all(each.is_loss for each in outputs)
     own = next(
         (each.own for each in outputs if each.own), None if are_losses or _AS_THE_MODEL.fullmatch(name) else spot
