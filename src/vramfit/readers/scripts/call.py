@@ -26,6 +26,7 @@ class Circumstances:
     # They stand in for files: a change that is tried out, or what a script has written. None is a text that is unknown.
     texts: Mapping[Path, str | None] = field(default_factory=dict)
     stale: Mapping[Path, str] = field(default_factory=dict)  # what such a file held when it was last known
+    replaced_by: Spot | None = None  # a command after which any file of the project could be another
 
     def find(self, name: str) -> Path | None:
         """The path is a key of `texts`, if the file is among them."""

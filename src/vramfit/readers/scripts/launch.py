@@ -178,6 +178,8 @@ class Launches:
             found.unknowns[name] = spot, "is written by the script, and only the file on disk is read"
         if path and program.kind == "file" and not circumstances.find(first.text):
             found.warnings.append(f"{(first.site or spot).text[:200]} is taken to be {path}.")
+        if circumstances.replaced_by:
+            found.unknowns["git"] = circumstances.replaced_by, "could change any file that this run reads"
         if self.shell.files.is_lost:
             found.unknowns["cd"] = spot, "depends on a condition, so this command's files could be others"
 

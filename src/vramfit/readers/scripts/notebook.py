@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.programs import IDLE_MAGICS
+from vramfit.readers.scripts.python.escapes import is_code
 from vramfit.readers.scripts.shell.interpreter import Shell
 from vramfit.readers.scripts.shell.state import GAP, MANY, Word
 from vramfit.readers.scripts.shell.syntax import Code
@@ -76,6 +77,7 @@ class Notebook:
         elif name == "run":
             arguments = re.sub(r"^(-[a-ln-z] +)+", "", self._filled(rest, unsettled).text)
             self.shell.run_apart(code.derived(f"python {arguments}"))
+            self._forget_names_in(arguments.partition(" ")[0].strip("'\""), code.place.source.path)
         elif name == "cd":
             self.shell.files.enter(self._filled(rest, unsettled).text.removeprefix("-q ").strip().strip("'\""))
         elif name in ("env", "set_env") and (
@@ -85,6 +87,15 @@ class Notebook:
             self.environment[pair[1]] = Word(GAP if is_nested else pair[2].strip(), code.place).value
         elif re.match(r"%\w", code.text) and not (IDLE_MAGICS.fullmatch(name) or name in _OF_PYTHON):
             self.shell.unread[f"%{name}"] = code.place, "is not followed, and could change any setting"
+
+    def _forget_names_in(self, file: str, notebook: Path) -> None:
+        """%run leaves the file's variables in the kernel."""
+        files = self.shell.files
+        words = {*re.findall(r"\w+", files.text_of(files.find(file)).replace("\\n", " "))}
+        variables = self.python(Source(notebook, ""), [])
+        names = sorted(name for name in words & {*variables} if not (is_code(variables[name]) or name[:2] == "__"))
+        source = Source(notebook, "\n".join(f"{name} = _run({name})" for name in names))
+        self.python(source, ast.parse(source.text).body)
 
     def _filled(self, code: Code, unsettled: set[str] | None) -> Code:
         """IPython's var_expand, which leaves the whole line alone if any field names nothing."""

@@ -122,6 +122,9 @@ def define_class(py: Machine, node: ast.ClassDef) -> Value:
             if not (name.startswith("_") or isinstance(member.data, Function)):
                 fields = {"name": Value(name), "value": member, "_value_": member}
                 made.fields[name] = Value(Instance(made.kind, fields, of=made))
+    hooks = [each.fields.get("__init_subclass__") for each in made.ancestors[1:]]
+    if called := [Value(Partial(each, (Value(made),))) for each in hooks if each]:
+        py.escape(called, spot)
     return Value(made)
 
 

@@ -21,6 +21,15 @@ _WRITE_FLAG = re.compile(r"-[oO]|--(out|save|write|dest|dump|target|to\b|in-?pla
 _IN_PLACE = re.compile(r"-[a-zA-Z]{0,3}i(\.?\w*)|--in-?place.*|inplace")
 _EDITORS = ("sed", "gsed", "perl", "yq", "awk", "gawk")
 _REWRITERS = ("patch", "sponge", "truncate", "ed", "ex", "vi", "vim", "nano", "crudini", "dasel", "sd")
+_GIT_REPLACES = re.compile(
+    r"(-[cC] \S+ |--\S+ )*(pull|merge|rebase|apply|am|restore|revert|cherry-pick|reset .*--(hard|merge|keep)"
+    r"|(checkout|switch)(?! -[bBcC] \S+$)|stash(?! (list|show|drop|clear)))( .*)?"
+)
+
+
+def replaces_files(program: str, arguments: Sequence[str]) -> bool:
+    """Any of the project's, without naming them."""
+    return program == "git" and bool(_GIT_REPLACES.fullmatch(" ".join(arguments)))
 
 
 def _tails(name: str) -> list[str]:
@@ -46,7 +55,8 @@ class Files:
         """As a program that starts now finds them."""
         given, tables = self._given, self.state.tables
         texts, stale = ChainMap(tables["text"], given.texts), ChainMap(tables["stale"], given.stale)  # type: ignore[arg-type]
-        return replace(given, folders=self._folders, texts=texts, stale=stale)
+        replaced_by = next(iter(tables["replaced"].values()), given.replaced_by)
+        return replace(given, folders=self._folders, texts=texts, stale=stale, replaced_by=replaced_by)
 
     @property
     def _folders(self) -> Sequence[Path]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.shell.builtins import ASSIGNMENT, DECLARATIONS
-from vramfit.readers.scripts.shell.files import SETTINGS
+from vramfit.readers.scripts.shell.files import SETTINGS, replaces_files
 from vramfit.readers.scripts.shell.paths import Ended
 from vramfit.readers.scripts.shell.state import (
     ABSENT,
@@ -213,6 +213,8 @@ class Shell(Statements):
             def wrapped() -> None:
                 if wrapper.is_isolated:
                     self._hide_variables(exported_too=True, spot=spot)
+                for file in wrapper.env_files:
+                    self._export_file(file, spot)
                 allocation = slurm_variables(wrapper.options) if name in ("srun", "salloc") else {}
                 for key, word in (wrapper.variables | allocation).items():
                     self.state.put("variable", key, Variable((word,) if word else (), "x"))
@@ -231,7 +233,10 @@ class Shell(Statements):
         elif name in _SHELLS or slurm is not None or name.endswith((".sh", ".bash")) or self._is_script(words[0]):
             self.paths.subshell(partial(self._child, words[name in _SHELLS :], spot, slurm))
         else:
-            if not self.files.note_writes(name, [each.text for each in words[1:]]):
+            arguments = [each.text for each in words[1:]]
+            if replaces_files(name, arguments):
+                self.state.put("replaced", name, spot)
+            if not self.files.note_writes(name, arguments):
                 self._give_up(spot, "edits a file that could not be worked out", name, forgets=False)
             is_certain = not self.paths.forks and not self.paths.may_have_left
             if (
@@ -242,6 +247,15 @@ class Shell(Statements):
                 self.state.put("job", (self.paths.job, next(self.paths.numbers)), process)
             self.builtins.print(GAP)
             self.state["status"] = None
+
+    def _export_file(self, name: str, spot: Spot) -> None:
+        """Programs differ on quotes, and on whether such a file wins over a variable that is set."""
+        for line in filter(None, map(str.strip, self.files.read(name).splitlines())):
+            if found := re.fullmatch(r"(?:export\s+)?(\w+)\s*=(.*)", line):
+                is_plain = re.fullmatch(r"[\w./:,@+-]*", found[2]) and not self.state.variable(found[1]).words
+                self.state.put("variable", found[1], Variable((Word(found[2] if is_plain else GAP, spot),), "x"))
+            elif not line.startswith("#"):
+                self.state.forget_all(spot)
 
     def _is_script(self, word: Word) -> bool:
         source = self._script_named(word) if "/" in word.text and not word.text.startswith(("/", GAP)) else None

@@ -15,7 +15,7 @@ from vramfit.readers.scripts.shell.state import (
     Word,
 )
 
-_OUTLIVES_A_SHELL = ("text", "stale", "made", "job")
+_OUTLIVES_A_SHELL = ("text", "stale", "made", "replaced", "job")
 
 
 class Ended(Exception):

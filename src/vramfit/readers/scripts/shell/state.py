@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.source import Spot
-from vramfit.readers.scripts.values import Unknown, Value
+from vramfit.readers.scripts.values import REST, Unknown, Value
 
 # Each stands in a text for a part that is not known, so that `$ROOT/train.py` keeps its tail.
 GAP = "\0"
@@ -102,7 +102,7 @@ def _joined(table: str, key: Any, one: Any, other: Any) -> Any:
         return _joined_variable(*(Variable() if each is ABSENT else each for each in (one, other)))
     if one == other:
         return one
-    if table in ("stale", "made", "job"):  # what either side has
+    if table in ("stale", "made", "replaced", "job"):  # what either side has
         return other if one is ABSENT else one
     if table == "text" or key == "status":
         return None
@@ -111,7 +111,7 @@ def _joined(table: str, key: Any, one: Any, other: Any) -> Any:
 
 class State:
     """Tables: `variable`, `function`, `shadowed` by a local, the `shell`'s own, each `job` in the background, and
-    of files their `text`, their `stale` text and the folders that were `made`."""
+    of files their `text`, their `stale` text, the folders that were `made` and what `replaced` them all."""
 
     def __init__(self, inherited: Mapping[str, Value]) -> None:
         self.inherited = inherited
@@ -182,7 +182,7 @@ class State:
             return Variable((Word(GAP),))
         if value := self.inherited.get(name):
             return Variable((Word(value.data if isinstance(value.data, str) else GAP, value.spot),), "x")
-        return Variable()
+        return Variable((Word(GAP),)) if REST in self.inherited and name not in _KEPT else Variable()
 
     def text(self, name: str, default: str = "") -> str:
         return (self.variable(name).texts or (default,))[0]
@@ -214,4 +214,6 @@ class State:
     def exported(self) -> dict[str, Value]:
         self._steps += (len(self.tables["variable"]) + len(self.inherited)) // 20
         own = {name: self.variable(name) for name in (*self.inherited, *self.tables["variable"])}
-        return {name: each.words[0].value for name, each in own.items() if "x" in each.flags and each.words}
+        known = {name: each.words[0].value for name, each in own.items() if "x" in each.flags and each.words}
+        has_more = self["forgot"] or REST in self.inherited
+        return known | ({REST: Value(Unknown(origin="str", is_optional=True))} if has_more else {})

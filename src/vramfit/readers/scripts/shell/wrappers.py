@@ -31,6 +31,7 @@ _WRAPPERS = {
     **{f"{name} {verb}": _Wrapper(_DOCKER, 1) for name in ("docker", "podman") for verb in ("run", "exec")},
     **{f"{name} {verb}": _Wrapper(_IMAGE, 1) for name in ("singularity", "apptainer") for verb in ("run", "exec")},
     "uv run": _Wrapper("-p|--(with.*|python|extra|group|project|directory|env-file|package|index.*)"),
+    "dotenv run": _Wrapper(),
     "pixi run": _Wrapper("-e|--(environment|manifest-path)"),
     "env": _Wrapper("-[uC]|--(unset|chdir)"),
     "time": _Wrapper("-[fo]"),
@@ -53,11 +54,17 @@ class Unwrapped(NamedTuple):
     options: dict[str, Word]
     is_isolated: bool  # the caller's environment does not reach the command
     detaches: bool
+    env_files: list[str]
 
     @property
     def folder(self) -> Word | None:
         names = ("--chdir", "--cwd", "--pwd", "--directory", *(("-w", "--workdir") if self.is_isolated else ("-C",)))
         return next((self.options[each] for each in names if each in self.options), None)
+
+
+def _listed_variables(word: Word) -> dict[str, Word]:
+    pairs = (each.partition("=") for each in re.split(r",(?=\w+=)", word.text))
+    return {key: word._replace(text=text if equals else GAP) for key, equals, text in pairs if key != "ALL"}
 
 
 def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
@@ -66,6 +73,7 @@ def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
     if not (wrapper := _WRAPPERS.get(name)):
         return None
     rest, options, variables = list(words[len(name.split()) :]), dict[str, Word](), dict[str, Word | None]()
+    env_files = [".env"] if first in ("dotenv", "pipenv") else []
     while rest and (rest[0].text.startswith("-") or (first in ("env", "sudo", "time") and "=" in rest[0].text)):
         if name == "uv run" and rest[0].text in ("-m", "--module"):
             rest = [rest[0]._replace(text="python"), rest[0]._replace(text="-m"), *rest[1:]]
@@ -78,18 +86,18 @@ def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
         options[option] = value
         if not option.startswith("-"):
             variables[option] = value
+        elif option == "--env-file":
+            env_files.append(value.text)
         elif first == "env" and option in ("-u", "--unset"):
             variables[value.text] = None
         elif (option in ("-e", "--env") and wrapper.operands) or option == "--export":
-            for each in re.split(r",(?=\w+=)", value.text):
-                key, equals, text = each.partition("=")
-                variables |= {key: value._replace(text=text if equals else GAP)} if key != "ALL" else {}
+            variables |= _listed_variables(value)
     is_docker = first in ("docker", "podman")
     is_isolated = is_docker or bool({"--cleanenv", "--containall"} & {*options}) or (first == "env" and "-i" in options)
     if is_docker and (cards := options.get("--gpus")) and "device=" in cards.text:
         variables.setdefault("CUDA_VISIBLE_DEVICES", cards._replace(text=cards.text.strip('"').partition("=")[2]))
     detaches = is_docker and any(re.fullmatch(r"-[it]*d[it]*|--detach", each) for each in options)
-    return Unwrapped(first, rest[wrapper.operands :], variables, options, is_isolated, detaches)
+    return Unwrapped(first, rest[wrapper.operands :], variables, options, is_isolated, detaches, env_files)
 
 
 def sbatch_options(source: Source) -> dict[str, Word]:
@@ -100,6 +108,7 @@ def slurm_variables(options: dict[str, Word]) -> dict[str, Word]:
     """Those that these options of sbatch or srun decide."""
     asked = {_SHORT.get(name, name): word for name, word in options.items()}
     variables = {"SLURM_ARRAY_TASK_ID": Word(GAP, asked["--array"].spot)} if "--array" in asked else {}
+    variables |= _listed_variables(asked["--export"]) if "--export" in asked else {}
     if "--gres" in asked and (cards := re.search(r"gpu[^,]*", asked["--gres"].text)):
         asked["--gpus-per-node"] = asked["--gres"]._replace(text=cards[0] if ":" in cards[0] else "1")
     if not (word := asked.get("--gpus-per-node") or asked.get("--gpus")):

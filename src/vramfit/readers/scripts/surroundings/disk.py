@@ -108,7 +108,7 @@ class Disk(Library):
         shown, texts = self.shown_as(path), self.circumstances.texts
         if shown in texts:
             return None if (text := texts.get(shown)) is None else source_of(shown, text)
-        if READABLE.fullmatch(path.name) and os.path.isfile(path):
+        if READABLE.fullmatch(path.name) and os.path.isfile(path) and not self.circumstances.replaced_by:
             with suppress(VramfitError):
                 return source_of(shown, read_text(path, MAX_CODE_BYTES if path.suffix == ".py" else MAX_FILE_BYTES))
         return None
@@ -131,7 +131,10 @@ class Disk(Library):
             py.journal.store(self._written, path, text)
             return
         ending = _LAST_LITERAL.search(name.spot.text) if name.spot else None
-        end = ending[1] if ending else ""
+        self.spoil(py, ending[1] if ending else "")
+
+    def spoil(self, py: Machine, end: str) -> None:
+        """Every file whose name ends so."""
         for key in [end, *(each for each in self._written if str(each).endswith(end))]:
             py.journal.store(self._written, key, Value(Unknown()))
 

@@ -15,6 +15,7 @@ from vramfit.readers.scripts.programs import IDLE_MAGICS, is_harmless
 from vramfit.readers.scripts.python import containers
 from vramfit.readers.scripts.python.machine import MAX_STEPS, Call, Foreign, Library, Machine
 from vramfit.readers.scripts.python.standard import iterated
+from vramfit.readers.scripts.shell.files import replaces_files
 from vramfit.readers.scripts.shell.state import Word
 from vramfit.readers.scripts.source import Source, Spot
 from vramfit.readers.scripts.surroundings.disk import READABLE, ROOT_MARKERS, Disk, lines_in, name_in, source_of, whole
@@ -43,6 +44,7 @@ _MODELLED = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", 
 _INSTALLED = (*_MODELLED, "datasets", "wandb", "evaluate", "tokenizers", "hydra", "mlflow", "tensorboard", "vllm")
 _SECRET = re.compile(r".*(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS)|HOME|USER|PATH|PWD")  # set, but no matter to what
 _SETTING = re.compile(r"""\s*(?:export\s+)?([\w.]+)\s*=\s*(?:"([^"\\$]*)"|'([^'\\$]*)'|([^"'$]*?))(?:\s+#.*)?\s*""")
+_LOADS_VARIABLES = re.compile(r"(?!dotenv\.load_dotenv$).*\.(read|load)_?(dot)?env\w*")  # environs, and the like
 _STARTS = re.compile(
     r"subprocess\.(run|call|check_call|check_output|Popen|get(status)?output)|os\.(system|popen|(exec|spawn)[lv]p?e?)"
 )
@@ -207,6 +209,10 @@ class Project(Library):
         return scope.fields.get("found") or Value(Unknown())
 
     def call(self, py: Machine, dotted: str, call: Call) -> Value | None:
+        if _LOADS_VARIABLES.fullmatch(dotted):
+            py.forget(self.environ.variables, call.spot)
+        if dotted in ("runpy.run_path", "runpy.run_module"):
+            py.gaps.setdefault(call.name, call.spot)
         if call.receiver:
             return self._of_ipython(py, dotted, call)
         if dotted == "os.getenv":
@@ -264,6 +270,9 @@ class Project(Library):
         commands = [re.sub(r"^\s*(python[\d.]* -m|sudo|cd \S+) *", "", each).split() for each in parts]
         if not all(is_harmless(list(map(Word, each))) for each in commands if each):
             py.gaps.setdefault(call.name, call.spot)
+        if any(replaces_files(each[0], each[1:]) for each in commands if each):
+            self.disk.spoil(py, "")
+            self.disk.spoil(py, ".py")
         if re.search(r"\b(sed|cp|mv|ln|wget|curl|rsync)\b|>", text):
             for name in filter(READABLE.fullmatch, re.findall(r"[\w./~-]+", text)):
                 self.disk.write(py, Value(name))
