@@ -9,6 +9,8 @@ import pytest
 from tests.scripts.test_side_effects import SIZED, fits
 from tests.scripts.test_training import OPENING
 
+READS = "import json\nsize = json.load(open('c.json'))['n']"
+
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
@@ -65,6 +67,42 @@ def test_a_file_of_variables_that_is_not_here(check, start):
     assert check(f"{start} python train.py", name="run.sh").code != 0
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "source ./.bashrc;",
+        "export APPTAINERENV_SIZE=4096; apptainer exec image.sif",
+        "conda env config vars set SIZE=4096; conda activate llm;",
+        "UV_ENV_FILE=.bashrc.env uv run",
+        "echo 'python $2' > go.sh; BASH_ENV=.bashrc bash go.sh",
+    ],
+)
+def test_variables_that_are_set_on_the_way(check, start):
+    for name in (".bashrc", ".bashrc.env"):
+        Path(name).write_text("export SIZE=4096\n")
+    assert check(f"{start} python train.py", name="run.sh").code == 1
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "aws s3 cp s3://bucket/%s.py .;",
+        "gsutil cp gs://bucket/a.py %s.py;",
+        "mkdir -p other; conf=. other=other; scp -r host:code $%s;",
+        "hf download me/code %s.py --local-dir .;",
+        "rm -f %s.py;",
+        "python -c \"open('%s.py', 'w').write('size = 64')\";",
+        "docker run -v $PWD/large.py:/work/%s.py image",
+    ],
+)
+def test_a_module_that_is_replaced(check, start):
+    Path("train.py").write_text(f"{OPENING}from conf import size{SIZED}")
+    assert [check(f"{start % each} python train.py", name="run.sh").code == 0 for each in ("other", "conf")] == [
+        True,
+        False,
+    ]
+
+
 @pytest.mark.parametrize(("text", "is_small"), [("other = 4096", True), ("size = 4096", False)])
 @pytest.mark.parametrize("magic", ["%run", "%run -i"])
 def test_run_leaves_its_variables_in_the_notebook(check, magic, text, is_small):
@@ -88,10 +126,36 @@ def test_run_leaves_its_variables_in_the_notebook(check, magic, text, is_small):
         ("size = 1\nbank = torch.load('large.pt', map_location='cpu').to(%s)", "torch.float16", "'cuda'"),
         ("import safetensors.torch\nsize = 1\nsafetensors.torch.load_file('large.pt', device='%s')", "cpu", "cuda"),
         ("import numpy\nsize = 1\nbank = torch.from_numpy(numpy.load('a.npy'))%s", "", ".cuda()"),
+        (
+            "c = {'n': 1}\nclass Meta(type):\n    def __init__(cls, *_): c['n'] = cls.n\n"
+            "class B(%s):\n    n = 64\nsize = c['n']",
+            "object",
+            "metaclass=Meta",
+        ),
+        ("import conf\n__import__(%s)\nsize = conf.size", "'json'", "'tweak'"),
+        ("import conf, importlib\nimportlib.import_module(%s)\nsize = conf.size", "'json'", "input()"),
+        (
+            "import importlib.util\nimportlib.util.find_spec('tweak').%s(None)\nsize = 1",
+            "loader.is_package",
+            "loader.exec_module",
+        ),
+        ("import os, rootutils\nrootutils.setup_root('.', dotenv=%s)\nsize = int(os.getenv('SIZE', 1))", False, True),
+        (f"import boto3\nboto3.client('s3').%s_file('b', 'key', 'c.json')\n{READS}", "upload", "download"),
+        (f"import huggingface_hub as hub\nhub.hf_hub_download('a/b', 'c.json'%s)\n{READS}", "", ", local_dir='.'"),
+        ("import faiss\nsize = 1\nfaiss.%s(None)", "read_index", "index_cpu_to_all_gpus"),
+        ("import llama_cpp\nsize = 1\nllama_cpp.Llama('a.gguf', n_gpu_layers=%s)", 0, -1),
+        (
+            "import onnxruntime as ort\nsize = 1\nort.InferenceSession('a', providers=['%sExecutionProvider'])",
+            "CPU",
+            "CUDA",
+        ),
     ],
-    ids=range(8),
+    ids=range(18),
 )
 def test_before_training(code, small, large):
+    Path("c.json").write_text('{"n": 1}')
+    Path("tweak.py").write_text("import conf\nconf.size = 64")
+    Path(".env").write_text("SIZE=64")
     Path("small.pt").write_bytes(b"0")
     with Path("large.pt").open("wb") as file:
         file.truncate(2**30)

@@ -157,7 +157,7 @@ class Launches:
         if _WRITES.search(python):
             named = re.findall(r"""["']([^"'\n]{1,200})["']""", python)
             for name in (*named, *(each.text.rpartition("=")[2] for each in program.words[1:])):
-                if name.endswith((".yaml", ".yml", ".json", ".toml", ".env")):
+                if name.endswith((".yaml", ".yml", ".json", ".toml", ".env", ".py")):
                     self.shell.files.spoil(name)
 
     def _note_files(self, found: Found, program: Program, path: Path | None, spot: Spot) -> None:

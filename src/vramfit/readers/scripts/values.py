@@ -133,6 +133,7 @@ class Class(Thing):
     imported: list[Name] = field(default_factory=list)  # its ancestors' bases that are not the script's
     annotations: dict[str, ast.expr] = field(default_factory=dict)  # its own, in order
     is_record: bool = False  # its constructor takes the annotated names, as a dataclass's does
+    makers: list["Class"] = field(default_factory=list)  # the metaclasses that the script defines for it
     metaclass: type = type  # a real class with the same ancestry, from which Python works out the order
 
 

@@ -123,6 +123,10 @@ def define_class(py: Machine, node: ast.ClassDef) -> Value:
                 fields = {"name": Value(name), "value": member, "_value_": member}
                 made.fields[name] = Value(Instance(made.kind, fields, of=made))
     hooks = [each.fields.get("__init_subclass__") for each in made.ancestors[1:]]
+    makers = [py.value(each.value).data for each in node.keywords if isinstance(each.value, ast.Name)]
+    makers = [kind for each in makers if isinstance(each, Class) for kind in each.ancestors]
+    made.makers = [*makers, *(kind for each in own for kind in each.makers)]
+    hooks += [each.fields.get(name) for each in made.makers for name in ("__new__", "__init__")]
     if called := [Value(Partial(each, (Value(made),))) for each in hooks if each]:
         py.escape(called, spot)
     return Value(made)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import Path
 
 from vramfit.errors import VramfitError
@@ -21,6 +22,7 @@ _WRITE_FLAG = re.compile(r"-[oO]|--(out|save|write|dest|dump|target|to\b|in-?pla
 _IN_PLACE = re.compile(r"-[a-zA-Z]{0,3}i(\.?\w*)|--in-?place.*|inplace")
 _EDITORS = ("sed", "gsed", "perl", "yq", "awk", "gawk")
 _REWRITERS = ("patch", "sponge", "truncate", "ed", "ex", "vi", "vim", "nano", "crudini", "dasel", "sd")
+_FETCHERS = ("aws", "gsutil", "gcloud", "rclone", "scp")
 _GIT_REPLACES = re.compile(
     r"(-[cC] \S+ |--\S+ )*(pull|merge|rebase|apply|am|restore|revert|cherry-pick|reset .*--(hard|merge|keep)"
     r"|(checkout|switch)(?! -[bBcC] \S+$)|stash(?! (list|show|drop|clear)))( .*)?"
@@ -153,12 +155,36 @@ class Files:
             if is_known(copy) or self.find(copy) != self.find(name):  # else it is a backup, in an unknown folder
                 self.write(copy, self.read(name) if is_plain else GAP, like=name)
 
+    def _spoil_folder(self, name: str) -> None:
+        for folder in self.folders_named(name)[:1]:
+            for each in (each for each in glob.glob("*", root_dir=folder) if each.endswith(SETTINGS)):
+                self.spoil(os.path.join(name, each))
+
+    def _fetch(self, arguments: Sequence[str]) -> None:
+        """A copy from another machine or a bucket."""
+        operands = [each for each in arguments if not each.startswith("-")]
+        for remote, target in pairwise(operands):
+            if ":" in remote and ":" not in target:
+                name = re.split("[:/]", remote)[-1]
+                self.spoil(os.path.join(target, name) if self.folders_named(target) else target)
+                if "*" in name or "." not in name:
+                    self._spoil_folder(target)
+
     def note_writes(self, program: str, arguments: Sequence[str]) -> bool:
         """Of a program that is not followed. False if it edits a file whose name is not known."""
         if program in _REWRITERS or (program in _EDITORS and any(map(_IN_PLACE.fullmatch, arguments))):
             for each in arguments:
                 self.spoil(each) if self.find(each) else None
             return program != "patch" and bool(arguments) and bool(is_known(arguments[-1]) or self.find(arguments[-1]))
+        if program in _FETCHERS:
+            self._fetch(arguments)
+        named = [each for each in arguments if each.endswith(SETTINGS) and is_known(each)]
+        if program == "rm":
+            for each in filter(self.circumstances.find, named):
+                self.spoil(each)
+        if "download" in arguments and (folder := dict(pairwise(arguments)).get("--local-dir")):
+            for each in named:
+                self.spoil(os.path.join(folder, each))
         for before, each in zip(("", *arguments), arguments, strict=False):
             flag, _, name = each.partition("=") if each.startswith("-") else (before, "", each)
             if _WRITE_FLAG.fullmatch(flag) and name.endswith(SETTINGS) and MANY not in name:

@@ -183,7 +183,8 @@ class Shell(Statements):
 
     def _source(self, words: list[Word], spot: Spot) -> None:
         name = words[0].text
-        if _ACTIVATES.search(name) or _HOOK.search(spot.text):
+        is_own = is_known(name) and not re.match(r"[/~]|.*bin/|.*conda", name) and self.files.find(name)
+        if (_ACTIVATES.search(name) and not is_own) or _HOOK.search(spot.text):
             self.state["status"] = None
         elif source := self._script_named(words[0]):
             changed = {"BASH_SOURCE": [Word(os.path.abspath(source.path))], **({"@": words[1:]} if words[1:] else {})}
@@ -211,10 +212,14 @@ class Shell(Statements):
         if wrapper := unwrapped(words):
 
             def wrapped() -> None:
+                handed = self._handed_to_an_image() if name in ("apptainer", "singularity") else {}
                 if wrapper.is_isolated:
                     self._hide_variables(exported_too=True, spot=spot)
-                for file in wrapper.env_files:
+                self._put_back(handed)
+                for file in [*wrapper.env_files, *self._set_text("UV_ENV_FILE").split() * (name == "uv")]:
                     self._export_file(file, spot)
+                for file in wrapper.mounts:
+                    self.files.spoil(file)
                 allocation = slurm_variables(wrapper.options) if name in ("srun", "salloc") else {}
                 for key, word in (wrapper.variables | allocation).items():
                     self.state.put("variable", key, Variable((word,) if word else (), "x"))
@@ -234,6 +239,8 @@ class Shell(Statements):
             self.paths.subshell(partial(self._child, words[name in _SHELLS :], spot, slurm))
         else:
             arguments = [each.text for each in words[1:]]
+            if arguments[:4] == ["env", "config", "vars", "set"]:  # conda exports them at the next activation
+                self.state.forget_all(spot)
             if replaces_files(name, arguments):
                 self.state.put("replaced", name, spot)
             if not self.files.note_writes(name, arguments):
@@ -247,6 +254,14 @@ class Shell(Statements):
                 self.state.put("job", (self.paths.job, next(self.paths.numbers)), process)
             self.builtins.print(GAP)
             self.state["status"] = None
+
+    def _set_text(self, name: str) -> str:
+        """Empty unless the script itself sets the variable."""
+        return self.state.text(name) if name in self.state.tables["variable"] else ""
+
+    def _handed_to_an_image(self) -> dict[str, Variable]:
+        names = (re.fullmatch(r"(?:APPTAINER|SINGULARITY)ENV_(\w+)", each) for each in self.state.exported())
+        return {found[1]: self.state.variable(found[0]) for found in names if found}
 
     def _export_file(self, name: str, spot: Spot) -> None:
         """Programs differ on quotes, and on whether such a file wins over a variable that is set."""
@@ -269,6 +284,8 @@ class Shell(Statements):
         self._hide_variables(exported_too=False, spot=spot)
         outer, self.builtins.locals = self.builtins.locals, []
         try:
+            if startup := self._set_text("BASH_ENV"):
+                self._source([Word(startup)], spot)
             if "c" in options and words:
                 self._put_back(
                     {"0": Variable(tuple(words[1:2]) or (Word("bash"),)), "@": Variable(numbered(words[2:]))}

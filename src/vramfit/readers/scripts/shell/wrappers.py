@@ -55,6 +55,7 @@ class Unwrapped(NamedTuple):
     is_isolated: bool  # the caller's environment does not reach the command
     detaches: bool
     env_files: list[str]
+    mounts: list[str]  # the paths at which a container finds something of the host's
 
     @property
     def folder(self) -> Word | None:
@@ -74,6 +75,7 @@ def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
         return None
     rest, options, variables = list(words[len(name.split()) :]), dict[str, Word](), dict[str, Word | None]()
     env_files = [".env"] if first in ("dotenv", "pipenv") else []
+    mounts = []
     while rest and (rest[0].text.startswith("-") or (first in ("env", "sudo", "time") and "=" in rest[0].text)):
         if name == "uv run" and rest[0].text in ("-m", "--module"):
             rest = [rest[0]._replace(text="python"), rest[0]._replace(text="-m"), *rest[1:]]
@@ -86,6 +88,9 @@ def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
         options[option] = value
         if not option.startswith("-"):
             variables[option] = value
+        elif option in ("-v", "--volume", "-B", "--bind") and wrapper.operands:
+            host, _, inside = value.text.removesuffix(":ro").partition(":")
+            mounts += [inside] if os.path.basename(host) != os.path.basename(inside) else []
         elif option == "--env-file":
             env_files.append(value.text)
         elif first == "env" and option in ("-u", "--unset"):
@@ -97,7 +102,7 @@ def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
     if is_docker and (cards := options.get("--gpus")) and "device=" in cards.text:
         variables.setdefault("CUDA_VISIBLE_DEVICES", cards._replace(text=cards.text.strip('"').partition("=")[2]))
     detaches = is_docker and any(re.fullmatch(r"-[it]*d[it]*|--detach", each) for each in options)
-    return Unwrapped(first, rest[wrapper.operands :], variables, options, is_isolated, detaches, env_files)
+    return Unwrapped(first, rest[wrapper.operands :], variables, options, is_isolated, detaches, env_files, mounts)
 
 
 def sbatch_options(source: Source) -> dict[str, Word]:

@@ -25,6 +25,7 @@ _MOST_LINES = 128  # of a file that is read line by line. A longer one is data
 _LAST_LITERAL = re.compile(r"""([\w.-]*\.\w+)["']\s*\)*$""")
 _COPIES = ("shutil.copy", "shutil.copy2", "shutil.copyfile", "shutil.move", "os.rename", "os.replace", "os.symlink")
 EXPORTS = re.compile(r"(to|write)_(json|ndjson|csv|parquet)")  # of pandas, polars and datasets
+_DOWNLOADS = re.compile(r"urlretrieve|download(_file|_to_filename|_url_to_file)?")
 _TESTS = {"exists": "exists", "isfile": "is_file", "isdir": "is_dir"}
 _ABSOLUTE = ("abspath", "realpath", "resolve", "absolute")
 
@@ -196,6 +197,10 @@ class Disk(Library):
         last = dotted.rpartition(".")[2]
         if EXPORTS.fullmatch(last) and call.values:
             self.write(py, call.first("path_or_buf"))
+        if _DOWNLOADS.fullmatch(last):
+            self.escaped(py, call.values)
+        if last == "hf_hub_download" and (folder := name_in(call.keywords.get("local_dir", NONE))):
+            self.escaped(py, [Value(f"{folder}/{name_in(each)}") for each in call.values])
         if call.receiver:
             if last == "write_text" or (last == "open" and call.first("mode").data in ("w", "a")):
                 self.write(py, call.receiver)

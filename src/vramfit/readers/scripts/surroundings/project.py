@@ -45,6 +45,7 @@ _INSTALLED = (*_MODELLED, "datasets", "wandb", "evaluate", "tokenizers", "hydra"
 _SECRET = re.compile(r".*(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS)|HOME|USER|PATH|PWD")  # set, but no matter to what
 _SETTING = re.compile(r"""\s*(?:export\s+)?([\w.]+)\s*=\s*(?:"([^"\\$]*)"|'([^'\\$]*)'|([^"'$]*?))(?:\s+#.*)?\s*""")
 _LOADS_VARIABLES = re.compile(r"(?!dotenv\.load_dotenv$).*\.(read|load)_?(dot)?env\w*")  # environs, and the like
+_IMPORTS = ("importlib.import_module", "__import__")
 _STARTS = re.compile(
     r"subprocess\.(run|call|check_call|check_output|Popen|get(status)?output)|os\.(system|popen|(exec|spawn)[lv]p?e?)"
 )
@@ -211,7 +212,15 @@ class Project(Library):
     def call(self, py: Machine, dotted: str, call: Call) -> Value | None:
         if _LOADS_VARIABLES.fullmatch(dotted):
             py.forget(self.environ.variables, call.spot)
-        if dotted in ("runpy.run_path", "runpy.run_module"):
+        if (
+            dotted in ("rootutils.setup_root", "pyrootutils.setup_root")
+            and call.keywords.get("dotenv", NONE).data is not False
+        ):
+            self._dotenv(py, "dotenv.load_dotenv", Call([], {"override": Value(True)}, call.spot))
+        if dotted in _IMPORTS and re.fullmatch(r"\w+(\.\w+)*", module := name_in(call.first("name")) or ""):
+            found = self.imported(py, module, call.spot)
+            return found if dotted != "__import__" or "." not in module else Value(Unknown())
+        if dotted in (*_IMPORTS, "runpy.run_path", "runpy.run_module") or dotted.endswith(".exec_module"):
             py.gaps.setdefault(call.name, call.spot)
         if call.receiver:
             return self._of_ipython(py, dotted, call)
@@ -221,8 +230,6 @@ class Project(Library):
             return self.environ.method(py, "__setitem__", call)
         if dotted in ("dotenv.load_dotenv", "dotenv.dotenv_values", "dotenv.find_dotenv"):
             return self._dotenv(py, dotted, call)
-        if dotted == "importlib.import_module" and re.fullmatch(r"\w+(\.\w+)*", name_in(call.first("name")) or ""):
-            return self.imported(py, str(call.first("name").data), call.spot)
         return self._start(py, call) if _STARTS.fullmatch(dotted) else None
 
     def _of_ipython(self, py: Machine, dotted: str, call: Call) -> Value | None:

@@ -15,12 +15,21 @@ from vramfit.units import MIB
 _LARGE = 16 * MIB  # elements. Smaller tensors are a script's own bookkeeping
 _MAKES = re.compile(r"torch\.(empty|zeros|ones|randn?|full|nn\.(Embedding|Linear))")
 _BOOKKEEPING = re.compile(r"training_args\.bin|rng_state|scheduler\.pt|scaler\.pt")  # Trainer's small files
+_TAKES_MEMORY = re.compile(r"faiss\.\w*[Gg]pu(?<!num_gpu)\w*|(jax\.(numpy|random)|cupy|cudf|cuml)\..*")
 _LOADED = "torch.load"
 _FROM_A_FILE = "puts a file's tensors on the card, which are not counted"
 
 
 def _is_off_the_card(place: Value) -> bool:
     return plain_or(place, "cuda") in ("cpu", "meta")
+
+
+def _offloads(keyword: tuple[str, Value]) -> bool:
+    """To the card, in llama.cpp or ONNX Runtime."""
+    name, value = keyword
+    if name == "providers":
+        return bool(re.search("(CUDA|Tensorrt|ROCM)Execution", str(plain_or(value))))
+    return name == "n_gpu_layers" and plain_or(value) != 0
 
 
 def _is_small(disk: Disk, name: Value, call: Call) -> bool:
@@ -31,7 +40,7 @@ def _is_small(disk: Disk, name: Value, call: Call) -> bool:
 
 
 def _loads_to_the_card(disk: Disk, dotted: str, call: Call) -> bool:
-    if dotted == _LOADED:  # without a place, each tensor goes back to where it was saved from
+    if dotted in (_LOADED, "torch.jit.load"):  # without a place, each tensor goes back to where it was saved from
         place = call.named("f", "map_location").get("map_location", NONE)
         return not (_is_off_the_card(place) or _is_small(disk, call.first("f"), call))
     if dotted in ("safetensors.torch.load_file", "safetensors.safe_open"):
@@ -49,6 +58,10 @@ def of_tensors(py: Machine, script: Script, disk: Disk, dotted: str, call: Call)
         sizes = plain_or(call.first("size")) if is_list(call.first("size").data) else [*map(plain_or, call.arguments)]
         if sizes and all(type(each) is int for each in sizes) and math.prod(sizes) >= _LARGE:
             script.doubt(py, dotted, call.spot, "makes a large tensor, which is not counted")
+    elif _TAKES_MEMORY.fullmatch(dotted) or any(map(_offloads, call.keywords.items())):
+        script.doubt(
+            py, dotted.partition(".")[0] or call.name, call.spot, "takes memory on the card, which is not counted"
+        )
     elif _loads_to_the_card(disk, dotted, call):
         script.doubt(py, dotted, call.spot, _FROM_A_FILE)
     elif re.fullmatch(r"torch\.(from_numpy|(as_)?tensor)", dotted) and origin_of(call.first("data")) == "numpy.load":
