@@ -84,6 +84,8 @@ def test_the_runs_reach_every_declared_value():
         ("qwen3_moe", "method=lora trainer=trl gpus=2 context_parallel=2 checkpointing=offloaded"),
         ("llama", "gpus=2 context_parallel=2 strategy=zero3 trainer=trl packing=true attention=flash"),
         ("llama", "method=full gpus=2 context_parallel=2 strategy=zero2 batch_size=2 eval_batch_size=2"),
+        ("llama", "trainer=swift method=lora task=kto batch_size=2 gpus=2 strategy=zero3"),
+        ("llama", "trainer=swift method=qlora packing=true loss=liger gpus=2 strategy=ddp"),
     ],
 )
 def test_hard_cases_obey_the_laws(family, words):
