@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+# Keys that only tune another, or turn it on in another way. Its name waives them too.
+_PART_OF = dict.fromkeys(("torch_compile_backend", "torch_compile_mode"), "torch_compile")
+
 
 class Extra(NamedTuple):
     """Tensors that only a worst case has. They count on top of the run's highest peak, or of that of loading."""
@@ -31,7 +34,8 @@ class Doubt(NamedTuple):
     is_fatal: bool = False  # the run runs out of memory for this reason, however much of the card is free
 
     def is_named_by(self, names: Sequence[str]) -> bool:
-        return not self.is_fatal and (self.about in names or self.about.rpartition(".")[2] in names)
+        key = self.about.rpartition(".")[2]
+        return not self.is_fatal and any(name in names for name in (self.about, key, _PART_OF.get(key)))
 
     def with_name(self, words: str) -> str:
         is_said = self.is_fatal or "--harmless" in words

@@ -74,6 +74,12 @@ def test_the_first_line_gives_the_worst_case_or_the_name_that_waives_it(vramfit,
     ]
 
 
+@pytest.mark.parametrize(("name", "left"), [("torch_compile", False), ("torch_compile_mode", True)])
+def test_torch_compile_waives_the_keys_that_tune_it(read, name, left):
+    body = "torch_compile: true; torch_compile_mode: default; torch_compile_backend: inductor"
+    assert bool(assess(read("trl", body, gpu="H200", harmless=name).job).assumed_worst) == left
+
+
 def test_every_entry_point_takes_harmless(vramfit):
     options = {"gpu": "L4", "sequence_len": 64, "versions": "transformers=6.0"}
     assert api.estimate(MODEL, **options).uncertain[0].endswith("[--harmless versions]")
