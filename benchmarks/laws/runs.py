@@ -22,7 +22,7 @@ _SHAPES = 3  # of each family. transformers builds each once.
 _FURTHER_OPTIONS = 12
 # The values of the options that declare no list of them.
 _SAMPLES = {
-    "gpu": ("T4", "RTX 4090", "A100-80GB", "H100-80GB", "B200"),
+    "gpu": ("T4", "RTX 4090", "A100-80GB", "H100-80GB", "B200", "MI300X"),
     "sequence_len": (64, 300, 1024, 2500),
     "batch_size": (1, 2, 3),
     "checkpointing": (False, True, "reentrant", "nonreentrant"),
