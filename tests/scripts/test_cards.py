@@ -90,10 +90,28 @@ def test_a_placement_that_is_not_followed_is_a_doubt_only_on_several_cards(check
     assert check(text, "-s 512").json["verdict"] == "fits"
 
 
-def test_a_script_that_hides_a_card_is_not_counted_on_both(check):
-    outcome = check(script(AUTO, "os.environ['CUDA_VISIBLE_DEVICES'] = '0'"), TWO)
-    assert outcome.code == 2
-    assert "sees only 1 of the 2 cards" in outcome.out + outcome.err
+VARIABLES = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
+
+
+@pytest.mark.parametrize("variable", VARIABLES)
+def test_a_script_that_hides_a_card_is_not_counted_on_both(check, variable):
+    text = script(AUTO, f"os.environ['{variable}'] = '0'")
+    found = check(text, TWO).json
+    assert (found["run"]["gpus"], found["run"]["strategy"]) == (1, "single")
+    assert f"{variable} lets the script see only 1 of the 2 cards." in found["warnings"]
+    outcome = check(text, f"{TWO} --strategy split")
+    assert outcome.code == 2 and "sees only 1 of the 2 cards" in outcome.out + outcome.err
+
+
+@pytest.mark.parametrize("variable", VARIABLES)
+@pytest.mark.parametrize(
+    ("program", "flags"),
+    [("python train.py", ""), ("python train.py", "--gpus 4"), ("swift sft --model Qwen/Qwen3-14B --dataset a/b", "")],
+)
+def test_a_command_is_split_over_the_cards_that_it_sees(check, variable, program, flags):
+    Path("train.py").write_text(script(AUTO))
+    run = check(f"{variable}=2,3 {program}", f"-s 512 {flags}", "run.sh").json["run"]
+    assert (run["gpus"], run["strategy"]) == (2, "split")
 
 
 def test_splitting_is_a_fix_that_fits_once_it_is_made(vramfit):

@@ -12,9 +12,11 @@ from vramfit.readers.scripts.found import Found
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.surroundings.parsers import after_equals, config_file, options_of, split_options, typed
 from vramfit.readers.scripts.values import REST, Value, plain_or
+from vramfit.readers.scripts.visible import put_visible
 from vramfit.trainers.common.reading import MODELLED_TASKS
 from vramfit.trainers.launch.commands import PROGRAMS
 from vramfit.trainers.launch.program import Program
+from vramfit.trainers.python.keywords import VISIBLE
 from vramfit.trainers.trl.command import PROGRAM as BY_TASK
 from vramfit.trainers.trl.tasks import SUBCOMMAND
 
@@ -40,6 +42,8 @@ def _of_a_trainer(program: Program, words: Sequence[Value], circumstances: Circu
             found.put(key, value)
     for name in program.variables:
         found.put(name, circumstances.environment.get(name))
+    if VISIBLE in program.variables:
+        put_visible(found, circumstances.environment)
     found.takes_pairs = program.takes_pairs and bool(file)
     return found
 

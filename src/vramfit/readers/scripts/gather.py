@@ -18,6 +18,7 @@ from vramfit.readers.scripts.values import (
     plain_or,
     truth,
 )
+from vramfit.readers.scripts.visible import put_visible
 from vramfit.trainers.common.reading import MODELLED_TASKS
 from vramfit.trainers.common.worst_cases import reward_models
 from vramfit.trainers.launch.parallelism import SECTION as PARALLELISM
@@ -248,5 +249,6 @@ def gather(trainer: Thing, script: Thing, environment: Mapping[str, Value]) -> F
     options = {"gpus": "gpus", "images": "image_count", "image_size": "image_size"}
     found.options |= {name: script.fields[key] for name, key in options.items() if key in script.fields}
     _put(found, ENVIRONMENT, environment, keywords_of(found.trainer))
+    put_visible(found, environment)
     found.options |= options_in(environment)
     return found

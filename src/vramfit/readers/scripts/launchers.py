@@ -11,6 +11,7 @@ from vramfit.readers.scripts.shell.state import GAP, Word, is_known
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.surroundings.parsers import config_file, options_of
 from vramfit.readers.scripts.values import REST, Unknown, Value, plain, plain_or
+from vramfit.readers.scripts.visible import visible_variable
 from vramfit.trainers.launch.commands import COMMANDS
 from vramfit.trainers.launch.parallelism import parallelism_in
 from vramfit.trainers.python.cards import IS_LAUNCHED
@@ -157,7 +158,9 @@ def _spawned(words: list[Word]) -> Program:
 def launcher_of(program: Program, circumstances: Circumstances) -> Launcher:
     environment, words = circumstances.environment, [each.value for each in program.words]
     visible = _count(environment.get("NPROC_PER_NODE"), environment.get("NNODES"))
-    visible = visible or _listed(environment.get("CUDA_VISIBLE_DEVICES")) or _count(environment.get("SLURM_GPUS"))
+    visible = (
+        visible or _listed(environment.get(visible_variable(environment))) or _count(environment.get("SLURM_GPUS"))
+    )
     launcher = Launcher(visible=visible)
     texts = [each.data for each in words]
     if "--" in texts and str(texts[0]).endswith(COMMANDS):  # a trainer's command hands the rest to its launcher

@@ -21,6 +21,7 @@ from vramfit.options.targets import ALL_LINEAR
 from vramfit.readers.scripts.found import Found, placed
 from vramfit.readers.scripts.patches import Patch, patched_file, patches_for
 from vramfit.readers.scripts.values import Unknown, Value, guessed, plain_or
+from vramfit.readers.scripts.visible import fewer_visible
 from vramfit.readers.scripts.worst_cases import of_call, of_setting, of_targets
 from vramfit.readers.training_file import Setting, TrainingFile, model_of
 from vramfit.releases.requirements import wanted
@@ -83,6 +84,7 @@ class ScriptFile(TrainingFile):
         document = found.document(found.start.source.path)
         config_format.refuse_task(Keys.of(document, config_format.conversion))
         model, flags = self._model(config_format), said | dict(request.flags)
+        flags |= self._cards_in_sight(flags)
         if "dataset" in flags and "sequence_len" not in flags and self._lacks_length():
             flags["sequence_len"] = length_limit(model)  # nothing is cut, so the longest sample decides
         places = dict.fromkeys(found.launcher or (), found.start.place)
@@ -92,6 +94,15 @@ class ScriptFile(TrainingFile):
         installs = [one for each in found.requirements for one in wanted(each.data, (each.spot or found.start).place)]
         releases = written_for(flags.get("versions"), found.trainer, document.path, installs, found.uses)
         super().__init__(document, config_format, model, flags, launchers, edits, releases=releases)
+
+    def _cards_in_sight(self, flags: Mapping[str, Any]) -> dict[str, int]:
+        """A script that no launcher starts runs on the cards that it sees, however many the machine has."""
+        found, gpus = self.found, flags.get("gpus", 1)
+        is_launched = found.get(IS_LAUNCHED) or self.request.accelerate or self.request.deepspeed or "strategy" in flags
+        if not found.is_script or is_launched or not (visible := fewer_visible(found, gpus)):
+            return {}
+        found.warnings.append(f"{found.entries[VISIBLE].name} lets the script see only {visible} of the {gpus} cards.")
+        return {"gpus": visible}
 
     def _lacks_length(self) -> bool:
         is_bounded = self.found.get("max_length") or self.found.get(MODEL_LENGTH)
