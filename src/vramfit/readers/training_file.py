@@ -273,7 +273,7 @@ def _recognise(document: Document) -> ConfigFormat:
     cause = f"its keys could be those of {either(each.title for each in naming)}" if naming else "no key names a model"
     raise VramfitError(
         f"{document.path} is not recognised as a file of {either(each.title for each in formats)}: {cause}. "
-        "Name the trainer with --from."
+        f"Name the trainer with --from{'' if naming else ', or check the script that reads this file'}."
     )
 
 

@@ -59,7 +59,7 @@ class Kernel:
             each.unknowns |= self.world.doubts()
             each.warnings += self.world.assumptions()
             each.uses = self._uses.found()
-            each.causes = self.world.causes()
+            each.causes = [*self.py.bad_files.values(), *self.world.causes()]
             each.asks_for_emulated_bf16 |= self._training.asks_for_emulated_bf16
         return runs
 

@@ -76,6 +76,11 @@ def _addition(found: Found, key: str, value: object, home: Home) -> Patch:
     return Patch(f"{_short(call, found)}: add {keyword}", call.source, end, end, text)
 
 
+def _with_file(patch: Patch, found: Found) -> Patch:
+    is_bare = patch.source and patch.source.path == found.start.source.path and found.is_script
+    return patch._replace(words=f"{found.start.source.path.name}, {patch.words}") if is_bare else patch
+
+
 def patches_for(found: Found, values: Mapping[str, Any], *, at_site: bool = False) -> list[Patch]:
     """The patches that give each key its new value, which for a nested key is the whole mapping."""
     patches, manual = [], keywords_of(found.trainer).by_hand
@@ -88,6 +93,8 @@ def patches_for(found: Found, values: Mapping[str, Any], *, at_site: bool = Fals
         place = found.entries[key].spot if key in found.entries else None
         by_hand = manual.get(key) or f"{found.entries[key].name if key in found.entries else key}={value!r}"
         patches.append(patch or Patch(f"{_short(place, found)}: {by_hand}" if place else by_hand))
+    if len({each.source.path for each in patches if each.source}) > 1:  # a bare line would seem to be the other file's
+        patches = [_with_file(each, found) for each in patches]
     return list(dict.fromkeys(patches))
 
 

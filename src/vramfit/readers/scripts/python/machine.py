@@ -164,6 +164,7 @@ class Machine(ABC):
         self.contexts: list[Value] = []  # of the `with` statements in progress
         self.events: list[Any] = []  # the library's findings. A loop's are those of the turn that stands for all
         self.gaps: dict[str, Spot] = {}  # code that could have changed anything, in words
+        self.bad_files: dict[Source, str] = {}  # that were loaded and gave no settings, each with its fault
         self.undecided: Fork | None = None  # the first that hid which function was called
         self.chosen: dict[Hashable, tuple[int, Spot]] = {}  # the way that was taken at each fork with a choice
         self.repeats = 0  # open loops of an unknown length

@@ -14,7 +14,7 @@ import yaml
 from vramfit.documents.document import Node, parse_document
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.python.machine import Call, Library, Machine
-from vramfit.readers.scripts.source import Spot
+from vramfit.readers.scripts.source import Source, Spot
 from vramfit.readers.scripts.surroundings.disk import File, file_of
 from vramfit.readers.scripts.values import NONE, SCALARS, Items, Name, Table, Unknown, Value, one_of, real
 
@@ -26,6 +26,7 @@ _LOADERS: dict[str, Format] = {
     **dict.fromkeys(("yaml.safe_load", "yaml.load", "yaml.full_load", "yaml.unsafe_load"), "yaml"),
     **{f"{module}.{name}": "toml" for module in ("tomllib", "tomli", "toml") for name in ("load", "loads")},
 }
+_SAYS_SOMETHING = re.compile(r"(?m)^[ \t]*[^#\s]")
 _DUMPERS = ("json.dump", "json.dumps", "yaml.dump", "yaml.safe_dump")
 _TOML_LINE = re.compile(
     r"""(?m)^[ \t]*(?:\[+([^\]\n]+)\]+[ \t]*(?:#.*)?$|([\w."' -]+)=[ \t]*("[^"\n]*"|\[[^\]]*\]|[^#\n]*[^#\s]))"""
@@ -60,7 +61,7 @@ def _parsed(text: str, form: Format) -> tuple[Any, Spans] | None:
             return None
         if form == "json" and text.count(",") > _MOST_VALUES:
             return None
-        if form == "yaml" and not re.search(r"(?m)^\s*[^#\s]", text):
+        if form == "yaml" and not _SAYS_SOMETHING.search(text):
             return None, {}
         if form == "json" and not isinstance(data := json.loads(text), dict):
             return (data, {}) if text.count("{") < 16 else None  # or else rows of data
@@ -70,13 +71,36 @@ def _parsed(text: str, form: Format) -> tuple[Any, Spans] | None:
     return None
 
 
+def _fault_in(source: Source, form: Format) -> str | None:
+    """None for a file that is only too large to be a config."""
+    if not _SAYS_SOMETHING.search(source.text):
+        return f"{source.path} is empty."
+    try:
+        if form == "yaml":
+            parse_document(source.path, source.text)
+        elif form == "json":
+            json.loads(source.text)
+        elif sys.version_info >= (3, 11):
+            import tomllib
+
+            tomllib.loads(source.text)
+    except VramfitError as error:
+        return str(error)
+    except (ValueError, RecursionError) as error:
+        return f"{source.path} is not valid {form.upper()} ({error})."
+    return None
+
+
 def loaded(py: Machine, text: Value, form: Format, spot: Spot) -> Value:
     """What is not a plain, valid config is unknown."""
     parsed = _parsed(text.data, form) if isinstance(text.data, str) else None
+    source, is_blank = file_of(text), parsed is None or parsed[0] is None
+    if is_blank and source and source not in py.bad_files and (fault := _fault_in(source, form)):
+        py.bad_files[source] = fault
     if parsed is None:
         py.may_raise()
         return one_of([text], spot, origin="json")
-    source, spans, made = file_of(text), parsed[1], dict[int, Items | Table]()
+    spans, made = parsed[1], dict[int, Items | Table]()
 
     def placed(data: Any, keys: tuple[str, ...], outer: Spot) -> Value:
         at = Spot(source, spans[keys]) if source and keys in spans else outer
