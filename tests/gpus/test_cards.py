@@ -46,6 +46,7 @@ def test_every_card_is_found_by_its_own_name_and_has_sources():
         ("RTX 3060 8GB", "not a known card"),
         ("RTX 2050 Laptop GPU", "not a known card"),
         ("A2000", "not a known card"),
+        ("4090,A100-80GB", "`vramfit compare MODEL` takes several"),
         ("", "--vram"),
         ("T4 " + "9" * 10_000, "not a known card"),
     ],

@@ -192,6 +192,10 @@ def find_card(name: str) -> Card:
         return cards[0]
     if cards:
         raise VramfitError(f"--gpu {quoted(name)} could be {' or '.join(card.name for card in cards)}. Say which.")
+    if "," in name:
+        raise VramfitError(
+            f"--gpu {quoted(name)} is a list. Name one card here; `vramfit compare MODEL` takes several."
+        )
     if _MAC.search(name[:200]):
         raise VramfitError(f"--gpu {quoted(name)} is a Mac. {NOT_ON_A_MAC} Name an NVIDIA or AMD card.")
 
