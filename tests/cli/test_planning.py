@@ -48,6 +48,10 @@ def test_each_model_of_a_card_fits_and_the_next_larger_does_not(vramfit):
             assert not worst_trial(job).holds(int(0.95 * each["capacity_bytes"]), True)
 
 
+def test_a_12_gb_card_is_not_left_with_the_1b_gemma(vramfit):
+    assert "gemma-3-4b-it" in vramfit("--gpu 3060 --method lora").out
+
+
 def test_a_card_is_answered_on_one_screen_with_names_that_resolve(vramfit):
     shown = vramfit("--gpu colab --method lora")
     lines = shown.out.splitlines()

@@ -29,7 +29,7 @@ FAMILIES = {
     ),
     "Gemma": (
         *("google/gemma-4-31B", "google/gemma-4-26B-A4B", "google/gemma-4-12B-it", "google/gemma-4-E4B-it"),
-        *("google/gemma-4-E2B-it", "google/gemma-3-1b-pt", "google/gemma-3-270m"),
+        *("google/gemma-4-E2B-it", "google/gemma-3-4b-it", "google/gemma-3-1b-pt", "google/gemma-3-270m"),
     ),
     "Mistral": (
         *("mistralai/Mistral-Medium-3.5-128B", "mistralai/Mistral-Small-4-119B-2603"),
