@@ -1,6 +1,7 @@
 """What a person sees first, and the files that a plan writes."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,10 @@ def test_an_answer_with_data_reads_back_as_a_batch_row(vramfit):
     for output in ("csv", "json"):
         again = vramfit("batch - --format json", stdin=vramfit(line, output).out.encode()).json
         assert (again["dataset"]["tokens"], again["cost"]) == (3, vramfit(line, "json").json["cost"])
+
+
+@pytest.mark.parametrize(("length", "said"), [(32, ["50.0% cut off"]), (64, []), (128, ["0% cut off"])])
+def test_rows_that_end_at_the_limit_are_not_called_uncut(vramfit, length, said):
+    Path("rows.jsonl").write_text("".join(json.dumps({"input_ids": [1] * each}) + "\n" for each in (8, 64)))
+    shown = vramfit(f"explain Qwen/Qwen3-0.6B --gpu T4 --dataset rows.jsonl -s {length}").prose
+    assert re.findall(r"\S+ cut off", shown) == said

@@ -96,7 +96,10 @@ def _screen(estimate: Estimate, findings: Findings, most_fixes: int, most_notes:
     lines += [("Highest", _highest(estimate))]
     lines += [("Also", words) for words in [wording.elsewhere(estimate)] if words and estimate.node_host_bytes > GIB]
     if estimate.dataset:
-        lines.append(("Data", f"{wording.data(estimate.dataset)}; {wording.cut_off(estimate.dataset)} cut off"))
+        # Rows that end just at the limit may have been cut already, as a live trainer's are.
+        is_known = estimate.dataset.longest_len != job.run.sequence_len
+        cut = f"; {wording.cut_off(estimate.dataset)} cut off" * is_known
+        lines.append(("Data", wording.data(estimate.dataset) + cut))
     lines += [("Time", words) for words in [wording.time_and_cost(estimate)] if words and estimate.workings.survives]
     uncertain = [reason for reason in estimate.uncertain if reason != estimate.workings.obstacle]
     doubts = uncertain[: max(1, most_notes)]
