@@ -1,11 +1,13 @@
 """Ordinary code that makes a run larger than its settings say, each beside a twin that does not."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from tests.scripts.test_training import CUT, OPENING, PLAIN, SFT, doubts, read
+from vramfit.readers.scripts.surroundings.parsers import STANDS_ALONE
 
 PROMPT = "**tok('Hi', return_tensors='pt'), max_new_tokens=2048"
 SIZED = SFT.replace("=1,", "=size,")
@@ -111,3 +113,20 @@ def test_every_trainer_that_a_sweep_keeps_counts(keeps, about):
 def test_a_magic_that_is_not_known(check, magic, code):
     cells = [{"cell_type": "code", "source": each} for each in (OPENING, "size = 1", magic, SIZED)]
     assert check(json.dumps({"nbformat": 4, "cells": cells}), name="train.ipynb").code == code
+
+
+@pytest.mark.parametrize("program", ["python hf.py", "trl sft --model_name_or_path Qwen/Qwen3-0.6B"])
+@pytest.mark.parametrize(("option", "code"), [("output_dir", 0), ("do_train", 1)])
+def test_an_unknown_word_after_a_switch(check, program, option, code):
+    parsing = "args, = transformers.HfArgumentParser(SFTConfig).parse_args_into_dataclasses()"
+    Path("hf.py").write_text(f"{OPENING}{parsing}\nSFTTrainer(model, args).train()")
+    assert check(f"X=$(hostname)\n{program} --max_length 512 --{option} $X", name="run.sh").code == code
+
+
+@pytest.mark.slow
+def test_every_real_switch_is_known_to_need_no_value():
+    trl = pytest.importorskip("trl")
+    configs = (trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.RewardConfig, trl.ModelConfig, trl.ScriptArguments)
+    switches = {each.name for config in configs for each in fields(config) if each.type in (bool, bool | None)}
+    assert "do_train" in switches
+    assert {each for each in switches if not STANDS_ALONE.fullmatch(each)} == set()

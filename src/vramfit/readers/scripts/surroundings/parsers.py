@@ -42,6 +42,16 @@ from vramfit.readers.scripts.values import (
 )
 
 _LISTS = ("lora_target_modules", "lora_modules_to_save", "lora_target_parameters", "reward_funcs")
+# The trainers' options that need no value, so that the next word may be another option. A test has the real ones.
+STANDS_ALONE = re.compile(
+    r"(do|use|no|disable|enable|ignore|skip|load|overwrite|remove|restore|sync|mask|cast|precompute|predict|shuffle)_\w+"
+    r"|\w*(packing|streaming|_only(_loss|_model)?|_on_(start|each_node)|_full_eval|_checkpointing|_offloading)|[bft][fp](16|32)"
+    r"|dataloader_(drop_last|in_order|p(ersistent_workers|in_memory))|ddp_(broadcast|find|static)\w+|eval_(do|use)_\w+"
+    r"|log_(completions|multimodal|unique_prompts)|logging_(first_step|nan_inf_filter)|hub_(always_push|private_repo)"
+    r"|vllm_(enable_sleep_mode|importance_sampling_correction)|auto_find_batch_size|average_tokens_across_devices"
+    r"|batch_eval_metrics|ds3_gather_for_generation|full_determinism|greater_is_better|padding_free|prediction_loss_only"
+    r"|push_to_hub|sortish_sampler|torch_compile|trust_remote_code|group_by_length|plot_loss"
+)
 _SWITCHES = {"store_true": True, "store_false": False}
 _WITHOUT_VALUE = (*_SWITCHES, "store_const", "append_const", "count", "help", "version", "BooleanOptionalAction")
 _ACTIONS = (*_WITHOUT_VALUE, "store", "append", "extend", "parsers", "by_spelling")
@@ -66,14 +76,17 @@ def typed(word: Value) -> Value:
 def split_options(words: Sequence[Value]) -> dict[str, tuple[Value, list[Value]]]:
     """Each option's own word and those after it, by its name. What comes before any is under the empty name."""
     last: list[Value] = []
-    found = {"": (NONE, last)}
+    found, name = {"": (NONE, last)}, ""
     for word in words:
         option = re.fullmatch(r"(?s)--?([A-Za-z][\w.-]*)(=(.*))?", word.data) if isinstance(word.data, str) else None
         if option:
-            found[option[1].replace("-", "_")] = (word, last := [])
+            found[name := option[1].replace("-", "_")] = (word, last := [])
             last += [after_equals(word, option[3])] if option[2] else []
-        elif isinstance(word.data, Unknown) and (last or len(found) == 1):  # it could hold further options
+        elif isinstance(word.data, Unknown) and (last or not name):  # it could hold further options
             found[REST] = (word, [word])
+        elif isinstance(word.data, Unknown) and STANDS_ALONE.fullmatch(name):  # the switch's value, or further options
+            found[REST] = (word, [word])
+            last.append(word)
         else:
             last.append(word)
     return found
@@ -213,8 +226,12 @@ def open_words(words: Sequence[Value], uses: Sequence[Use], left: Sequence[Value
     """The unknown words that could be further options, and not only the value of one."""
     loose = [*left, *filter(is_optional, words)]
     for use in uses:
-        is_one_of_many = use.argument.is_positional and use.argument.get("nargs") in ("?", "*")
-        loose += [] if use.argument.get("nargs") in ("...", argparse.PARSER) else use.values[not is_one_of_many :]
+        argument, nargs = use.argument, use.argument.get("nargs")
+        needs_value = nargs not in ("?", "*") or (
+            argument.action == "by_spelling" and not STANDS_ALONE.fullmatch(argument.dest)
+        )
+        loose += [] if nargs in ("...", argparse.PARSER) else use.values[1:]
+        loose += [each for each in use.values[:1] if isinstance(each.data, Unknown) and not needs_value]
     return [each for each in loose if not isinstance(each.data, str)]
 
 
