@@ -199,8 +199,8 @@ class Disk(Library):
             self.write(py, call.first("path_or_buf"))
         if _DOWNLOADS.fullmatch(last):
             self.escaped(py, call.values)
-        if last == "hf_hub_download" and (folder := name_in(call.keywords.get("local_dir", NONE))):
-            self.escaped(py, [Value(f"{folder}/{name_in(each)}") for each in call.values])
+        if last == "hf_hub_download" and (target := name_in(call.keywords.get("local_dir", NONE))):
+            self.escaped(py, [Value(f"{target}/{name_in(each)}") for each in call.values])
         if call.receiver:
             if last == "write_text" or (last == "open" and call.first("mode").data in ("w", "a")):
                 self.write(py, call.receiver)
