@@ -1,4 +1,4 @@
-"""The one exception that users see, and help in wording it."""
+"""The exceptions that users see, and help in wording them."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,14 @@ class VramfitError(Exception):
 
 class NoTraining(VramfitError):
     """A file was read, and starts no training. In a folder, that is no fault."""
+
+
+class TrainerRefuses(VramfitError):
+    """The trainer itself would stop at these settings, so the run cannot happen."""
+
+
+class LacksAdapters(TrainerRefuses):
+    """Its weights are quantized, and so cannot be trained themselves."""
 
 
 class DoesNotFit(Exception):

@@ -75,9 +75,9 @@ class Keys:
     def place(self, key: str) -> str:
         return self.document.place(self.prefix + key)
 
-    def refuse(self, key: str, reason: str) -> VramfitError:
+    def refuse(self, key: str, reason: str, kind: type[VramfitError] = VramfitError) -> VramfitError:
         written = f" is {quoted(self.get(key))}" if self.has(key) else ""
-        return VramfitError(f"{self.place(key)}: {self.prefix}{key}{written}: {reason}")
+        return kind(f"{self.place(key)}: {self.prefix}{key}{written}: {reason}")
 
     def _convertible(self, key: str) -> Any:
         value = self.get(key)

@@ -12,7 +12,7 @@ from vramfit.documents.document import Document, read_document
 from vramfit.documents.edit import Edits, edited_text
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Doubt
-from vramfit.errors import VramfitError, either, quoted
+from vramfit.errors import TrainerRefuses, VramfitError, either, quoted
 from vramfit.estimator import prepare
 from vramfit.files import protect, write_text
 from vramfit.models.lookup import load_model
@@ -146,7 +146,7 @@ class TrainingFile:
 
     def _job(self, reading: Reading, flags: Mapping[str, Any]) -> Job:
         if reading.rejected:
-            raise VramfitError(f"{self.document.path}: {' '.join(reading.rejected)}")
+            raise TrainerRefuses(f"{self.document.path}: {' '.join(reading.rejected)}")
         try:
             job = prepare(self.model, self._options(reading, flags), reading.doubts)
         except VramfitError as error:
@@ -164,7 +164,7 @@ class TrainingFile:
             if (name := flag.replace("-", "_")) in origins and name not in self.flags
         }
         keys = [f"--{flag} is {each.key} ({each.place or 'a default'})" for flag, each in named.items()]
-        return VramfitError(f"{error} Here {'; '.join(keys)}.") if keys else error
+        return type(error)(f"{error} Here {'; '.join(keys)}.") if keys else error
 
     @property
     def fills_rows(self) -> bool:

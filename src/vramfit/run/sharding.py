@@ -1,6 +1,6 @@
 """The options of several GPUs: the strategy, FSDP and ZeRO."""
 
-from vramfit.errors import VramfitError
+from vramfit.errors import TrainerRefuses, VramfitError
 from vramfit.models.model import is_saved_quantized
 from vramfit.options.declared import SHARDS_WEIGHTS, WITHOUT_ENGINE, flag
 from vramfit.options.draft import Draft
@@ -50,7 +50,7 @@ def resolve_fsdp(draft: Draft) -> None:
     if run.cpu_offload == "optimizer":
         raise VramfitError("FSDP offloads weights, gradients and optimizer together. Use --cpu-offload all, or zero3.")
     if run.fsdp_forward_prefetch and not first:
-        raise VramfitError("--fsdp-forward-prefetch applies to FSDP1, and accelerate refuses it for FSDP2. Drop it.")
+        raise TrainerRefuses("--fsdp-forward-prefetch applies to FSDP1, and accelerate refuses it for FSDP2. Drop it.")
     if run.method == "qlora":
         _resolve_quantized(draft)
     else:

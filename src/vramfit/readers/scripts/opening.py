@@ -1,6 +1,5 @@
 """Finds each training run in a script or a command, and subtracts the GPU memory that the script already holds."""
 
-import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from vramfit.doubt import Doubt
-from vramfit.errors import NoTraining, VramfitError, either
+from vramfit.errors import LacksAdapters, NoTraining, TrainerRefuses, VramfitError, either
 from vramfit.estimator import worst_case, worst_trial
 from vramfit.gpus.capacity import Capacity
 from vramfit.readers.folder import PYTHON
@@ -24,9 +23,7 @@ from vramfit.run.images import image_tokens
 from vramfit.trainers.launch.commands import PROGRAMS
 
 MOST_RUNS = 16
-_NO_ADAPTERS = "cannot be trained in full"
 _OWN_ADAPTERS = "Only peft's adapters are modelled. The nearest run is `vramfit explain MODEL --method qlora`."
-_REFUSED = re.compile(f"refuses|{_NO_ADAPTERS}")
 # For a default system prompt. Of the templates that TRL 1.21 ships, Qwen's add up to about 50 tokens, and others 400.
 _QWEN_TEMPLATE_TOKENS, _TEMPLATE_TOKENS = 64, 1024
 _COMMAND = Path("the command")
@@ -95,12 +92,12 @@ def _worst_path(runs: Sequence[Found], opened: Callable[[Found], ScriptFile]) ->
             files.append(opened(found))
         except VramfitError as error:
             changed = (spot for spot, cause in found.unknowns.values() if cause.startswith("can change the model"))
-            if _NO_ADAPTERS in str(error) and (spot := next(changed, None)):
+            if isinstance(error, LacksAdapters) and (spot := next(changed, None)):
                 error = VramfitError(f"{spot.place} changes a quantized model by hand. {_OWN_ADAPTERS}")
             errors.append(error)
     if not files:
         raise errors[0]
-    unread = [Doubt("path", f"On another path, {each}") for each in errors if not _REFUSED.search(str(each))]
+    unread = [Doubt("path", f"On another path, {each}") for each in errors if not isinstance(each, TrainerRefuses)]
     worst = files[0]
     if files[1:]:
         fitting = [each for each in files if worst_case(each.job).survives]

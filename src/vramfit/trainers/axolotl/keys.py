@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vramfit.documents.keys import Keys
+from vramfit.errors import TrainerRefuses
 from vramfit.options.declared import FLASH
 from vramfit.options.objectives import OBJECTIVES, USUAL_SHARE
 from vramfit.options.quantization import is_saved_by_bitsandbytes, saved_quantization
@@ -130,7 +131,9 @@ def _read_precision(reading: Reading, keys: Keys) -> None:
 def _read_quantization(reading: Reading, keys: Keys, adapter: str) -> None:
     four, eight = keys.boolean("load_in_4bit"), keys.boolean("load_in_8bit")
     if adapter == "full" and (four or eight):
-        raise keys.refuse("load_in_4bit" if four else "load_in_8bit", "Axolotl refuses that without an adapter.")
+        raise keys.refuse(
+            "load_in_4bit" if four else "load_in_8bit", "Axolotl refuses that without an adapter.", TrainerRefuses
+        )
     if adapter == "qlora" and (eight or not four):
         raise keys.refuse("adapter", "Axolotl then needs load_in_4bit: true, and no load_in_8bit.")
     reading.take("method", keys, "load_in_8bit" if eight else "adapter", "qlora" if eight else adapter)
@@ -172,7 +175,9 @@ def _read_lora(reading: Reading, keys: Keys) -> None:
 
 def _read_batches(reading: Reading, keys: Keys) -> None:
     if keys.has("batch_size") and keys.has("gradient_accumulation_steps"):
-        raise keys.refuse("batch_size", "Axolotl refuses that beside gradient_accumulation_steps. Keep one.")
+        raise keys.refuse(
+            "batch_size", "Axolotl refuses that beside gradient_accumulation_steps. Keep one.", TrainerRefuses
+        )
     if keys.has("pad_to_multiple_of"):
         reading.take("pad_to_multiple_of", keys, "pad_to_multiple_of", keys.integer("pad_to_multiple_of") or 1)
     if keys.has("batch_size"):
@@ -289,7 +294,7 @@ def _read_loading(reading: Reading, keys: Keys) -> None:
         reading.take("efficient_loading", keys, key, keys.boolean(key))
         staged = keys.boolean("qlora_sharded_model_loading", True)
         if keys.boolean(key) and not staged and reading.known("strategy") == "fsdp2":
-            raise keys.refuse("qlora_sharded_model_loading", f"Axolotl refuses that beside {key}.")
+            raise keys.refuse("qlora_sharded_model_loading", f"Axolotl refuses that beside {key}.", TrainerRefuses)
 
 
 def finish(keys: Keys, reading: Reading) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vramfit.errors import VramfitError
+from vramfit.errors import TrainerRefuses, VramfitError
 from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES, ON_THE_CARD
@@ -83,7 +83,7 @@ def _set_quantized_defaults(draft: Draft) -> None:
         draft.default(efficient_loading=not _cannot_stage(draft))
         is_checked = draft.behaviours.axolotl_refuses_efficient_4bit or draft.behaviours.axolotl_checks_staging
         if run.efficient_loading and is_checked and (cause := _cannot_stage(draft)):
-            raise VramfitError(
+            raise TrainerRefuses(
                 f"Axolotl {run.versions.trainer} refuses --efficient-loading under FSDP2 with {cause}. "
                 "Turn that off, and each GPU loads the whole model."
             )
@@ -126,7 +126,7 @@ def _finish(draft: Draft) -> None:
     draft.default(upcast_embeddings=usual)
     require_kto_batch(draft)
     if refused := next(_refusals(draft), None):
-        raise VramfitError(f"Axolotl {run.versions.trainer} refuses {refused}")
+        raise TrainerRefuses(f"Axolotl {run.versions.trainer} refuses {refused}")
 
 
 def _casts(job: Workload) -> Iterator[Cast]:

@@ -4,6 +4,7 @@ import os
 
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Doubt
+from vramfit.errors import TrainerRefuses
 from vramfit.gpus.cards import matching_cards
 from vramfit.models.files.foreign import own_classes
 from vramfit.options.declared import FLASH, RUN_OPTIONS
@@ -93,7 +94,7 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> tuple[str, str
     fp16 = keys.boolean("fp16")
     bf16 = keys.boolean("bf16", bf16_by_default and not fp16)
     if fp16 and bf16:
-        raise keys.refuse("fp16", "bf16 is true too, which the trainer refuses. Keep one.")
+        raise keys.refuse("fp16", "bf16 is true too, which the trainer refuses. Keep one.", TrainerRefuses)
     return ("fp16", "fp16") if fp16 else ("bf16", "bf16" if bf16 else "none")
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from math import ceil, prod, sqrt
 
 from vramfit.documents.keys import Keys
+from vramfit.errors import TrainerRefuses
 from vramfit.models.media import has_tower
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.targets import ALL_LINEAR
@@ -239,7 +240,9 @@ def _read_media(reading: Reading, keys: Keys) -> None:
 def read(keys: Keys, reading: Reading) -> None:
     if reading.behaviours.llamafactory_reads_with_omegaconf:
         for key, line in keys.document.duplicates:
-            raise keys.refuse(key, f"it is set again on line {line}, which LLaMA-Factory refuses. Keep one.")
+            raise keys.refuse(
+                key, f"it is set again on line {line}, which LLaMA-Factory refuses. Keep one.", TrainerRefuses
+            )
     _read_task(reading, keys)
     _read_method(reading, keys)
     _read_precision(reading, keys)

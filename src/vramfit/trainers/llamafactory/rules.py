@@ -1,7 +1,7 @@
 """What LLaMA-Factory does to a run."""
 
 from vramfit.data.lengths import Preparation
-from vramfit.errors import VramfitError
+from vramfit.errors import TrainerRefuses, VramfitError
 from vramfit.models.model import Model
 from vramfit.options.draft import Draft
 from vramfit.options.workload import Workload
@@ -71,7 +71,7 @@ def _set_defaults(draft: Draft) -> None:
 def _finish(draft: Draft) -> None:
     run, family = draft.run, draft.model.family
     if run.dora and run.method == "qlora" and draft.behaviours.llamafactory_refuses_quantized_dora:
-        raise VramfitError(f"LLaMA-Factory {run.versions.trainer} refuses --dora on quantized weights. Drop one.")
+        raise TrainerRefuses(f"LLaMA-Factory {run.versions.trainer} refuses --dora on quantized weights. Drop one.")
     has_fp32_weights = run.upcast_norms or (run.saved_modules_dtype == "fp32" and run.modules_to_save)
     if has_fp32_weights and run.autocast == "none" and run.dtype != "fp32" and not run.strategy.startswith("zero"):
         raise VramfitError("LLaMA-Factory mixes fp32 and 16-bit weights here, which fails without --autocast. Set it.")

@@ -1,7 +1,7 @@
 """What ms-swift does to a run."""
 
 from vramfit.data.lengths import Preparation
-from vramfit.errors import VramfitError
+from vramfit.errors import TrainerRefuses, VramfitError
 from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
 from vramfit.trainers.record import Reference, Trainer
@@ -35,13 +35,13 @@ def _finish(draft: Draft) -> None:
     if run.strategy.startswith("fsdp"):
         raise VramfitError(NO_FSDP)
     if run.strategy == "split" and run.liger:
-        raise VramfitError(f"{TITLE} refuses --liger with --strategy split. Drop one.")
+        raise TrainerRefuses(f"{TITLE} refuses --liger with --strategy split. Drop one.")
     if run.checkpointing == "offloaded":
         raise VramfitError(f"{TITLE} has no --checkpointing offloaded. Use true.")
     if run.loss not in (("full", "liger") if run.task == "sft" else ("full",)):
         raise VramfitError(f"{TITLE} has no --loss {run.loss} for --task {run.task}. Use full.")
     if run.padding_free and run.attention not in FLASH:
-        raise VramfitError(f"{TITLE} refuses --packing and --padding-free without a flash --attention.")
+        raise TrainerRefuses(f"{TITLE} refuses --packing and --padding-free without a flash --attention.")
     # TunerMixin.prepare_model upcasts whatever it would train in fp16 beside frozen weights.
     if run.adapter_dtype == "fp16":
         run.adapter_dtype = "fp32"

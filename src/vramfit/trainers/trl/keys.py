@@ -4,6 +4,7 @@ import re
 
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Worst
+from vramfit.errors import LacksAdapters, TrainerRefuses
 from vramfit.models.files.hf_config import DTYPES
 from vramfit.options.declared import SHARDS_WEIGHTS
 from vramfit.options.objectives import OBJECTIVES
@@ -104,9 +105,9 @@ def _read_method(reading: Reading, keys: Keys) -> None:
     four, eight, peft = (keys.boolean(key) for key in ("load_in_4bit", "load_in_8bit", "use_peft"))
     bits = "load_in_4bit" if four else "load_in_8bit"
     if four and eight:
-        raise keys.refuse("load_in_8bit", "load_in_4bit is true too, which TRL refuses. Keep one.")
+        raise keys.refuse("load_in_8bit", "load_in_4bit is true too, which TRL refuses. Keep one.", TrainerRefuses)
     if (four or eight) and not peft:
-        raise keys.refuse(bits, "quantized weights cannot be trained in full. Add use_peft: true.")
+        raise keys.refuse(bits, "quantized weights cannot be trained in full. Add use_peft: true.", LacksAdapters)
     reading.take(
         "method", keys, bits if four or eight else "use_peft", "qlora" if four or eight else "lora" if peft else "full"
     )

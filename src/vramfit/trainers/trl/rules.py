@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vramfit.errors import VramfitError
+from vramfit.errors import TrainerRefuses, VramfitError
 from vramfit.options.draft import Draft
 from vramfit.options.objectives import OBJECTIVES
 from vramfit.options.workload import Workload
@@ -46,7 +46,7 @@ def require_kto_batch(draft: Draft) -> None:
     """KTOTrainer estimates its KL term by pairing each prompt with another row's completion."""
     if draft.run.task == "kto" and draft.run.batch_size == 1:
         if "batch_size" in draft.given:
-            raise VramfitError("TRL's KTOTrainer refuses --batch-size 1. Use 2 or more.")
+            raise TrainerRefuses("TRL's KTOTrainer refuses --batch-size 1. Use 2 or more.")
         draft.run.batch_size = 2
 
 
@@ -64,6 +64,8 @@ def _finish(draft: Draft) -> None:
     require_kto_batch(draft)
     if lacked := next(_lacks(draft), None):
         raise VramfitError(f"TRL {run.versions.trl} {lacked}")
+    if refused := next(_refused(draft), None):
+        raise TrainerRefuses(f"TRL {run.versions.trl} {refused}")
 
 
 def _lacks(draft: Draft) -> Iterator[str]:
@@ -76,6 +78,10 @@ def _lacks(draft: Draft) -> Iterator[str]:
         yield "has no --activation-offload, which came in 0.18. Drop it, or use --versions trl=0.18."
     if run.activation_offload and run.task in ("grpo", "orpo"):
         yield f"has no --activation-offload for --task {run.task}. Use --checkpointing offloaded."
+
+
+def _refused(draft: Draft) -> Iterator[str]:
+    run, behaviours = draft.run, draft.behaviours
     if run.loss == "chunked" and run.liger:
         yield "refuses --loss chunked with --liger. Keep one."
     if behaviours.trl_fuses_head and "lm_head" in (run.lora_targets or ()):
