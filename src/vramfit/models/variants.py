@@ -15,6 +15,7 @@ _ENDING = re.compile(
 )
 # On another machine. Two parts alone could be a Hub id, unless the first is a usual folder's name.
 _PATH = re.compile(r"[/~.$\\]|[A-Za-z]:|(\w*models?|checkpoints?|ckpts?|pretrained\w*|weights|hf|llms?)[/\\]|.*/.*/")
+_MIRRORS = ("llm-research/", "ai-modelscope/", "zhipuai/")  # on ModelScope, where ms-swift looks first
 _GROUPS = "in groups of 128"
 _REPUBLISHED_AS = {
     **dict.fromkeys(("phi-4", "phi-3.5-mini-instruct"), "llama"),
@@ -37,6 +38,8 @@ def variant_named(name: str) -> Model | None:
     found = _ENDING.fullmatch(name[-200:])
     if not found and name.lower().startswith("unsloth/") and (copied := _base(name)) and copied.spec:
         return replace(copied, name=name, spec=replace(as_republished(copied), name=name, hub_id=name))
+    if not found and name.lower().startswith(_MIRRORS) and (copied := _base(name)):
+        return replace(copied, warnings=(f"{name} is taken to be ModelScope's copy of {copied.name}.",))
     base = found and _base(found["base"])
     if not (found and base and base.spec):
         return None
