@@ -324,6 +324,8 @@ def context_adjustments(job: Job) -> Iterator[Adjustment]:
 def _splitting_adjustments(job: Job) -> Iterator[Adjustment]:
     run = job.run
     if run.strategy == "split":
+        if run.device_map != "auto":
+            yield _on_or_off("strategy", "layers split evenly", {"device_map": "auto"}, _anything)
         counts = range(_MOST_SPLIT_GPUS, run.gpus, -1)
         if counts:
             yield Adjustment("gpus", "layers split over {gpus:,} GPUs", counts, lambda gpus: {"gpus": gpus}, _anything)
