@@ -32,6 +32,7 @@ class Doubt(NamedTuple):
     reason: str  # one or two whole sentences, ending with the remedy where there is one
     worst: Worst | None = None  # without one, the verdict is never `fits`
     is_fatal: bool = False  # the run runs out of memory for this reason, however much of the card is free
+    divides: bool = False  # it shares a card's load out in a way that is not counted, so the run could need far less
 
     def is_named_by(self, names: Sequence[str]) -> bool:
         key = self.about.rpartition(".")[2]

@@ -134,7 +134,8 @@ def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) 
     # What a doubt could add does not make it less certain that a run fails.
     too_costly = worst.too_costly() if survives else []
     doubts, assumed = [*worst.unbounded, *too_costly], [each for each in worst.bounded if each not in too_costly]
-    failure = None if survives or capacity is None else trial.failure(capacity, vary)
+    is_undivided = not survives and any(doubt.divides for doubt in doubts)
+    failure = None if survives or is_undivided or capacity is None else trial.failure(capacity, vary)
     obstacle = None if failure else next((doubt.reason for doubt in doubts if doubt.is_fatal), None)
     verdict: Verdict = "oom" if failure or obstacle else "tight" if doubts or not survives else "fits"
     peak_name = max(trial.peaks, key=trial.peaks.__getitem__)
@@ -183,5 +184,6 @@ def assess(job: Job, trial: Trial | None = None, *, verdict_only: bool = False) 
             survives and not obstacle,
             obstacle,
             assumed=tuple(assumed),
+            is_undivided=is_undivided,
         ),
     )

@@ -27,6 +27,7 @@ class Workings:
     obstacle: str | None = None  # the reason of a fatal doubt
     findings: Callable[[], Any] | None = None  # gives the `Findings` that its report shows beside it
     assumed: tuple[Doubt, ...] = ()  # those of `assumed_worst`
+    is_undivided: bool = False  # it fails as counted, but the real run divides its load in a way that is not
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def _answer(estimate: Estimate, findings: Findings) -> Text:
     if (
         estimate.capacity_bytes
         and not findings.advice.fewest_gpus
-        and not (fails_to_start or estimate.longest_fitting_len)
+        and not (fails_to_start or estimate.longest_fitting_len or estimate.workings.is_undivided)
     ):
         numbers = wording.tensors_and_cache(estimate)
         if estimate.verdict == "tight" and not estimate.workings.survives:

@@ -164,6 +164,8 @@ def verdict(estimate: Estimate) -> tuple[str, str]:
         return "Fits.", where
     if estimate.workings.obstacle:
         return "Does not fit.", estimate.workings.obstacle
+    if estimate.workings.is_undivided:
+        return "Not certain.", f"Undivided, it peaks at {peak}, and a card has {free}. Divided, it may fit."
     if estimate.workings.survives:
         return "Not certain.", f"{where} That would fit, but the estimate could be too low."
     if estimate.verdict == "tight":

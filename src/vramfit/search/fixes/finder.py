@@ -324,7 +324,8 @@ def advise(estimate: Estimate, vary: Vary, *, may_fragment: bool = True, lacks_g
     """Fixes, or how far a run that fits can grow. `may_fragment` is false if a real run ruled fragmentation out."""
     job = estimate.workings.job
     built_in = job.run.engine == "model"
-    if estimate.verdict is None or (estimate.workings.survives and (unbounded(job) or not built_in)):
+    is_open = estimate.workings.is_undivided or (estimate.workings.survives and (unbounded(job) or not built_in))
+    if estimate.verdict is None or is_open:
         return Advice()
     if estimate.verdict == "fits":
         length, batch = growth(estimate, vary)

@@ -168,11 +168,9 @@ def note_refusals(reading: Reading, keys: Keys) -> None:
 
 
 _OWN_RING = "shares each sequence through Axolotl's own ringmaster or ring-flash-attn, and not through accelerate"
+_OTHER_MESH = "divides the GPUs in another way than plain sharding"
 _DEGREES = {
-    **dict.fromkeys(
-        ("tensor_parallel_size", "expert_parallel_size", "dp_replicate_size"),
-        "divides the GPUs in another way than plain sharding",
-    ),
+    **dict.fromkeys(("tensor_parallel_size", "expert_parallel_size"), _OTHER_MESH),
     **dict.fromkeys(("context_parallel_size", "sequence_parallel_degree"), _OWN_RING),
 }
 _PARTS = {"unfrozen_parameters": "weights", "lisa_n_layers": "layers at a time"}
@@ -234,7 +232,9 @@ def note_unmodelled(reading: Reading, keys: Keys) -> None:
     _note_patches(reading, keys)
     for key, what in _DEGREES.items():
         if (keys.integer(key) or 1) > 1:
-            reading.errs(key, LOW, what)
+            reading.divides(key, what)
+    if (keys.integer(key := "dp_replicate_size") or 1) > 1:
+        reading.errs(key, LOW, _OTHER_MESH)
     for key in ("overrides_of_model_kwargs", "model_kwargs"):
         arguments.note_other_keys(reading, keys.section(key), ("use_cache",))
     arguments.note_revision(reading, keys, keys.first("revision_of_model", "model_revision"))

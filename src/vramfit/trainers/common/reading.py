@@ -87,6 +87,11 @@ class Reading:
         else:
             self.warnings.append(f"{key} {what}. That is not modelled, so the estimate errs high.")
 
+    def divides(self, key: str, what: str) -> None:
+        """Report a key that shares each card's load among several in a way that is not modelled."""
+        reason = f"{key} {what}. That is not modelled, so the run is counted undivided, and could need less or more."
+        self.doubts.append(Doubt(key, reason, divides=True))
+
     @property
     def too_low(self) -> list[str]:
         """The keys for which the estimate could be too low."""

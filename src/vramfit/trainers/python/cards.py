@@ -50,9 +50,9 @@ def read_cards(keys: Keys, reading: Reading, trainer: str) -> None:
                 'their own, which is not followed. device_map="balanced" is.'
             )
     elif isinstance(device_map, Mapping) and len(set(map(str, device_map.values()))) > 1:
-        reading.errs(key, LOW, "places the modules by hand")
+        reading.divides(key, "places the modules by hand")
     elif record.own_device_map and isinstance(device_map, str) and not device_map.startswith("cuda"):
-        reading.errs(key, LOW, "has the loader plan a split of its own")
+        reading.divides(key, "has the loader plan a split of its own")
     elif keys.has(IS_LAUNCHED) and not (strategy or record.bare_loop or record.own_device_map):
         if "dp" not in record.one_process(reading.behaviours):
             reading.rejects(record.title, 'several cards in one process. Set device_map="auto", or make one visible')
@@ -72,6 +72,6 @@ def _read_max_memory(keys: Keys, reading: Reading, gpus: int) -> None:
 def card_edits(options: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     key = f"{_prefix(keys)}device_map"
     is_automatic = keys.get(key) in _AUTOMATIC
-    if options.get("strategy") == "split":
+    if options.get("strategy") == "split" or options.get("device_map"):
         return {key: options.get("device_map", "auto")} if "device_map" in options or not is_automatic else {}
     return {key: None} if is_automatic and options.get("strategy", "single") != "single" else {}

@@ -192,7 +192,7 @@ def _note_values(reading: Reading, keys: Keys) -> None:
     """The arguments that are not modelled at some of their values."""
     spec = reading.model.spec
     if keys.number("sequence_parallel_size") > 1:
-        reading.errs("sequence_parallel_size", LOW, "shares each sequence among GPUs, in a way of its own")
+        reading.divides("sequence_parallel_size", "shares each sequence among GPUs, in a way of its own")
     if keys.is_on("loss_type") and reading.options["task"] == "sft":
         reading.errs("loss_type", LOW, "takes another loss")
     if keys.number("router_aux_loss_coef") > 0 and (not spec or spec.num_experts):
@@ -239,7 +239,7 @@ def _read_split(reading: Reading, keys: Keys) -> None:
     if cards < 2 * (processes or 1) or "strategy" in reading.flags:
         return
     if not _is_one_process(keys):
-        reading.errs(key, LOW, "shows more cards than NPROC_PER_NODE starts processes, so each splits its layers")
+        reading.divides(key, "shows more cards than NPROC_PER_NODE starts processes, so each splits its layers")
     elif reading.known("gpus", cards) > 1:
         for each in filter(keys.is_on, ("deepspeed", "use_liger_kernel")):
             reading.rejects(TITLE, f"{each} on several cards without NPROC_PER_NODE")
