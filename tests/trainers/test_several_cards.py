@@ -60,3 +60,11 @@ def test_modelscopes_copy_is_the_model_of_that_name(check, name):
     )
     assert copy["peaks"] == own["peaks"]
     assert any("is taken to be ModelScope's copy" in each for each in copy["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "value", "is_refused"), [("MI300X", "true", True), ("MI300X", "auto", False), ("H100", "true", False)]
+)
+def test_axolotl_hands_tf32_to_transformers(check, gpu, value, is_refused):
+    outcome = check("a.yml", f"{AXOLOTL}sequence_len: 512\ntf32: {value}", f"--gpu {gpu}")
+    assert ("refuses tf32" in " ".join((outcome.out + outcome.err).split())) == is_refused

@@ -165,6 +165,8 @@ def note_refusals(reading: Reading, keys: Keys) -> None:
     for what, *releases in chain(*found, _of_fsdp1(keys)):
         if is_within(release, *releases):
             reading.rejects(f"Axolotl {release}", what)
+    if keys.get("tf32") is True:  # `auto` asks the card
+        arguments.note_tf32(reading, f"Axolotl {release}")
 
 
 _OWN_RING = "shares each sequence through Axolotl's own ringmaster or ring-flash-attn, and not through accelerate"

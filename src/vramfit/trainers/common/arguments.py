@@ -230,7 +230,12 @@ def note_refused(reading: Reading, keys: Keys, title: str) -> None:
         reading.rejects(title, "bf16_full_eval with fp16_full_eval")
     if keys.has("dataloader_prefetch_factor") and not keys.is_on("dataloader_num_workers"):
         reading.rejects(title, "dataloader_prefetch_factor without dataloader_num_workers")
-    cards = matching_cards(reading.flags["gpu"]) if keys.is_on("tf32") and "gpu" in reading.flags else []
+    if keys.is_on("tf32"):
+        note_tf32(reading, title)
+
+
+def note_tf32(reading: Reading, title: str) -> None:
+    cards = matching_cards(reading.flags["gpu"]) if "gpu" in reading.flags else []
     if cards and not any(card.architecture.has_tf32 for card in cards):
         reading.rejects(title, "tf32 on a card older than Ampere, or on one of AMD's")
 
