@@ -68,3 +68,16 @@ def test_modelscopes_copy_is_the_model_of_that_name(check, name):
 def test_axolotl_hands_tf32_to_transformers(check, gpu, value, is_refused):
     outcome = check("a.yml", f"{AXOLOTL}sequence_len: 512\ntf32: {value}", f"--gpu {gpu}")
     assert ("refuses tf32" in " ".join((outcome.out + outcome.err).split())) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus", "strategy"),
+    [
+        ("CUDA_VISIBLE_DEVICES=0", 1, "single"),
+        ("CUDA_VISIBLE_DEVICES=0,1", 2, "split"),
+        ("NPROC_PER_NODE=2 CUDA_VISIBLE_DEVICES=0,1", 4, "ddp"),
+    ],
+)
+def test_swift_in_one_process_has_only_the_cards_that_it_sees(check, variables, gpus, strategy):
+    run = check("a.sh", f"{variables} {SWIFT} Qwen/Qwen3-0.6B --max_length 512", "--gpu 4xL4 --format json").json["run"]
+    assert (run["gpus"], run["strategy"]) == (gpus, strategy)

@@ -99,7 +99,10 @@ class ScriptFile(TrainingFile):
         """A script that no launcher starts runs on the cards that it sees, however many the machine has."""
         found, gpus = self.found, flags.get("gpus", 1)
         is_launched = found.get(IS_LAUNCHED) or self.request.accelerate or self.request.deepspeed or "strategy" in flags
-        if not found.is_script or is_launched or not (visible := fewer_visible(found, gpus)):
+        visible = fewer_visible(found, gpus)
+        if not found.is_script:  # ms-swift is one process too, unless something counts its processes
+            is_launched = is_launched or found.get("NPROC_PER_NODE") or plain_or(found.options.get("gpus")) != visible
+        if is_launched or not visible:
             return {}
         found.warnings.append(f"{found.entries[VISIBLE].name} lets the script see only {visible} of the {gpus} cards.")
         return {"gpus": visible}
