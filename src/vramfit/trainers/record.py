@@ -97,5 +97,6 @@ class Trainer:
     mlp_tile_tokens: Callable[[ModelSpec], int] = lambda spec: 2**15  # in one slice of a tiled MLP
     turns_cache_off: Callable[[Behaviours], bool] = lambda behaviours: behaviours.trainer_disables_cache
     uses_trl_loss: bool = False  # SFTTrainer's, which also measures accuracy and entropy
+    selects_labelled_states: bool = False  # by logits_to_keep, which copies them for a loss that makes no logits
     scores_unshifted_logits: bool = False  # its preference losses shift the labels instead, and keep no logits
     softmaxes_all_logits: bool = False  # its preference losses take one fp32 softmax of them, unlike TRL's

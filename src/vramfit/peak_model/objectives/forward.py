@@ -9,7 +9,14 @@ from vramfit.peak_model.layers.adaptive import adaptive_loss
 from vramfit.peak_model.layers.network import Network
 from vramfit.peak_model.layers.routers import balancing_loss
 from vramfit.peak_model.layers.stack import decode, encode_and_decode
-from vramfit.peak_model.objectives.losses import LOGITLESS_LOSSES, contiguous_rows, full_loss, logits_of, shifted
+from vramfit.peak_model.objectives.losses import (
+    LOGITLESS_LOSSES,
+    contiguous_rows,
+    full_loss,
+    kept_states,
+    logits_of,
+    shifted,
+)
 from vramfit.peak_model.objectives.task_heads import class_logits, cross_entropy, token_logits
 
 
@@ -66,7 +73,7 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
         return Output(adaptive_loss(network, hidden), None, cache)
     if run.loss != "full":
         with keep_alive(_last_output(tape, cache)):
-            loss = LOGITLESS_LOSSES[run.loss](network, hidden)
+            loss = LOGITLESS_LOSSES[run.loss](network, kept_states(hidden))
         if kept and balances:
             return Output(balancing_loss(network, kept, loss), None, cache, kept)
         return Output(loss, None, cache)

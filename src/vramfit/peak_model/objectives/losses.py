@@ -109,6 +109,13 @@ def _gathered_rows(x: Tensor, rows: Dim, label: str = "labelled hidden states") 
     return x.tape.apply(label, (rows, x.shape[-1]), x.dtype, [x], zeros_for, [index])
 
 
+def kept_states(hidden: Tensor) -> Tensor:
+    """ms-swift's prepare_logits_to_keep indexes one row by a mask, and its Liger patch copies a slice of several."""
+    if not hidden.tape.trainer.selects_labelled_states:
+        return hidden
+    return hidden.tape.apply("labelled hidden states", hidden.shape, hidden.dtype, [hidden], zeros_for)
+
+
 @cache
 def _more_than_one_chunk(rows: Dim) -> Condition:
     def condition(point: Point) -> bool:

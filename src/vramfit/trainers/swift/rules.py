@@ -62,5 +62,6 @@ TRAINER = Trainer(
     # Its templates are its own and not the tokenizer's, so no data set is taken to shorten the rows.
     preparation=lambda job: Preparation(fills_rows=True),
     turns_cache_off=lambda behaviours: True,
+    selects_labelled_states=True,
     scores_unshifted_logits=True,
 )
