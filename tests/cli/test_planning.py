@@ -77,6 +77,8 @@ def test_what_the_weights_rule_out_does_not_fit(seed):
         "gpu": chance.choice(["T4", "H100"]),
         **{"gpus": 4, "sequence_len": 16, "headroom": 0, **chance.choice(STRATEGIES)},
     }
+    if options["strategy"] == "split" and options["trainer"] == "axolotl":  # it starts a process on each card
+        options["trainer"] = "trl"
     model = load_model(chance.choice(["Qwen/Qwen3-1.7B", "google/gemma-3-4b-it"]))
     peak = worst_trial(prepare(model, options)).peak_bytes
     assert weights_could_fit(prepare(model, options | {"test_set_gpu_mem_capacity": peak}))
@@ -94,7 +96,9 @@ def test_the_strategy_is_the_fastest_that_fits():
     ("options", "strategy", "offloads"),
     [
         ({"gpu": "T4", "trainer": "trl"}, "ddp", False),
-        ({"gpu": "T4", "trainer": "trl", "method": "lora"}, "fsdp2", False),
+        # At batch 1, gathering every weight over PCIe takes longer than the second card saves.
+        ({"gpu": "T4", "trainer": "trl", "method": "lora"}, "split", False),
+        ({"gpu": "H100", "trainer": "trl", "method": "full"}, ("fsdp2", "zero"), False),
         ({"gpu": "4090", "method": "full"}, "zero3", True),
         ({"gpu": "H100", "method": "full", "cpu_offload": "optimizer"}, "zero", True),
         ({"gpu": "H200", "method": "full", "strategy": "fsdp"}, "fsdp", False),
