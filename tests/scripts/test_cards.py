@@ -69,6 +69,14 @@ def test_a_command_says_how_many_processes_share_the_cards(check, command, loadi
     assert (found["run"]["strategy"], not found["uncertain"]) == (strategy, is_certain)
 
 
+@pytest.mark.parametrize(
+    ("loading", "size", "verdict"), [(AUTO, "20GiB", "oom"), (AUTO, "40GiB", "fits"), ("", "20GiB", "fits")]
+)
+def test_max_memory_can_spill_a_model_from_a_lone_card(check, loading, size, verdict):
+    found = check(script(f"{loading}, max_memory={{0: '{size}', 'cpu': '60GiB'}}"), "-s 512").json
+    assert (found["verdict"], any("would spill" in each for each in found["uncertain"])) == (verdict, verdict == "oom")
+
+
 def test_max_memory_is_read_card_by_card(check):
     found = check(script(AUTO + ", max_memory={1: '40GB', 0: '5GiB', 'cpu': '9GiB'}"), TWO).json
     assert found["run"]["max_memory"] == ["5GiB", "40GB"]

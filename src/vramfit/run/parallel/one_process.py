@@ -12,7 +12,11 @@ _MOST_CARDS = 16
 
 def resolve_one_process(draft: Draft) -> None:
     run = draft.run
-    for name in ("device_map", "max_memory"):
+    is_alone = run.strategy == "single" and len(run.max_memory or ()) == 1
+    if is_alone and any(_not_split(draft)):
+        draft.notes.append("Whether max_memory leaves room for all of this model's weights is not checked.")
+        run.max_memory = None
+    for name in ("device_map", *["max_memory"] * (not is_alone)):
         if run.strategy != "split" and getattr(run, name) is not None:
             raise VramfitError(f"{flag(name)} applies to --strategy split. Add that, or drop it.")
     if run.strategy not in ONE_PROCESS:

@@ -162,7 +162,7 @@ def _on_one_card(job: Job) -> Job:
 
 
 def placement_doubts(job: Job) -> Iterator[Doubt]:
-    if job.run.strategy != "split":
+    if job.run.strategy != "split" and not job.run.max_memory:
         return
     placement = placement_of(job)
     if placement.spilled_bytes:
@@ -170,7 +170,10 @@ def placement_doubts(job: Job) -> Iterator[Doubt]:
         remedy = "Raise --max-memory, or add a card." if job.run.max_memory else "Add a card, or shrink the weights."
         reason = f"The device map would spill {format_bytes(placement.spilled_bytes)} of the model to the CPU"
         yield Doubt("device_map", f"{reason}, and {outcome}. {remedy}", is_fatal=True)
-    elif len(set(placement.cards.values())) == 1 and not (job.trainer.bare_loop or job.trainer.own_device_map):
+    if job.run.strategy != "split":
+        return
+    is_whole = len(set(placement.cards.values())) == 1 and not placement.spilled_bytes
+    if is_whole and not (job.trainer.bare_loop or job.trainer.own_device_map):
         yield Doubt(
             "device_map",
             f"The device map puts the whole model on GPU {placement.head}, and Trainer then does not take it for a "

@@ -29,9 +29,11 @@ def _device_map(keys: Keys, reading: Reading, trainer: str) -> Any:
 
 def read_cards(keys: Keys, reading: Reading, trainer: str) -> None:
     gpus, strategy, record = reading.known("gpus", 1), reading.known("strategy"), trainer_named(trainer)
+    key, device_map = f"{_prefix(keys)}device_map", _device_map(keys, reading, trainer)
+    if gpus == 1 and device_map in _AUTOMATIC and strategy in (None, "single"):
+        _read_max_memory(keys, reading, gpus)
     if gpus == 1 or reading.flags.get("strategy", "split") != "split":
         return
-    key, device_map = f"{_prefix(keys)}device_map", _device_map(keys, reading, trainer)
     is_shared_out = keys.get(IS_LAUNCHED) or strategy not in (None, "split")
     if is_shared_out:
         if device_map in _AUTOMATIC and keys.has("loader") and not record.own_device_map:
@@ -64,7 +66,9 @@ def _read_max_memory(keys: Keys, reading: Reading, gpus: int) -> None:
     if not isinstance(written := keys.get(key), Mapping):
         return
     sizes = {str(card): str(size).replace(" ", "") for card, size in written.items() if card not in ("cpu", "disk")}
-    if sizes.keys() != set(map(str, range(gpus))):
+    if gpus == 1 and "0" not in sizes:
+        return
+    if gpus > 1 and sizes.keys() != set(map(str, range(gpus))):
         raise keys.refuse(key, f"it must give a size for each of the {gpus} cards. Correct it, or --gpus.")
     reading.take("max_memory", keys, key, [sizes[str(card)] for card in range(gpus)])
 
