@@ -122,6 +122,14 @@ def test_a_command_is_split_over_the_cards_that_it_sees(check, variable, program
     assert (run["gpus"], run["strategy"]) == (2, "split")
 
 
+@pytest.mark.parametrize("variable", VARIABLES)
+@pytest.mark.parametrize(("second", "verdict"), [(0, "tight"), (1, "fits")])
+def test_runs_side_by_side_are_in_doubt_only_on_the_same_card(check, variable, second, verdict):
+    Path("train.py").write_text(script())
+    text = f"{variable}=0 python train.py &\n{variable}={second} python train.py"
+    assert check(text, "-s 512", "run.sh").json["verdict"] == verdict
+
+
 def test_splitting_is_a_fix_that_fits_once_it_is_made(vramfit):
     Path("train.py").write_text(script())
     Path("run.sh").write_text("CUDA_VISIBLE_DEVICES=0,1 python train.py")

@@ -23,6 +23,7 @@ from vramfit.readers.scripts.shell.syntax import Code, masked
 from vramfit.readers.scripts.source import Source, Spot, sources_of
 from vramfit.readers.scripts.surroundings.parsers import config_file, options_of
 from vramfit.readers.scripts.values import REST, Value, plain_or
+from vramfit.readers.scripts.visible import visible_variable
 from vramfit.trainers.launch.commands import COMMANDS
 
 _SOUND = re.compile(r"""["']type["']\s*:\s*["'](audio|video)["']""")
@@ -38,7 +39,7 @@ _MAY_USE_THE_GPU = "is not followed, and could start a process on the GPU"
 @dataclass
 class _Process:
     spot: Spot
-    cards: Value | None  # CUDA_VISIBLE_DEVICES
+    cards: Value | None  # those that are visible
     runs: list[Found]
 
     def could_share_with(self, other: "_Process") -> bool:
@@ -84,7 +85,7 @@ class Launches:
         if not runs:
             self.shell.unread.setdefault(name, (spot, _MAY_USE_THE_GPU))
         self.started += len(runs)
-        cards = self.shell.state.variable("CUDA_VISIBLE_DEVICES")
+        cards = self.shell.state.variable(visible_variable(self.shell.state.exported()))
         visible = cards.words[0].value if cards.words and "x" in cards.flags else None
         process = _Process(spot, visible, [self.runs.setdefault(each.identity(), each) for each in runs])
         for other in filter(process.could_share_with, self.shell.paths.jobs[-_MOST_DOUBTS:]):
