@@ -8,25 +8,24 @@ import pytest
 
 from vramfit import estimate
 
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"kv_heads": 8, "batch_size": 2, "method": "lora"}])
-def test_ring_attention_is_within_2_percent_of_real_pytorch(options):
-    from benchmarks import context_parallel
-
+RING = """
+from benchmarks import context_parallel
+for options in ({}, {"kv_heads": 8, "batch_size": 2, "method": "lora"}):
     errors = context_parallel.errors(context_parallel.job_for("fsdp2", 4, checkpointing=True, **options))
-    assert max(abs(errors[name]) for name in ("forward", "backward", "peak")) < 0.02, errors
-
-
-@pytest.mark.slow
-def test_ulysses_is_within_2_percent_of_real_deepspeed():
-    """In a process of its own, since DeepSpeed keeps its groups."""
-    code = """
+    assert max(map(abs, errors.values())) < 0.02, errors
+"""
+ULYSSES = """
 from benchmarks import context_parallel, zero
 with zero.fullest_rank("3"):
     errors = context_parallel.errors(context_parallel.job_for("zero3", 4, method="lora", checkpointing=False))
 assert max(map(abs, errors.values())) < 0.02, errors
 """
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", [RING, ULYSSES], ids=["PyTorch's ring attention", "DeepSpeed's Ulysses"])
+def test_every_phase_is_within_2_percent_of_the_real_library(code):
+    """In a process of its own: DeepSpeed keeps its groups, and the ring's peaks vary with what ran before."""
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True, timeout=300)
 
 
