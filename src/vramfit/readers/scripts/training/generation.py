@@ -1,5 +1,6 @@
 """The calls of `generate` that a script makes itself, and the settings that decide how many rows they have."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -33,6 +34,12 @@ class Sampling(Foreign):
         return Value(Sampling(fields=dict(self.fields))) if "copy" in name else None
 
 
+def new_tokens_in(named: dict[str, Value]) -> float:
+    limits = (named.get(key, NONE) for key in ("max_new_tokens", "max_length"))
+    count = plain_or(next((each for each in limits if each.data is not None), Value(0)))
+    return count if type(count) is int else math.inf
+
+
 def generated(script: Script, model: Tracked, usual: Value, call: Call) -> Generated:
     """`usual` is the model's own config. There is no worst case unless the rows are known, and only a cache is kept."""
     config = call.keywords.get("generation_config", NONE)
@@ -46,6 +53,7 @@ def generated(script: Script, model: Tracked, usual: Value, call: Call) -> Gener
     if not all(type(each) is int for each in (rows, *copies)):
         return Generated(model, call.name, call.spot, is_batched=True)
     rows *= max(copies)
-    new_tokens = plain_or(named.get("max_new_tokens") or named.get("max_length") or UNKNOWN)
-    worst = generating(new_tokens if type(new_tokens) is int else None, rows)
-    return Generated(model, call.name, call.spot, rows > 1, None if any(map(_KEEPS_MORE.match, named)) else worst)
+    new_tokens = new_tokens_in(named)
+    worst = generating(int(new_tokens) if 0 < new_tokens < math.inf else None, rows)
+    keeps_more = any(map(_KEEPS_MORE.match, named))
+    return Generated(model, call.name, call.spot, rows > 1, None if keeps_more else worst, new_tokens)

@@ -8,7 +8,7 @@ from vramfit.readers.scripts.found import Weights
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.training.data import Vocabulary
-from vramfit.readers.scripts.training.generation import Sampling, generated
+from vramfit.readers.scripts.training.generation import Sampling, generated, new_tokens_in
 from vramfit.readers.scripts.training.passes import forward
 from vramfit.readers.scripts.training.script import (
     MODEL,
@@ -403,5 +403,7 @@ class Pipeline(Foreign):
             self.get(MODEL).method(py, name, call)
             return Value(self)
         is_batched = call.keywords.get("batch_size", Value(1)).data != 1
-        py.events.append(Generated(self.get(MODEL), call.name, call.spot, is_batched))
+        py.events.append(
+            Generated(self.get(MODEL), call.name, call.spot, is_batched, None, new_tokens_in(call.keywords))
+        )
         return Value(Unknown(origin="transformers.pipeline"))

@@ -16,6 +16,8 @@ from vramfit.readers.scripts.values import Unknown, Value, plain_or
 from vramfit.readers.scripts.worst_cases import is_torchao
 from vramfit.trainers.common.worst_cases import CONVERTED
 
+_SHORT_ANSWER = 2048  # tokens. One such answer's cache is taken to fit in the room that a training step has freed
+
 
 def _evaluate(found: Found, event: Evaluated, script: Script) -> None:
     """The engines have one batch and one length for all of a run's evaluation, so the largest of each counts."""
@@ -63,6 +65,14 @@ def _take(run: Trained, event: object, script: Script, *, is_later: bool) -> Non
         found.loads.append(Load(event.spot, others, is_later, is_held, is_held and run.trainer in event.held))
 
 
+def _take_longest_answer(run: Trained, py: Machine) -> None:
+    """Answers to single prompts come one after another, so the longest stands for all."""
+    answers = [each for each in py.events if isinstance(each, Generated) and not each.is_batched]
+    event = max(answers, key=lambda each: (each.new_tokens, not each.worst), default=None)
+    if event and event.new_tokens > _SHORT_ANSWER:
+        run.found.bound(event.name, event.spot, "may give a long answer, with a cache that is not counted", event.worst)
+
+
 def runs_of(py: Machine, script: Script) -> list[Found]:
     """A trainer that is built and never started is read as it was left."""
     if not any(isinstance(each, Trained) for each in py.events):
@@ -83,5 +93,6 @@ def runs_of(py: Machine, script: Script) -> list[Found]:
             run = last if last and (last.model is model or model not in trained) else own
             _take(run, event, script, is_later=last is not None)
     for each in runs:
+        _take_longest_answer(each, py)
         each.found.unknowns |= {name: (spot, "could change any setting") for name, spot in py.gaps.items()}
     return [each.found for each in runs]

@@ -115,6 +115,7 @@ class Generated:
     spot: Spot
     is_batched: bool
     worst: Worst | None = None
+    new_tokens: float = 0  # that the script asks for; infinite if it could not be worked out
 
 
 @dataclass(frozen=True)
