@@ -288,12 +288,17 @@ class Builtins:
         rest, before = _options(words)[1], self.state["folders"]
         if rest and rest[0].text == "-":
             return self._do_popd([], spot)
-        self.state["earlier folders"] = (before, self.state.tables["shell"].get("earlier folders"))
+        self.state["earlier folders"] = (
+            before,
+            self.state["absent folder"],
+            self.state.tables["shell"].get("earlier folders"),
+        )
         return 0 if self.files.enter(rest[0].text if rest else GAP) else None
 
     def _do_popd(self, words: list[Word], spot: Spot) -> Status:
         if earlier := self.state.tables["shell"].get("earlier folders"):
-            self.state["folders"], self.state["earlier folders"] = earlier if type(earlier) is tuple else (earlier,) * 2
+            restored = earlier if type(earlier) is tuple else (earlier,) * 3
+            self.state["folders"], self.state["absent folder"], self.state["earlier folders"] = restored
         return None
 
     def _do_pwd(self, words: list[Word], spot: Spot) -> Status:

@@ -14,8 +14,9 @@ from pathlib import Path
 from vramfit.errors import VramfitError
 from vramfit.files import read_text
 from vramfit.readers.scripts.call import Circumstances, normal
+from vramfit.readers.scripts.shell.archives import unpacked
 from vramfit.readers.scripts.shell.state import CONFLICT, GAP, MANY, MOST_CHARACTERS, State, is_known
-from vramfit.readers.scripts.source import MAX_CODE_BYTES
+from vramfit.readers.scripts.source import MAX_CODE_BYTES, Spot
 
 SETTINGS = (".yaml", ".yml", ".json", ".toml", ".py", ".sh", ".env", ".cfg", ".conf", ".ini", ".txt", ".args")
 _WRITE_FLAG = re.compile(r"-[oO]|--(out|save|write|dest|dump|target|to\b|in-?place)[\w-]*")
@@ -46,6 +47,7 @@ class Files:
     def __init__(self, circumstances: Circumstances, state: State) -> None:
         self.state, self._given = state, circumstances
         state["folders"] = tuple(circumstances.folders)
+        state["absent folder"] = None  # the folders from which one that is not here was entered, and the path since
 
     @property
     def is_lost(self) -> bool:
@@ -57,7 +59,9 @@ class Files:
         """As a program that starts now finds them."""
         given, tables = self._given, self.state.tables
         texts, stale = ChainMap(tables["text"], given.texts), ChainMap(tables["stale"], given.stale)  # type: ignore[arg-type]
-        replaced_by = next(iter(tables["replaced"].values()), given.replaced_by)
+        # Each key names a clone, or is empty for the project. A clone that was entered stands for the project.
+        spots = (spot for clone, spot in tables["replaced"].items() if not clone or self.state["absent folder"])
+        replaced_by = next(spots, given.replaced_by)
         return replace(given, folders=self._folders, texts=texts, stale=stale, replaced_by=replaced_by)
 
     @property
@@ -77,9 +81,39 @@ class Files:
     def enter(self, name: str) -> bool:
         """A folder that is not here is taken to be this one, under its name on another machine."""
         found = next(filter(None, map(self.folders_named, (name, *_tails(name)))), None)
+        is_relative = is_known(name) and not name.startswith(("/", "~"))
+        if type(absent := self.state["absent folder"]) is tuple and is_relative:
+            start, path = absent[0], os.path.normpath(os.path.join(absent[1], name))
+            back = tuple(filter(self._is_folder, (normal(each / path) for each in start)))
+            self.state["absent folder"] = None if back else (start, path)
+            found = tuple(dict.fromkeys((*back, *(found or ()))))
+        elif is_relative and not found:
+            self.state["absent folder"] = (self._folders, os.path.normpath(name))
+        elif not is_relative:
+            self.state["absent folder"] = None
+            self._take_for_the_project(name)
         if found and not self.is_lost:
             self.state["folders"] = found
         return bool(self.folders_named(".")) and bool(found)
+
+    def _take_for_the_project(self, name: str) -> None:
+        """A path on another machine is looked for here, though it may lead into a clone that git has changed."""
+        for clone, spot in [*self.state.tables["replaced"].items()]:
+            if clone in name.split("/") or not is_known(name):
+                self.state.put("replaced", "", spot)
+
+    def note_git(self, arguments: Sequence[str], spot: Spot) -> None:
+        """Within a clone that the script made and that is not here, git leaves the project alone."""
+        operands = [each for each in arguments if not each.startswith("-")]
+        if operands[:1] == ["clone"]:
+            name = re.split("[:/]", operands[-1].rstrip("/"))[-1].removesuffix(".git")
+            if is_known(name) and not self.folders_named(name):
+                self.state.put("made", ("clone", name), True)
+        elif replaces_files("git", arguments):
+            absent = self.state["absent folder"]
+            path = os.path.join(absent[1] if type(absent) is tuple else "", dict(pairwise(arguments)).get("-C", ""))
+            clone = os.path.normpath(path).partition("/")[0]
+            self.state.put("replaced", clone if ("clone", clone) in self.state.tables["made"] else "", spot)
 
     def make_folder(self, name: str) -> None:
         path = normal(self._folders[0] / name)
@@ -88,7 +122,10 @@ class Files:
 
     def find(self, name: str) -> Path | None:
         circumstances = self.circumstances
-        return next(filter(None, (circumstances.find(each) for each in (name, *_tails(name)) if is_known(each))), None)
+        path = next(filter(None, (circumstances.find(each) for each in (name, *_tails(name)) if is_known(each))), None)
+        if path and _tails(name):
+            self._take_for_the_project(name)
+        return path
 
     def matching(self, pattern: str) -> Iterator[str]:
         if not is_known(pattern) or pattern.count("*") > 3:
@@ -178,6 +215,9 @@ class Files:
             return program != "patch" and bool(arguments) and bool(is_known(arguments[-1]) or self.find(arguments[-1]))
         if program in _FETCHERS:
             self._fetch(arguments)
+        for each in unpacked(program, arguments, self.find):
+            if each.endswith(SETTINGS) and self.find(each):
+                self.spoil(each)
         named = [each for each in arguments if each.endswith(SETTINGS) and is_known(each)]
         if program == "rm":
             for each in filter(self.circumstances.find, named):

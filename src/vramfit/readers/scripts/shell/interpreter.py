@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vramfit.errors import VramfitError
 from vramfit.readers.scripts.call import Circumstances
 from vramfit.readers.scripts.shell.builtins import ASSIGNMENT, DECLARATIONS
-from vramfit.readers.scripts.shell.files import SETTINGS, replaces_files
+from vramfit.readers.scripts.shell.files import SETTINGS
 from vramfit.readers.scripts.shell.paths import Ended
 from vramfit.readers.scripts.shell.state import (
     ABSENT,
@@ -223,6 +223,8 @@ class Shell(Statements):
                 allocation = slurm_variables(wrapper.options) if name in ("srun", "salloc") else {}
                 for key, word in (wrapper.variables | allocation).items():
                     self.state.put("variable", key, Variable((word,) if word else (), "x"))
+                if wrapper.starts_several:
+                    self._give_up(spot, "starts several processes, which could share a card", name, forgets=False)
                 if wrapper.folder:
                     self.files.enter(wrapper.folder.text)
                 if text := wrapper.options.get("--wrap"):
@@ -241,8 +243,8 @@ class Shell(Statements):
             arguments = [each.text for each in words[1:]]
             if arguments[:4] == ["env", "config", "vars", "set"]:  # conda exports them at the next activation
                 self.state.forget_all(spot)
-            if replaces_files(name, arguments):
-                self.state.put("replaced", name, spot)
+            if name == "git":
+                self.files.note_git(arguments, spot)
             if not self.files.note_writes(name, arguments):
                 self._give_up(spot, "edits a file that could not be worked out", name, forgets=False)
             is_certain = not self.paths.forks and not self.paths.may_have_left

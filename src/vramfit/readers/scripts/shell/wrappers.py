@@ -12,6 +12,7 @@ from vramfit.readers.scripts.source import Source, Spot
 class _Wrapper(NamedTuple):
     valued: str = ""  # the options whose value is the next word
     operands: int = 0  # the words between the options and the command
+    paired: str = ""  # the options that take a name and a value
 
 
 def _all_but(switches: str) -> str:
@@ -24,7 +25,12 @@ _SLURM = _all_but(
 )
 _DOCKER = _all_but("-[itdP]|--(rm|init|privileged|interactive|tty|detach|read-only)")
 _IMAGE = "-[BHWo]|--(bind|env|env-file|pwd|cwd|home|overlay|workdir|mount)"
+_MPI = ("mpirun", "mpiexec")
+_MPI_VALUED = (
+    "-[xncNHf]|--?(np|hosts?|hostfile|machinefile|(bind-to|map-by|rank-by)|npernode|ppn|wdir|wd|prefix|output-filename)"
+)
 _WRAPPERS = {
+    **dict.fromkeys(_MPI, _Wrapper(_MPI_VALUED, paired="--?g?(mca|env)")),
     **dict.fromkeys(("nohup", "setsid", "unbuffer", "poetry run", "pipenv run", "pdm run", "hatch run"), _Wrapper()),
     **dict.fromkeys(("conda run", "mamba run", "micromamba run"), _Wrapper("-[np]|--(name|prefix|cwd)")),
     **dict.fromkeys(("srun", "sbatch", "salloc"), _Wrapper(_SLURM)),
@@ -58,8 +64,15 @@ class Unwrapped(NamedTuple):
     mounts: list[str]  # the paths at which a container finds something of the host's
 
     @property
+    def starts_several(self) -> bool:
+        """Without a count, MPI starts a process for each core."""
+        counts = {self.options[each].text for each in ("-np", "--np", "-n", "-c") if each in self.options}
+        return self.name in _MPI and (counts != {"1"} or any(each.text == ":" for each in self.words))
+
+    @property
     def folder(self) -> Word | None:
-        names = ("--chdir", "--cwd", "--pwd", "--directory", *(("-w", "--workdir") if self.is_isolated else ("-C",)))
+        own = ("-w", "--workdir") if self.is_isolated else ("-C",)
+        names = ("--chdir", "--cwd", "--pwd", "--directory", "-wdir", "--wdir", "-wd", *own)
         return next((self.options[each] for each in names if each in self.options), None)
 
 
@@ -81,6 +94,10 @@ def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
             rest = [rest[0]._replace(text="python"), rest[0]._replace(text="-m"), *rest[1:]]
             break
         word = rest.pop(0)
+        if rest[1:] and re.fullmatch(wrapper.paired, word.text):
+            variables |= {rest[0].text: rest[1]} if word.text.endswith("env") else {}
+            del rest[:2]
+            continue
         option, equals, text = word.text.partition("=")
         value = (
             rest.pop(0) if rest and not equals and re.fullmatch(wrapper.valued, option) else word._replace(text=text)
@@ -91,6 +108,9 @@ def unwrapped(words: Sequence[Word]) -> Unwrapped | None:
         elif option in ("-v", "--volume", "-B", "--bind") and wrapper.operands:
             host, _, inside = value.text.removesuffix(":ro").partition(":")
             mounts += [inside] if os.path.basename(host) != os.path.basename(inside) else []
+        elif option == "-x" and first in _MPI:
+            key, is_set, text = value.text.partition("=")
+            variables |= {key: value._replace(text=text)} if is_set else {}
         elif option == "--env-file":
             env_files.append(value.text)
         elif first == "env" and option in ("-u", "--unset"):
