@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,13 @@ def test_run_leaves_its_variables_in_the_notebook(check, magic, text, is_small):
         ("import os, rootutils\nrootutils.setup_root('.', dotenv=%s)\nsize = int(os.getenv('SIZE', 1))", False, True),
         (f"import boto3\nboto3.client('s3').%s_file('b', 'key', 'c.json')\n{READS}", "upload", "download"),
         (f"import huggingface_hub as hub\nhub.hf_hub_download('a/b', 'c.json'%s)\n{READS}", "", ", local_dir='.'"),
+        ("import jax\nsize = 1\njax.%s(8)", "tree_util.tree_leaves", "numpy.zeros"),
+        ("size = 1\nscorer = torch.jit.load('%s')", "small.pt", "large.pt"),
+        (
+            f"import urllib.request\nurllib.request.urlretrieve('https://example.com/a', '%s.json')\n{READS}",
+            "data",
+            "c",
+        ),
         ("import faiss\nsize = 1\nfaiss.%s(None)", "read_index", "index_cpu_to_all_gpus"),
         ("import llama_cpp\nsize = 1\nllama_cpp.Llama('a.gguf', n_gpu_layers=%s)", 0, -1),
         (
@@ -150,7 +158,7 @@ def test_run_leaves_its_variables_in_the_notebook(check, magic, text, is_small):
             "CUDA",
         ),
     ],
-    ids=range(18),
+    ids=range(21),
 )
 def test_before_training(code, small, large):
     Path("c.json").write_text('{"n": 1}')
@@ -180,9 +188,76 @@ for row in torch.utils.data.DataLoader(data, batch_size=1):
     assert fits(OPENING + loop) == is_small
 
 
-@pytest.mark.xfail(strict=True, reason="An archive is taken to hold data, and none of the project's files.")
-def test_an_archive_that_is_unpacked_over_the_project(check):
+@pytest.mark.parametrize(
+    ("command", "is_small"),
+    [
+        ("tar xzf release.tgz", False),
+        ("unzip -o release.zip", False),
+        ("tar tzf release.tgz", True),
+        ("tar -xzf release.tgz -C data", True),
+        ("unzip release.zip -d data", True),
+        pytest.param(
+            "unzip -o absent.zip",
+            False,
+            marks=pytest.mark.xfail(strict=True, reason="An archive that is not here is taken to hold only data."),
+        ),
+    ],
+)
+def test_an_archive_that_is_unpacked_over_the_project(check, command, is_small):
     Path("newer.py").write_text(f"{OPENING}size = 4096{SIZED}")
     with tarfile.open("release.tgz", "w:gz") as archive:
         archive.add("newer.py", "train.py")
-    assert check("tar xzf release.tgz\npython train.py", name="run.sh").code != 0
+    with zipfile.ZipFile("release.zip", "w") as archive:
+        archive.write("newer.py", "train.py")
+    assert (check(f"{command}\npython train.py", name="run.sh").code == 0) == is_small
+
+
+@pytest.mark.parametrize(
+    ("commands", "code"),
+    [
+        ("cd tools; git checkout v1; pip install -e .; cd ..; python train.py", 0),
+        ("pushd tools; git checkout v1; popd; python train.py", 0),
+        ("(cd tools && git checkout v1); python train.py", 0),
+        ("git -C tools pull; python train.py", 0),
+        ("cd tools; git checkout v1; python train.py", 1),
+        ("git -C tools pull; cd tools; python train.py", 1),
+        ("git -C tools pull; cd /content/tools; python train.py", 1),
+        ("git -C tools pull; python /content/tools/train.py", 1),
+        ("cd other; git pull; cd ..; python train.py", 1),
+        ("cd tools; cd ..; git pull; python train.py", 1),
+    ],
+)
+def test_git_in_a_clone(check, commands, code):
+    assert check(f"git clone --depth 1 https://example.com/a/tools.git\n{commands}", name="run.sh").code == code
+
+
+@pytest.mark.parametrize(
+    ("start", "code"),
+    [
+        ("mpirun -np 1 -x PATH -x SIZE=2 --bind-to none -mca pml ob1", 0),
+        ("mpirun -np 1 -x SIZE=4096", 1),
+        ("SIZE=4096 mpirun -np 1 -x SIZE", 1),
+        ("mpiexec -n 1 -genv SIZE 4096", 1),
+        ("mpirun -np 8", 1),
+        ("mpirun -x PATH", 1),
+    ],
+)
+def test_mpi(check, start, code):
+    assert check(f"{start} python train.py", name="run.sh").code == code
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "model.generate(**prompt, max_new_tokens=%d)",
+        "model.generate(**prompt, max_new_tokens=None, max_length=%d)",
+        "model.generation_config.max_new_tokens = %d\nmodel.generate(**prompt)",
+        "model.generate(**prompt, max_new_tokens=%d)\nmodel.generate(**prompt, max_new_tokens=3000)",
+    ],
+)
+def test_a_long_answer_to_one_prompt(code):
+    text = f"{OPENING}size = 1{SIZED}prompt = tok('Hi', return_tensors='pt')\n"
+    assert [fits(text + code % each) for each in (4096, 200_000)] == [
+        True,
+        False,
+    ]
