@@ -12,7 +12,7 @@ from benchmarks.trainer_environment import environment, load_results, run_in, sa
 from vramfit.options.declared import parse_options
 from vramfit.readers.training_file import open_training_file
 
-_PACKAGES = ("ms-swift==4.6.0", "bitsandbytes==0.51.0")
+_PACKAGES = ("ms-swift==4.6.0", "bitsandbytes==0.51.0", "msgspec")  # its GRPO imports the last
 
 
 def record(folder):

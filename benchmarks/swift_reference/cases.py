@@ -18,6 +18,11 @@ _TABLES = {"modules_to_save": ["embed_tokens", "lm_head"]}
 _DPO, _KTO = {"rlhf_type": "dpo", "dataset": "pairs.jsonl"}, {"rlhf_type": "kto", "dataset": "labelled.jsonl"}
 _ORPO, _BF16 = _DPO | {"rlhf_type": "orpo"}, {"bf16": True, "fp16": False}
 _REWARD = _DPO | {"rlhf_type": "rm", "model": "qwen2-tied"}  # on a CPU, an unused head stays in the mapped checkpoint
+_GRPO = {"rlhf_type": "grpo", "dataset": "prompts.jsonl", "reward_funcs": "repetition", "num_generations": 2}
+_GRPO |= {"max_length": 32, "max_completion_length": 96, "truncation_strategy": "left"}
+_GRPO |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+_UNEVEN = {"dataset": "uneven.jsonl", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+_UNEVEN |= {"dataset_shuffle": False}  # so a batch has the shortest prompt beside the longest
 _NO_DROPOUT = {"lora_dropout": 0.0}  # where the masks reach the peak: a CPU's are floats, and a GPU's booleans
 # accelerate has no fp16 autocast on a CPU, so where that matters only the settings and the types are compared.
 WITHOUT_PEAK = ("lora, fp32 checkpoint, fp16", "lora, tables, fp16")
@@ -56,6 +61,10 @@ RUNS = {
     "dpo, one pair": _DPO | {"per_device_train_batch_size": 1},
     "dpo, rpo_alpha": _DPO | {"rpo_alpha": 0.1},
     "dpo, full": _DPO | _FULL,
+    "grpo": _GRPO,
+    "grpo, full": _GRPO | _FULL,
+    "grpo, no autocast": _GRPO | _UNEVEN | {"bf16": False} | _NO_DROPOUT,
+    "grpo, uneven prompts": _GRPO | _UNEVEN,
     "kto": _KTO,
     "kto, full": _KTO | _FULL,
     "orpo": _ORPO,

@@ -19,7 +19,6 @@ _TRAINS = re.compile(r"(?m)^[^#\n]*\bswift (sft|pt|rlhf)\b")
 _REFUSALS = {
     "other objective": "marks the run as",
     "unknown model": "--model overrides",
-    "GRPO": "GRPO is not modelled",
 }
 
 

@@ -84,9 +84,12 @@ def _write_data(words):
     long = " ".join("a" * words)
     asked, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": long}
     chat = {"messages": [asked, answer]}
+    prompt = {"messages": [asked | {"content": " ".join("a" * 32)}]}
     sets = {
         "long": [chat] * 2,
         "text": [{"messages": [answer]}] * 2,
+        "prompts": [prompt] * 2,
+        "uneven": [prompt, {"messages": [asked]}],
         "pairs": [chat | {"rejected_response": f"user {long}"}] * 2,
         "labelled": [
             chat | {"label": True},

@@ -85,6 +85,8 @@ def test_the_runs_reach_every_declared_value():
         ("llama", "gpus=2 context_parallel=2 strategy=zero3 trainer=trl packing=true attention=flash"),
         ("llama", "method=full gpus=2 context_parallel=2 strategy=zero2 batch_size=2 eval_batch_size=2"),
         ("llama", "trainer=swift method=lora task=kto batch_size=2 gpus=2 strategy=zero3"),
+        ("llama", "trainer=swift method=full task=grpo generation=server batch_size=2 gpus=2 strategy=zero3"),
+        ("llama", "trainer=swift method=lora task=grpo"),
         ("llama", "trainer=swift method=qlora packing=true loss=liger gpus=2 strategy=ddp"),
     ],
 )

@@ -122,7 +122,6 @@ def test_what_is_not_modelled_is_not_certain(option, check):
     [
         (f"megatron sft {MODEL}", "train.sh", "Megatron-SWIFT is not modelled"),
         ("from swift import sft_main\nsft_main()\n", "train.py", "ms-swift's Python interface is not modelled"),
-        (f"swift rlhf {MODEL} --rlhf_type grpo", "train.sh", "GRPO is not modelled"),
         (f"swift rlhf {MODEL} --rlhf_type ppo", "train.sh", "marks the run as PPO"),
         (f"swift sft {MODEL} --task_type embedding", "train.sh", "marks the run as embedding"),
         (f"swift sft {MODEL} --fsdp fsdp2", "train.sh", "FSDP under ms-swift is not modelled"),

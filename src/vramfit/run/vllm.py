@@ -12,7 +12,6 @@ from vramfit.run.checkpoint import adapter_slot_bytes, stored_bytes, unknown_ski
 from vramfit.run.job import Job
 from vramfit.units import GIB, ITEM_BYTES, format_bytes
 
-_BATCH_TOKENS = 4096  # the max_num_batched_tokens that TRL gives it
 _BATCHES_IN_FLIGHT = 2  # with asynchronous scheduling
 _SERVER_SHARE = 0.9
 _MOST_GRAPH_BYTES = 3 * GIB  # the upper end of what vLLM's capture_model logs that they can take
@@ -85,8 +84,9 @@ def vllm_least_bytes(job: Job) -> int:
     """The least that vLLM starts with: its weights, one batch's hidden states and MLP, and one sequence's cache."""
     spec, gpus = job.model.spec, job.run.vllm_gpus or 1
     assert spec
-    working = _BATCH_TOKENS * (2 * spec.model_dim + 3 * spec.mlp_dim * spec.experts_per_token // gpus)
-    return _weights_and_cache_bytes(job, _BATCHES_IN_FLIGHT * _BATCH_TOKENS) + working * ITEM_BYTES["bf16"]
+    tokens = job.trainer.vllm_batch_tokens
+    working = tokens * (2 * spec.model_dim + 3 * spec.mlp_dim * spec.experts_per_token // gpus)
+    return _weights_and_cache_bytes(job, _BATCHES_IN_FLIGHT * tokens) + working * ITEM_BYTES["bf16"]
 
 
 def vllm_graph_bytes(job: Job) -> int:
@@ -193,10 +193,11 @@ def vllm_doubts(job: Job) -> Iterator[Doubt]:
     yield from _context_doubts(job)
     if graph_bytes := vllm_graph_bytes(job):
         graphs = [Extra("vLLM's CUDA graphs", graph_bytes)]
+        newer = "" if job.trainer.has_own_grpo else ", or use TRL 1.7 or later with its newest vLLM"
         yield Doubt(
             "vllm_graphs",
             f"Before vLLM 0.21 its CUDA graphs lie outside its share, so the run can need {format_bytes(graph_bytes)} "
-            "more. Lower the share, or use TRL 1.7 or later with its newest vLLM.",
+            f"more. Lower the share{newer}.",
             Worst("vLLM's CUDA graphs lie outside its share", tensors=lambda _: graphs),
         )
     if _holds_too_little(job):

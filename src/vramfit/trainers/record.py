@@ -80,6 +80,7 @@ class Trainer:
     undoes_kbit_upcast: bool = False  # for --kbit-prep norms, peft upcasts everything and all but the norms go back
     reference: Callable[[Workload], Reference] = lambda job: Reference()
     shares_vllm_weights: bool = False
+    vllm_batch_tokens: int = 4096  # its max_num_batched_tokens, here as TRL sets it
     fsdp: FsdpRules = FsdpRules()
 
     # How it makes batches.
@@ -99,4 +100,5 @@ class Trainer:
     uses_trl_loss: bool = False  # SFTTrainer's, which also measures accuracy and entropy
     selects_labelled_states: bool = False  # by logits_to_keep, which copies them for a loss that makes no logits
     scores_unshifted_logits: bool = False  # its preference losses shift the labels instead, and keep no logits
+    has_own_grpo: bool = False  # ms-swift's: it pads on the right, scales logits in place and sends weights together
     softmaxes_all_logits: bool = False  # its preference losses take one fp32 softmax of them, unlike TRL's

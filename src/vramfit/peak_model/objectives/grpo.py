@@ -33,6 +33,7 @@ _JOINED_BY_VLLM = {
     **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
 }
 WINDOW = "generation"
+_BUCKET_BYTES = GIB // 2  # SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE
 _SAMPLING = ("next token's logits", "scaled logits", "probabilities", "random draws")
 _TOP_P = {"sorted logits": "fp32", "their order": "int64", "cumulative probabilities": "fp32"}  # TopPLogitsWarper
 
@@ -49,6 +50,9 @@ def compute_loss(policy: Replica, reference: Replica | None, ids: Tensor) -> Out
 def _log_probabilities(replica: Replica, ids: Tensor) -> Tensor:
     network, tape = replica.network, replica.tape
     scored = _completion(tape.run.prompt_len or 0)
+    # Rows that are padded on the right, or joined, keep their logits from where the shortest prompt ends.
+    if tape.trainer.has_own_grpo and ops.has_several_sequences(ids):
+        scored = _completion(1)
     with replica.forward():
         hidden = decode(network, ids, None)
         if tape.run.loss == "fused":
@@ -59,11 +63,27 @@ def _log_probabilities(replica: Replica, ids: Tensor) -> Tensor:
         logits = logits_of(network, ops.contiguous(hidden) if ops.has_several_sequences(ids) else hidden)
     del hidden
     logits = replica.widened(logits)
+    if tape.trainer.has_own_grpo:
+        return selective_log_softmax(shifted(_scaled_in_place(logits)))
     logits = ops.scale("logits over the temperature", shifted(logits))
     scores = selective_log_softmax(logits)
     with tape.grad_mode(False):
         entropy_terms(logits)
     return scores
+
+
+def _scaled_in_place(logits: Tensor) -> Tensor:
+    """div_ on a slice. CopySlices copies the whole gradient, then the slice's, and divides that."""
+    tape = logits.tape
+
+    def backward(edges: ops.Edges, gradient: Tensor) -> ops.Gradients:
+        whole = tape.gradient(edges[0]) if edges[0] else None
+        briefly([tape.hold("logits gradient of the slice", gradient.shape, gradient.dtype) for _ in range(2)])
+        return [whole]
+
+    output = logits.alias()
+    output.node = tape.record([logits], backward)
+    return output
 
 
 def before_update(policy: Replica, reference: Replica | None) -> list[Storage]:
@@ -84,8 +104,9 @@ def before_update(policy: Replica, reference: Replica | None) -> list[Storage]:
     tape.enter("forward")
     samples = [tape.hold(label, (rows, LENGTH), "int64", "activations") for label in ("sampled ids", "their mask")]
     tape.recorder.phase = "pass"
-    # vLLM's own probabilities are corrected by the policy's.
-    for scorer in [None] * (run.generation != "transformers") + [reference] * bool(reference):
+    # vLLM's own probabilities are corrected by the policy's. ms-swift always takes those.
+    rescores = run.generation != "transformers" or tape.trainer.has_own_grpo
+    for scorer in [None] * rescores + [reference] * bool(reference):
         with without_graph(policy, scorer):
             _log_probabilities(scorer or policy, tape.new("input ids", (BATCH, LENGTH), "int64"))
         samples.append(tape.hold("log-probabilities of the samples", (rows, LENGTH), "fp32", "activations"))
@@ -100,7 +121,7 @@ def _sample_with_vllm(policy: Replica) -> None:
         tape.recorder.empty_cache()
     if not tape.trainer.shares_vllm_weights:
         woken = vllm_weights if tape.behaviours.grpo_wakes_vllm_weights_first else vllm_share
-        with keep_alive(sleeps and woken(tape), policy.gather_for_vllm(WINDOW), _sync_buffers(tape)):
+        with keep_alive(sleeps and woken(tape), policy.gather_for_vllm(WINDOW), _sync_buffers(policy.network)):
             _send_weights(policy.network)
     if sleeps:
         tape.recorder.empty_cache()
@@ -108,8 +129,13 @@ def _sample_with_vllm(policy: Replica) -> None:
         tape.recorder.empty_cache()
 
 
-def _sync_buffers(tape: Tape) -> list[Storage]:
+def _sync_buffers(network: Network) -> list[Storage]:
     """vLLM's packed_nccl_broadcast_producer fills one buffer while it sends the other."""
+    tape = network.tape
+    if tape.run.generation == "server" and tape.trainer.has_own_grpo:  # FlattenedTensorBucket
+        largest = max(weights.module.parameters for weights, _ in network.counted())
+        size = max(_BUCKET_BYTES, largest * ITEM_BYTES[tape.run.dtype])
+        return [tape.hold("bucket of weights for vLLM's server", (size,), "uint8")]
     if tape.run.generation != "server" or not tape.behaviours.grpo_sends_through_buffers:
         return []
     return [tape.hold("buffer of weights for vLLM's server", (GIB,), "uint8") for _ in range(2)]

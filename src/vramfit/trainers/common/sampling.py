@@ -39,7 +39,7 @@ def read_sampling(reading: Reading, keys: Keys) -> None:
     reading.read(keys, _SAMPLING_KEYS)
     reading.take("kl", keys, "beta", keys.number("beta", _OLD_BETA * behaviours.grpo_has_reference) != 0)
     reading.take("generation", keys, "use_vllm", _generation(reading, keys))
-    _read_sampled_rows(reading, keys)
+    read_sampled_rows(reading, keys)
 
 
 def _generation(reading: Reading, keys: Keys) -> str:
@@ -87,7 +87,7 @@ def _read_vllm_device(reading: Reading, keys: Keys) -> None:
         reading.doubts.append(Doubt("vllm_device", reason))
 
 
-def _read_sampled_rows(reading: Reading, keys: Keys) -> None:
+def read_sampled_rows(reading: Reading, keys: Keys) -> None:
     """The engine samples one update's completions at once, so a larger batch of them counts as more accumulation."""
     key, steps = keys.first("steps_per_generation", "generation_batch_size"), reading.known("grad_accum")
     each = reading.known("batch_size") * reading.known("gpus", 1) if key == "generation_batch_size" else 1

@@ -7,12 +7,12 @@ from typing import Any
 
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Doubt
-from vramfit.errors import VramfitError, did_you_mean
+from vramfit.errors import did_you_mean
 from vramfit.trainers.common.key_lists import known_keys
 from vramfit.trainers.common.reading import Reading, unsupported_task
 from vramfit.trainers.swift.rules import NO_FSDP, TITLE
 
-RLHF_TYPES = {"dpo": "dpo", "kto": "kto", "orpo": "orpo", "rm": "reward"}
+RLHF_TYPES = {"dpo": "dpo", "grpo": "grpo", "kto": "kto", "orpo": "orpo", "rm": "reward"}
 _MOST_NAMED = 20
 
 
@@ -43,12 +43,7 @@ def variable(keys: Keys, name: str) -> str:
 
 
 def refuse_task(keys: Keys) -> None:
-    if (kind := keys.text("rlhf_type", "dpo")) == "grpo":
-        raise VramfitError(
-            f"{keys.place('rlhf_type')}: {TITLE}'s GRPO is not modelled, since it samples and scores with code of its "
-            "own. The nearest run under TRL is `vramfit explain MODEL --task grpo`."
-        )
-    if kind not in RLHF_TYPES:
+    if (kind := keys.text("rlhf_type", "dpo")) not in RLHF_TYPES:
         raise unsupported_task(keys, "rlhf_type", kind[:80].upper())
     head = keys.text("task_type", "seq_cls" if keys.has("num_labels") else "causal_lm")
     if head != "causal_lm" and kind != "rm":

@@ -30,6 +30,8 @@ def boilerplate(job: Workload) -> dict[str, Any]:
     named |= {"split_dataset_ratio": 0} if "val_dataset" in named else {}
     # By default it asks ModelScope for the model and about its updates, and drops every sample that is too long.
     usual = {"use_hf": True, "check_model": False, "truncation_strategy": "right", "dataset": "YOUR_DATASET"}
+    if job.objective.generates:  # only deleting bounds the prompts that it trains on
+        usual |= {"truncation_strategy": "delete", "reward_funcs": "YOUR_REWARD"}
     return usual | named | schedule(job) | saving(job)
 
 

@@ -30,6 +30,7 @@ from vramfit.trainers.common.table import (
 from vramfit.trainers.common.worst_cases import ROUTER_LOSS, resized, whole_context, worst_of
 from vramfit.trainers.swift import checks, data, deepspeed
 from vramfit.trainers.swift.checks import RLHF_TYPES, mapping, variable
+from vramfit.trainers.swift.grpo import read_grpo, write_grpo
 from vramfit.trainers.swift.media import read_media
 from vramfit.trainers.swift.rules import TITLE
 
@@ -158,7 +159,7 @@ def _read_batches(reading: Reading, keys: Keys) -> None:
     if keys.has("ENV.NPROC_PER_NODE") or keys.has("ENV.NNODES"):
         gpus = (_processes(keys) or 1) * (keys.integer("ENV.NNODES") or 1)
         reading.take("gpus", keys, keys.first("ENV.NPROC_PER_NODE", "ENV.NNODES"), gpus)
-    if not keys.has(key := "gradient_accumulation_steps"):
+    if not keys.has(key := "gradient_accumulation_steps") and reading.options["task"] != "grpo":
         rows = reading.options["batch_size"] * (1 if _is_one_process(keys) else reading.known("gpus", 1))
         reading.take("grad_accum", keys, key, ceil(_SAMPLES_PER_UPDATE / rows))
     for key in filter(keys.has, ("ENV.PYTORCH_CUDA_ALLOC_CONF", "ENV.PYTORCH_ALLOC_CONF")):
@@ -219,9 +220,15 @@ def read(keys: Keys, reading: Reading) -> None:
     _read_task(reading, keys)
     _read_precision(reading, keys)
     _read_method(reading, keys)
-    _read_length(reading, keys)
+    samples = reading.options["task"] == "grpo"
+    if not samples:
+        _read_length(reading, keys)
     reading.read(keys, KEYS)
     _read_batches(reading, keys)
+    if samples:
+        read_grpo(reading, keys)
+    elif keys.is_on("use_vllm"):
+        reading.errs("use_vllm", LOW, "starts vLLM")
     _read_kernels(reading, keys)
     arguments.read_arguments(reading, keys, evaluation="val_dataset or split_dataset_ratio")
     arguments.note_revision(reading, keys, "model_revision")
@@ -325,6 +332,7 @@ KEYS: Table = {
     "modules_to_save": Key("modules_to_save"),
     "adapter_dtype": Key("lora_dtype", values=_DTYPE_NAMES),
     "sequence_len": Key("max_length"),
+    "generation": Key(write=write_grpo),
     **ARGUMENT_KEYS,
     "batch_size": replace(ARGUMENT_KEYS["batch_size"], default=1),
     "eval_batch_size": replace(ARGUMENT_KEYS["eval_batch_size"], default=1, when=_evaluates),

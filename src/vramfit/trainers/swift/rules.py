@@ -4,9 +4,11 @@ from vramfit.data.lengths import Preparation
 from vramfit.errors import TrainerRefuses, VramfitError
 from vramfit.options.declared import FLASH
 from vramfit.options.draft import Draft
+from vramfit.options.objectives import ON_THE_CARD
 from vramfit.trainers.record import Reference, Trainer
 
 TITLE = "ms-swift"
+USUAL_SHARE = 0.9  # of the card, which it gives a vLLM beside the model
 NO_FSDP = f"FSDP under {TITLE} is not modelled. Use DeepSpeed's ZeRO-3."
 
 
@@ -22,6 +24,12 @@ def _set_defaults(draft: Draft) -> None:
         draft.note_ignored("packing" if run.packing else "padding_free")
         run.packing = run.padding_free = False
         draft.default(loss="full")
+    if run.task == "grpo":
+        draft.default(kl=True)
+    if run.generation in ON_THE_CARD:
+        draft.default(vllm_share=USUAL_SHARE)
+        if draft.behaviours.grpo_limits_vllm_context and draft.model.spec:  # TRL's limit does not reach it
+            draft.default(vllm_max_model_length=draft.model.spec.max_length)
     if run.packing:
         run.padding_free = True
     if run.padding_free:
@@ -36,6 +44,10 @@ def _finish(draft: Draft) -> None:
         raise VramfitError(NO_FSDP)
     if run.strategy == "split" and run.liger:
         raise TrainerRefuses(f"{TITLE} refuses --liger with --strategy split. Drop one.")
+    if run.task == "grpo" and run.liger:
+        raise VramfitError(f"Liger's GRPO loss, which {TITLE} takes with --liger, is not modelled. Drop it.")
+    if run.task == "grpo" and run.reward_model:
+        raise VramfitError(f"A reward model under {TITLE} is not modelled. Drop --reward-model.")
     if run.checkpointing == "offloaded":
         raise VramfitError(f"{TITLE} has no --checkpointing offloaded. Use true.")
     if run.loss not in (("full", "liger") if run.task == "sft" else ("full",)):
@@ -52,7 +64,7 @@ def _finish(draft: Draft) -> None:
 TRAINER = Trainer(
     name="swift",
     title=TITLE,
-    objectives=("sft", "dpo", "kto", "orpo", "reward"),
+    objectives=("sft", "dpo", "grpo", "kto", "orpo", "reward"),
     optimizations=("checkpointing",),
     one_process=lambda behaviours: ("split",),  # get_default_device_map
     set_defaults=_set_defaults,
@@ -64,4 +76,6 @@ TRAINER = Trainer(
     turns_cache_off=lambda behaviours: True,
     selects_labelled_states=True,
     scores_unshifted_logits=True,
+    has_own_grpo=True,
+    vllm_batch_tokens=16384,  # it leaves that to vLLM, whose largest default this is
 )

@@ -152,7 +152,7 @@ class Zero3(Zero):
         """One weight goes at a time, unless adapters are merged with the whole model gathered."""
         behaviours = self.tape.behaviours
         merges_whole = self.tape.run.method != "full" and behaviours.grpo_gathers_model_to_merge
-        if merges_whole or behaviours.grpo_starts_vllm_on_a_device:
+        if merges_whole or behaviours.grpo_starts_vllm_on_a_device or self.tape.trainer.has_own_grpo:
             return self._gather_all(window)
         return self.tape.hold("weight for vLLM, gathered", (self._weights.largest,), self.dtype)
 
