@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,8 @@ def test_the_estimate_follows_each_keystroke(drive):
         for key, batch, verdict in (("2", 2, "Fits"), ("4", 24, "Does not fit"), ("backspace", 2, "Fits")):
             await user.press(key)
             expected = estimate("google/gemma_2b", gpu="4090", batch_size=batch)
-            assert user.form.estimate == expected
+            # The form does not make a keystroke wait for the search of a shorter length.
+            assert user.form.estimate == replace(expected, longest_fitting_len=None, made_from=expected.workings)
             assert user.sees(FORM).startswith(verdict)
             assert f"backward through the loss {expected.peak_bytes / GIB:.2f} ━" in user.sees(FORM)
         await user.go_to("method")
