@@ -11,7 +11,7 @@ from vramfit.report.settings import libraries
 from vramfit.report.terminal import VERDICT_STYLES, columns, heading, show, text
 from vramfit.result import Comparison, Estimate
 from vramfit.search.compare import price_of_a_token
-from vramfit.search.fixes.finder import samples_per_update
+from vramfit.search.fixes.adjustments import samples_per_update
 from vramfit.trainers import trainer_named
 
 

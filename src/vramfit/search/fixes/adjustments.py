@@ -40,6 +40,7 @@ class Adjustment:
     reaches: Reach
     alters_result: bool = False
     leaves: float = 0.0  # the least share of what it reaches that stays
+    resizes_update: bool = False  # any other keeps the samples in an update
 
 
 def _on_or_off(name: str, words: str, change: Change, reaches: Reach, alters_result: bool = False) -> Adjustment:
@@ -207,7 +208,8 @@ def altering_adjustments(job: Job) -> Iterator[Adjustment]:
     if run.num_generations and run.generation == "transformers":  # accumulation multiplies what is sampled at once
         rows = run.batch_size * run.gpus
         if steps := [each for each in range(1, min(run.grad_accum, 256)) if each * rows % run.num_generations == 0]:
-            yield _in_steps("grad_accum", "accumulation {grad_accum}, so fewer samples at once", steps, _passing, True)
+            fewer = _in_steps("grad_accum", "accumulation {grad_accum}", steps, _passing, True)
+            yield replace(fewer, resizes_update=True)
     if run.train_vision and run.images:
         yield _on_or_off("train_vision", "a frozen vision tower", {"train_vision": False}, _anything, True)
     if run.sequence_len > SHORTEST_LENGTH:
@@ -282,10 +284,11 @@ def sharding_adjustments(job: Job, *, last_resort: bool) -> Iterator[Adjustment]
     yield from splitting
     if run.method == "qlora" and run.gpus > 1 and not by_bitsandbytes:
         yield from _offloaded_4bit_adjustments(job)
-    if counts := _more_gpus(run)[::-1]:
-        yield Adjustment(
-            "gpus", "{strategy} on {gpus:,} GPUs", counts, lambda gpus: {"strategy": whole, "gpus": gpus}, _state
-        )
+    yield from _more_gpus_adjustments(run, whole)
+
+
+def samples_per_update(run: Run) -> int:
+    return run.batch_size * run.grad_accum * run.replicas
 
 
 def takes_one_sample_each(run: Run) -> bool:
@@ -293,13 +296,26 @@ def takes_one_sample_each(run: Run) -> bool:
     return run.batch_size * run.grad_accum == 1
 
 
-def _more_gpus(run: Run) -> list[int]:
-    """The counts among which an update's samples divide: part of a node, or whole nodes."""
-    most = max(_MOST_GPUS, 4 * run.gpus)
-    if takes_one_sample_each(run):
-        return _doublings(2 * run.gpus, most + 1)
-    counts = (each * run.context_parallel for each in _divisors(run.batch_size * run.grad_accum * run.replicas))
-    return [each for each in counts if run.gpus < each <= most and (each < _USUAL_NODE or each % _SMALL_NODE == 0)]
+def _more_gpus_adjustments(run: Run, strategy: str) -> Iterator[Adjustment]:
+    """Counts among which an update's samples divide, then those for which it grows as little as it can."""
+    most, samples, ways = max(_MOST_GPUS, 4 * run.gpus), samples_per_update(run), run.context_parallel
+    words = "{strategy} on {gpus:,} GPUs"
+
+    def keeping(gpus: int) -> Change:
+        return {"strategy": strategy, "gpus": gpus}
+
+    def growing(gpus: int) -> Change:
+        return {**keeping(gpus), "batch_size": 1} if run.batch_size > 1 else keeping(gpus)
+
+    dividing = (each * ways for each in reversed(_divisors(samples)))
+    # Part of a node, or whole nodes.
+    if counts := [
+        each for each in dividing if run.gpus < each <= most and (each < _USUAL_NODE or each % _SMALL_NODE == 0)
+    ]:
+        yield Adjustment("gpus", words, counts, keeping, _state)
+    if counts := [each for each in reversed(_doublings(2 * run.gpus, most + 1)) if samples * ways % each]:
+        words, reaches = (f"batch 1, {words}", _anything) if run.batch_size > 1 else (words, _state)
+        yield Adjustment("gpus", words, counts, growing, reaches, resizes_update=True)
 
 
 def context_adjustments(job: Job) -> Iterator[Adjustment]:

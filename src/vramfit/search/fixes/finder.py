@@ -10,7 +10,6 @@ from typing import Any
 from vramfit.errors import VramfitError
 from vramfit.estimator import timeline_of, worst_case, worst_trial
 from vramfit.memory.moments import LiveTensors, live_at_peak
-from vramfit.options.declared import Run
 from vramfit.result import Estimate
 from vramfit.run.doubts import unbounded
 from vramfit.run.job import Job
@@ -23,6 +22,7 @@ from vramfit.search.fixes.adjustments import (
     altering_adjustments,
     context_adjustments,
     neutral_adjustments,
+    samples_per_update,
     sharding_adjustments,
     takes_one_sample_each,
     trainer_adjustments,
@@ -41,8 +41,8 @@ _NOTICEABLE = 0.02  # of a peak
 Chosen = Mapping[Adjustment, int]  # each adjustment with its step
 
 
-def samples_per_update(run: Run) -> int:
-    return run.batch_size * run.grad_accum * run.replicas
+def _resize_update(adjustments: Iterable[Adjustment]) -> bool:
+    return any(each.resizes_update for each in adjustments)
 
 
 class Trials:
@@ -91,8 +91,8 @@ class Trials:
         replicas = max(1, change.get("gpus", run.gpus) // change.get("context_parallel", run.context_parallel))
         if change.get("strategy", run.strategy) == "split":
             replicas = 1
-        if steps * run.replicas % replicas == 0:
-            steps = steps * run.replicas // replicas
+        if steps * run.replicas % replicas == 0 or _resize_update(chosen):
+            steps = -(-steps * run.replicas // replicas)
         if steps != run.grad_accum:
             change["grad_accum"] = steps
         if run.sync_each_batch is False and run.grad_accum == 1 < steps:  # else FSDP would keep every gradient whole
@@ -105,7 +105,7 @@ class Trials:
             variant, samples = self._vary(self.change(chosen)), samples_per_update(self.job.run)
             run = variant.job.run if variant else self.job.run
             keeps_update = samples_per_update(run) == samples or takes_one_sample_each(self.job.run)
-            self._variants[key] = variant if keeps_update else None
+            self._variants[key] = variant if keeps_update or _resize_update(chosen) else None
         return self._variants[key]
 
     def needed_for(self, job: Job) -> int | None:
@@ -234,9 +234,13 @@ def _all_fixes(trials: Trials) -> list[Chosen]:
     for adjustment in [] if harmless else _relevant(trials, sharding_adjustments(trials.job, last_resort=not found)):
         if adjustment.name == "strategy" and any(each.name == "strategy" for chosen in found for each in chosen):
             continue
-        # More cards keep the samples in an update only if the batch can give way.
-        batch = [each for each in every if each.name == "batch_size" and each not in neutral]
-        if chosen := _smallest(trials, [*batch, *neutral, adjustment], 1):
+        if adjustment.resizes_update:  # it sets the batch itself, and is for want of a count that keeps the update
+            if any(each.name == "gpus" for chosen in found for each in chosen):
+                continue
+            support = [each for each in neutral if each.name != "batch_size"]
+        else:  # more cards keep the samples in an update only if the batch can give way
+            support = [*(each for each in every if each.name == "batch_size" and each not in neutral), *neutral]
+        if chosen := _smallest(trials, [*support, adjustment], 1):
             found.append(chosen)
             if trials.job.run.gpus > 1 and trials.change(chosen).get("cpu_offload", "none") == "none":
                 break  # the cards at hand will do, at their full speed
