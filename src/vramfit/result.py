@@ -173,6 +173,7 @@ class Plan(_Result):
     longest: tuple[LongestLength, ...] = ()
     # The options that were added to the user's, for the first row or the nearest miss.
     chosen: Mapping[str, Any] = field(default_factory=dict)
+    changes: tuple[str, ...] = ()  # those of them that save memory and leave the result the same, in words
     speedups: tuple[Speedup, ...] = ()
     made_from: InitVar[Grid | None] = None
 

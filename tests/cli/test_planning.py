@@ -174,3 +174,31 @@ def test_compare_keeps_what_was_given(vramfit):
     )
     runs = [each["run"] for each in vramfit(line).json["cards"]]
     assert {(run["trainer"], run["loss"]) for run in runs} == {("transformers", "full")} and runs[1]["gpus"] == 2
+
+
+@slow
+def test_a_plan_takes_the_savings_that_hold_the_data_as_compare_does(vramfit, rows):
+    line = f"meta-llama/Llama-3.1-70B --gpu 1xL40S --trainer trl --dataset {rows}"
+    planned, compared = (vramfit(f"{command} {line} --format json").json for command in ("plan", "compare"))
+    first = planned["configs"][0]
+    assert "activations in host RAM" in planned["changes"] and planned["changes"] == compared["changes"][0]
+    assert first["peak_bytes"] == compared["cards"][0]["peak_bytes"] and first["run"]["sequence_len"] > 2000
+    Path("train.yaml").write_text(vramfit(f"{line} --emit trl").out)
+    assert vramfit("check train.yaml --gpu L40S").code == 0
+    kept = vramfit(f"{line} --activation-offload false --format json").json
+    assert not any(each["run"]["activation_offload"] for each in kept["configs"])
+
+
+def test_a_plan_that_holds_the_data_changes_nothing(vramfit, rows):
+    assert "Needs" not in vramfit(f"Qwen/Qwen3-1.7B --gpu L40S --trainer trl --dataset {rows}").prose
+
+
+@slow
+def test_70b_on_two_3090s_is_split_and_the_launch_hint_works(vramfit):
+    line = "meta-llama/Llama-3.1-70B --gpu 2x3090 --trainer trl"
+    shown = vramfit(line)
+    assert shown.code == 0 and "split on 2 GPUs" in shown.prose and "Needs expandable segments" in shown.prose
+    assert "* offloads to host RAM" in shown.prose  # Axolotl's FSDP
+    emitted = vramfit(f"{line} {shown.out.rpartition('Launch it: add ')[2].partition(' >')[0]}")
+    Path("train.py").write_text(emitted.out)
+    assert emitted.code == 0 and vramfit("check train.py --gpu 2x3090").code == 0

@@ -5,7 +5,7 @@ import sys
 from rich.console import RenderableType
 from rich.text import Text
 
-from vramfit.options.declared import Run
+from vramfit.options.declared import ONE_PROCESS, Run
 from vramfit.report import wording
 from vramfit.report.advice import Findings
 from vramfit.report.brief import fix_lines
@@ -116,6 +116,8 @@ def _choices(plan: Plan) -> list[tuple[str, str]]:
         )
     elif "strategy" in plan.chosen:
         lines.append(("Chosen", f"--strategy {run.strategy}, the fastest that fits at {run.sequence_len:,} tokens."))
+    if plan.changes:
+        lines.append(("Needs", f"{', '.join(plan.changes)}, to reach this length. The result is the same."))
     for at, each in enumerate(plan.speedups):
         cost = f", costing about {wording.money(each.cost)}" if each.cost else ""
         words = f"{_SPEEDUPS[each.name]} takes {wording.duration(each.run_seconds)} at batch {each.batch_size:,}{cost}."
@@ -125,6 +127,8 @@ def _choices(plan: Plan) -> list[tuple[str, str]]:
 
 def launch_hint(estimate: Estimate) -> str:
     trainer = estimate.run.trainer
+    if estimate.run.strategy in ONE_PROCESS:  # no trainer's file can ask for it
+        return f"Launch it: add --emit {trainer_named(trainer).script or 'python'} > train.py"
     if trainer in CONFIG_FORMATS:
         ending = "sh" if config_format_named(trainer).as_arguments else "yaml"
         return f"Launch it: add --emit {trainer} > train.{ending}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from vramfit import values
@@ -13,26 +14,18 @@ from vramfit.models.model import Model
 from vramfit.options.declared import DATA, RUN_OPTIONS
 from vramfit.result import Comparison, Estimate
 from vramfit.run.job import Job
-from vramfit.search.fixes.adjustments import EXPANDABLE, neutral_adjustments
 from vramfit.search.grid import doublings
 from vramfit.search.planner import EQUAL_TRAINERS, Planner
+from vramfit.search.savings import Change, every_saving, fewest, merged
 from vramfit.search.setup import Row
 from vramfit.trainers import trainer_named
 
 MOST_GPUS = 64
-_PLANNED = {"batch_size", "sync_each_batch", "vllm_share"}  # the plan chooses these by itself
 
 
 class Offer(NamedTuple):
     card: str
     gpus: int | None  # None for the fewest that fit
-
-
-class Change(NamedTuple):
-    """One that leaves the result of training the same."""
-
-    words: str
-    options: Mapping[str, Any]
 
 
 def _offers(value: object) -> tuple[Offer, ...]:
@@ -86,20 +79,6 @@ def _other_trainers(job: Job) -> Iterator[Change]:
             yield Change(trainer.title, {"trainer": name})
 
 
-def _savings(job: Job) -> Iterator[Change]:
-    """The fixes that leave the result the same, one of each kind, the most usual first."""
-    seen: set[str] = set()
-    for each in (*[EXPANDABLE] * (not job.run.expandable_segments), *neutral_adjustments(job)):
-        options = each.at(each.steps[0])
-        if each.name not in seen and _PLANNED.isdisjoint(options):
-            seen.add(each.name)
-            yield Change(each.words.format(**options), options)
-
-
-def _merged(changes: Sequence[Change]) -> dict[str, Any]:
-    return {name: value for each in changes for name, value in each.options.items()}
-
-
 class _Cards:
     """So many of one card. What the user gave is never changed."""
 
@@ -107,7 +86,7 @@ class _Cards:
         self.model, self.options, self.planner = model, options, Planner(model, options)
 
     def _planner(self, changes: Sequence[Change]) -> Planner:
-        return Planner(self.model, {**self.options, **_merged(changes)}) if changes else self.planner
+        return Planner(self.model, {**self.options, **merged(changes)}) if changes else self.planner
 
     def _row(self, changes: Sequence[Change], may_offload: bool) -> Row | None:
         with suppress(VramfitError):  # the changes do not go together
@@ -115,38 +94,20 @@ class _Cards:
             return planner.first_to_fit(planner.wanted_lengths(), may_offload=may_offload)
         return None
 
-    def _is_open(self, change: Change) -> bool:
-        return self.options.keys().isdisjoint(change.options)
-
-    def _with_savings(self, moved: Sequence[Change]) -> list[Change]:
-        """Every one that the run can take beside those before it. None shrinks weights that are too large."""
-        planner, changes = self._planner(moved), list(moved)
-        if not planner.setups:
-            return []
-        for change in filter(self._is_open, _savings(planner.job)):
-            with suppress(VramfitError):
-                prepare(self.model, planner.setups[0].options | _merged([*changes, change]))
-                changes.append(change)
-        return changes
-
     def fitting(self, *, may_offload: bool) -> tuple[Row, list[Change]] | None:
         """With as few changes as make it fit."""
         job = self.planner.job
         if (row := self._row([], may_offload)) or job.run.engine == "trace":  # each change would cost traces
             return row and (row, [])
-        moves = [[each] for each in _other_trainers(job) if self._is_open(each)]
+        moves = [[each] for each in _other_trainers(job) if each.is_open(self.options)]
         # Plain Trainer is better left than tuned.
         for moved in moves if moves and job.run.trainer not in EQUAL_TRAINERS else [[], *moves]:
             if moved and (row := self._row(moved, may_offload)):
                 return row, moved
             with suppress(VramfitError):  # that trainer cannot take the other options
-                changes = self._with_savings(moved)
-                if changes and (row := self._row(changes, may_offload)):
-                    for change in changes[::-1]:
-                        rest = [each for each in changes if each is not change]
-                        if fewer := self._row(rest, may_offload):
-                            row, changes = fewer, rest
-                    return row, changes
+                savings = every_saving(self._planner(moved), self.options)
+                if savings and (row := self._row([*moved, *savings], may_offload)):
+                    return fewest(row, [*moved, *savings], partial(self._row, may_offload=may_offload))
         return None
 
     def nearest_miss(self) -> Row:

@@ -129,9 +129,16 @@ class Planner:
             lengths = [*reversed(self.lengths_up_to(lengths[0]))]
         return self.first_to_fit(lengths)
 
+    @property
+    def shortest_useful(self) -> int:
+        return (self.job.run.prompt_len or 0) + min(SHORTEST_USEFUL_LENGTH, length_limit(self.job.model))
+
+    def falls_short(self, row: Row | None) -> bool:
+        """Whether, with the length left open, there is no row or it cuts more than a little of the data."""
+        return not self.named_lengths and (row is None or row.point.length < min(self._held_length or 0, self.limit))
+
     def smallest(self, length: int | None = None) -> Row:
         """The smallest batch under the strategy that needs the least, by default at the shortest length of any use."""
-        useful = (self.job.run.prompt_len or 0) + min(SHORTEST_USEFUL_LENGTH, length_limit(self.job.model))
-        length = length or (self.named_lengths or [useful])[0]
+        length = length or (self.named_lengths or [self.shortest_useful])[0]
         rows = [each.smallest(length) for each in self.setups or self._all[-1:]]
         return min(rows, key=lambda row: row.recipe.trial(row.point).least_bytes) if rows[1:] else rows[0]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 from vramfit.errors import VramfitError
@@ -16,8 +18,17 @@ from vramfit.run.vllm import vllm_notes
 from vramfit.search.grid import doublings, length_limit
 from vramfit.search.planner import COMPARED_TRAINERS, METHODS, USUAL_LENGTH, Planner
 from vramfit.search.recipe import known_capacity
+from vramfit.search.savings import Change, every_saving, fewest, merged
 from vramfit.search.setup import Row, Setup
-from vramfit.search.strategies import REPLICATED, SHARDED, offloads, open_strategies, suits, weights_could_fit
+from vramfit.search.strategies import (
+    OFFLOADED,
+    REPLICATED,
+    SHARDED,
+    offloads,
+    open_strategies,
+    suits,
+    weights_could_fit,
+)
 from vramfit.trainers import trainer_named
 
 _HIGHEST_RANK, _MOST_GENERATIONS = 128, 64
@@ -49,6 +60,34 @@ def _each_length(planner: Planner, best: Row | None) -> list[Row]:
         lengths = [each for each in lengths if each in (USUAL_LENGTH, longest)]
     others = (planner.fastest(length, [setup]) for length in lengths if not best or length != best.point.length)
     return sorted(filter(None, (best, *others)), key=lambda row: row.point.length)
+
+
+def _fitting(planner: Planner) -> tuple[Row | None, list[Row]]:
+    """The recommended row, and all of them."""
+    wanted, best = planner.wanted_lengths(), planner.recommended()
+    rows = _each_length(planner, best)
+    if rows and not (best and best.point.length in wanted):  # the nearest to what was wanted
+        best = next((row for row in reversed(rows) if row.point.length <= wanted[0]), rows[0])
+    return best, rows
+
+
+def _needed_savings(planner: Planner, given: Mapping[str, Any], best: Row | None) -> list[Change]:
+    """For a plan that falls short, the fewest that reach the wanted length, or else the longest usual one."""
+    if not planner.falls_short(best) or _is_slow(planner.job):
+        return []
+
+    def fitting(lengths: Sequence[int], changes: Sequence[Change]) -> Row | None:
+        with suppress(VramfitError):  # the changes do not go together
+            return Planner(planner.job.model, {**given, **merged(changes)}).first_to_fit(lengths)
+        return None
+
+    wanted, reached = planner.wanted_lengths(), best.point.length if best else 0
+    usual = (each for each in (*planner.lengths_up_to(wanted[-1])[-2::-1], planner.shortest_useful) if each > reached)
+    changes = every_saving(planner, given)
+    for lengths in (wanted, *([each] for each in usual)) if changes else ():
+        if row := fitting(lengths, changes):
+            return fewest(row, changes, partial(fitting, lengths))[1]
+    return []
 
 
 def _highest_rank(row: Row, asked: Sequence[int]) -> int | None:
@@ -101,12 +140,15 @@ def _warnings(shown: Sequence[Estimate]) -> list[str]:
     return [*first.warnings, *rest, *first.assumed_worst, *[_SHORTENED] * _is_slow(first.workings.job)]
 
 
-def _rows(planner: Planner, given: Mapping[str, Any], most: int | None, verdict_only: bool) -> tuple[Plan, Row]:
+def _plan_of(
+    planner: Planner,
+    best: Row | None,
+    rows: Sequence[Row],
+    given: Mapping[str, Any],
+    most: int | None,
+    verdict_only: bool,
+) -> tuple[Plan, Row]:
     """With its first row, or its nearest miss."""
-    wanted, best = planner.wanted_lengths(), planner.recommended()
-    rows = _each_length(planner, best)
-    if rows and not (best and best.point.length in wanted):  # the nearest to what was wanted
-        best = next((row for row in reversed(rows) if row.point.length <= wanted[0]), rows[0])
     first = best or planner.smallest()
     shown = sorted(rows, key=lambda row: row != first)[:most]
     configs = tuple(row.estimate(verdict_only=verdict_only) for row in shown)
@@ -153,10 +195,13 @@ def _longest_length(planner: Planner, first: Row, method: str, trainer: str) -> 
     tried = usual or own
     if method == job.run.method:
         tried = [*usual, *own] if offloads(job) else [*own, *(each for each in usual if each not in own)]
+        tried += [OFFLOADED] * (OFFLOADED in strategies and OFFLOADED not in tried)
     # A trainer that is only shown for comparison is no reason to use the network.
     model = replace(job.model.stands_for or job.model, offline=trainer != job.run.trainer)
     best = LongestLength(method, trainer, None)
     for strategy in tried:
+        if strategy is OFFLOADED and strategy not in own and best.sequence_len:  # it is the last resort
+            break
         with suppress(VramfitError):  # this trainer or method cannot take the other options
             setup = Setup(model, kept | strategy | {"method": method, "trainer": trainer})
             found = _longest_under(setup) if not strategy or suits(setup.job) else None
@@ -167,13 +212,15 @@ def _longest_length(planner: Planner, first: Row, method: str, trainer: str) -> 
     return best
 
 
-def _table_of_trainers(planner: Planner, first: Row) -> tuple[LongestLength, ...]:
+def _table_of_trainers(planner: Planner, tuned: Planner, first: Row) -> tuple[LongestLength, ...]:
+    """Only the plan's own cell has the savings of `tuned`, which other trainers may lack."""
     job = first.job
     if _is_slow(job):
         return ()
     trainers = dict.fromkeys((*COMPARED_TRAINERS, job.run.trainer))
     able = [name for name in trainers if job.run.task in trainer_named(name).objectives]
-    return tuple(_longest_length(planner, first, method, trainer) for method in METHODS for trainer in able)
+    own = job.run.method, job.run.trainer
+    return tuple(_longest_length(tuned if cell == own else planner, first, *cell) for cell in product(METHODS, able))
 
 
 def recommend(
@@ -189,13 +236,18 @@ def recommend(
     A terminal passes `print_rows`, which is called before the table of trainers is worked out. It shows no figure of
     the allocator's cache, so the rows then have none. Without `trainers`, only a plan that is empty gets that table.
     """
-    planner = Planner(model, given)
-    rows, first = _rows(planner, given, most, verdict_only=print_rows is not None)
+    planner = tuned = Planner(model, given)
+    best, fitting = _fitting(planner)
+    if changes := _needed_savings(planner, given, best):
+        tuned = Planner(model, {**given, **merged(changes)})
+        best, fitting = _fitting(tuned)
+    rows, first = _plan_of(tuned, best, fitting, given, most, verdict_only=print_rows is not None)
+    rows = replace(rows, changes=tuple(each.words for each in changes), made_from=rows.grid)
     if print_rows:
         print_rows(rows)
     if rows.configs and not trainers:
         return rows
-    return replace(rows, longest=_table_of_trainers(planner, first), made_from=rows.grid)
+    return replace(rows, longest=_table_of_trainers(planner, tuned, first), made_from=rows.grid)
 
 
 def plan(

@@ -11,6 +11,7 @@ from vramfit.trial import usable_bytes
 from vramfit.units import ITEM_BYTES
 
 REPLICATED, SHARDED = {"strategy": "ddp"}, {"strategy": "fsdp2"}
+OFFLOADED = SHARDED | {"cpu_offload": "all"}
 # The fastest that fits is taken, and one that offloads only where no other fits. The first needs no engine.
 STRATEGIES: tuple[dict[str, Any], ...] = (
     REPLICATED,
@@ -21,7 +22,7 @@ STRATEGIES: tuple[dict[str, Any], ...] = (
     {"strategy": "split"},
     {"strategy": "zero2", "cpu_offload": "optimizer"},
     {"strategy": "zero3", "cpu_offload": "optimizer"},
-    {"strategy": "fsdp2", "cpu_offload": "all"},
+    OFFLOADED,
     {"strategy": "zero3", "cpu_offload": "all"},
 )
 
