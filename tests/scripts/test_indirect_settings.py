@@ -261,3 +261,12 @@ def test_a_long_answer_to_one_prompt(code):
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize("use", ["%s)('Hi')", ")('Hi', %s)"])
+@pytest.mark.parametrize(
+    ("key", "small", "large"), [("max_new_tokens", 4096, 200_000), ("batch_size", 1, 512), ("num_beams", 1, 512)]
+)
+def test_the_keywords_of_a_pipeline(use, key, small, large):
+    text = f"{OPENING}size = 1{SIZED}transformers.pipeline('text-generation', model, "
+    assert [fits(text + use % f"{key}={each}") for each in (small, large)] == [True, False]

@@ -13,6 +13,8 @@ from vramfit.readers.scripts.values import NONE, REST, UNKNOWN, Method, Unknown,
 from vramfit.trainers.common.worst_cases import generating
 
 _COPIES = ("num_beams", "num_return_sequences")
+_LIMITS = ("max_new_tokens", "max_length")
+SIZING = ("batch_size", *_COPIES, *_LIMITS)  # the keywords that a pipeline keeps for its calls
 _KEEPS_MORE = re.compile(r"output_|assistant|penalty_alpha|cache_impl")
 
 
@@ -34,10 +36,20 @@ class Sampling(Foreign):
         return Value(Sampling(fields=dict(self.fields))) if "copy" in name else None
 
 
-def new_tokens_in(named: dict[str, Value]) -> float:
-    limits = (named.get(key, NONE) for key in ("max_new_tokens", "max_length"))
+def _new_tokens_in(named: dict[str, Value]) -> float:
+    limits = (named.get(key, NONE) for key in _LIMITS)
     count = plain_or(next((each for each in limits if each.data is not None), Value(0)))
     return count if type(count) is int else math.inf
+
+
+def piped(model: Tracked, usual: dict[str, Value], call: Call) -> Generated:
+    """A pipeline's call. `usual` are the keywords that it was built with."""
+    named = usual | call.keywords
+    is_batched = any(named[key].data not in (1, None) for key in ("batch_size", *_COPIES) if key in named)
+    new_tokens = _new_tokens_in(named)
+    is_bounded = 0 < new_tokens < math.inf and not is_batched and not any(map(_KEEPS_MORE.match, named))
+    worst = generating(int(new_tokens)) if is_bounded else None
+    return Generated(model, call.name, call.spot, is_batched, worst, new_tokens)
 
 
 def generated(script: Script, model: Tracked, usual: Value, call: Call) -> Generated:
@@ -53,7 +65,7 @@ def generated(script: Script, model: Tracked, usual: Value, call: Call) -> Gener
     if not all(type(each) is int for each in (rows, *copies)):
         return Generated(model, call.name, call.spot, is_batched=True)
     rows *= max(copies)
-    new_tokens = new_tokens_in(named)
+    new_tokens = _new_tokens_in(named)
     worst = generating(int(new_tokens) if 0 < new_tokens < math.inf else None, rows)
     keeps_more = any(map(_KEEPS_MORE.match, named))
     return Generated(model, call.name, call.spot, rows > 1, None if keeps_more else worst, new_tokens)

@@ -21,7 +21,7 @@ from vramfit.readers.scripts.training.data import (
     of_tokens,
 )
 from vramfit.readers.scripts.training.extensions import of_extension
-from vramfit.readers.scripts.training.generation import Sampling
+from vramfit.readers.scripts.training.generation import SIZING, Sampling
 from vramfit.readers.scripts.training.loops import Loops
 from vramfit.readers.scripts.training.models import (
     CARD,
@@ -362,9 +362,10 @@ class Training(Library):
         """Each of them takes the card, unless it is told not to."""
         named = call.named("task", MODEL) if name == "pipeline" else call.named(MODEL)
         value = named.pop(MODEL, None) or named.get("model_name_or_path") or UNKNOWN
+        usual = {key: each for key, each in call.keywords.items() if key in SIZING}
         if models := within([value], Model):
             models[0].place(py, call.spot)
-            return Value(Pipeline(fields={MODEL: Value(models[0])}))
+            return Value(Pipeline(fields=usual | {MODEL: Value(models[0])}))
         more = named.get("model_kwargs", NONE).data
         named = {"device": Value(0)} | named | (more if isinstance(more, dict) else {}) | {"model_name": value}
-        return Value(Pipeline(fields={MODEL: Value(loaded(py, self.script, name, named, call.spot))}))
+        return Value(Pipeline(fields=usual | {MODEL: Value(loaded(py, self.script, name, named, call.spot))}))

@@ -8,11 +8,10 @@ from vramfit.readers.scripts.found import Weights
 from vramfit.readers.scripts.python.machine import Call, Foreign, Machine
 from vramfit.readers.scripts.source import Spot
 from vramfit.readers.scripts.training.data import Vocabulary
-from vramfit.readers.scripts.training.generation import Sampling, generated, new_tokens_in
+from vramfit.readers.scripts.training.generation import Sampling, generated, piped
 from vramfit.readers.scripts.training.passes import forward
 from vramfit.readers.scripts.training.script import (
     MODEL,
-    Generated,
     Lent,
     Placed,
     Script,
@@ -402,8 +401,5 @@ class Pipeline(Foreign):
         if name in ("to", "cuda", "cpu", "half", "eval"):
             self.get(MODEL).method(py, name, call)
             return Value(self)
-        is_batched = call.keywords.get("batch_size", Value(1)).data != 1
-        py.events.append(
-            Generated(self.get(MODEL), call.name, call.spot, is_batched, None, new_tokens_in(call.keywords))
-        )
+        py.events.append(piped(self.get(MODEL), self.fields, call))
         return Value(Unknown(origin="transformers.pipeline"))

@@ -70,7 +70,8 @@ def _take_longest_answer(run: Trained, py: Machine) -> None:
     answers = [each for each in py.events if isinstance(each, Generated) and not each.is_batched]
     event = max(answers, key=lambda each: (each.new_tokens, not each.worst), default=None)
     if event and event.new_tokens > _SHORT_ANSWER:
-        run.found.bound(event.name, event.spot, "may give a long answer, with a cache that is not counted", event.worst)
+        worst = event.worst if event.model is run.model else None  # it is sized for the model that trains
+        run.found.bound(event.name, event.spot, "may give a long answer, with a cache that is not counted", worst)
 
 
 def runs_of(py: Machine, script: Script) -> list[Found]:
