@@ -103,7 +103,9 @@ def test_a_saved_classifier_keeps_its_number_of_labels(explain):
     ],
 )
 def test_code_that_the_built_in_model_does_not_follow_is_a_doubt(model, versions, doubted):
-    assert estimate(model, gpu="H100", versions=versions).verdict == ("tight" if doubted else "fits")
+    found = estimate(model, gpu="H100", versions=versions)
+    assert bool(found.uncertain or found.assumed_worst) == doubted
+    assert found.verdict == ("tight" if found.uncertain else "fits")
 
 
 def test_a_model_with_a_tower_is_answered_for_text():
