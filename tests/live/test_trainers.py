@@ -188,7 +188,7 @@ def changed(model, change):
     return model
 
 
-def widen(model):
+def upcast(model):
     model.lm_head.float()
 
 
@@ -209,7 +209,7 @@ DOUBTS = {
     "compute_loss_func": lambda b: {"compute_loss_func": lambda *_, **__: 0},
     "Samples": lambda b: {"callbacks": [Samples()]},
     "Keeps": lambda b: {"callbacks": [Keeps(b.load())]},
-    "lm_head.weight": lambda b: {"model": changed(b.load(dtype="bfloat16"), widen)},
+    "lm_head.weight": lambda b: {"model": changed(b.load(dtype="bfloat16"), upcast)},
     "parameters": lambda b: {"model": changed(b.load(), grow)},
     "trainable": lambda b: {"model": peft.get_peft_model(b.load(), lora()).requires_grad_()},
     "hook": lambda b: {"model": changed(b.load(), hook)},

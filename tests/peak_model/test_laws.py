@@ -75,7 +75,7 @@ def test_the_runs_reach_every_declared_value():
         ("qwen3_5_moe", "method=lora gpus=2 strategy=fsdp efficient_loading=false"),
         ("qwen3_vl", "trainer=llamafactory images=1 image_size=224 train_vision=true checkpointing=reentrant"),
         ("qwen3_vl", "trainer=unsloth images=1 image_size=224 train_vision=true"),
-        ("mistral3", "method=full images=2 image_size=224"),  # every output of its tower is widened
+        ("mistral3", "method=full images=2 image_size=224"),  # every output of its tower is upcast
         ("gptj", "method=full trainer=manual loss=cce"),  # its head has a bias
         ("gptj", "method=full trainer=manual loss=unsloth"),
         ("albert", "trainer=trl head=classification versions=trl=1.3"),
@@ -122,7 +122,7 @@ def test_experts_get_a_verdict_under_fsdp2_with_adafactor(model):
 
 
 @pytest.mark.parametrize("shape", range(3))
-def test_layers_are_folded_apart_where_the_first_attention_widens_the_hidden_states(shape):
+def test_layers_are_folded_apart_where_the_first_attention_upcasts_the_hidden_states(shape):
     words = "trainer=axolotl task=kto autocast=fp16 kbit_prep=all versions=axolotl=0.13.2"
     assert broken_laws(job_of("qwen3_5_moe", words, shape)) == []
 

@@ -119,7 +119,7 @@ def test_from_torch_2_15_a_loop_of_ones_own_accumulates_in_the_shards_dtype():
         ("backward_middle", partial(distributed.job_for, "fsdp2", autocast="bf16", reduce_dtype="fp32", grad_accum=2)),
         ("backward_middle", partial(scenario, "llama", 4)),
     ],
-    ids=["the last all-gather buffer", "gradients that wait to be widened", "the norms' spread gradient"],
+    ids=["the last all-gather buffer", "gradients that wait to be upcast", "the norms' spread gradient"],
 )
 def test_what_torch_2_16_frees_is_still_counted_under_2_15(window, job_of):
     jobs = (job_of(versions=f"latest torch={release}") for release in ("2.14", "2.15", "2.16"))

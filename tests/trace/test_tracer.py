@@ -179,5 +179,5 @@ def test_a_trace_that_fails_leaves_torch_as_it_was():
     with pytest.raises(VramfitError, match=r"no module 'q_prog'.*Did you mean q_proj"):
         Traced(LLAMA, lora_targets="q_prog")
     assert (torch.is_autocast_enabled, dict(os.environ)) == before
-    with torch.autocast("cpu"):  # CUDA's autocast would widen this
+    with torch.autocast("cpu"):  # CUDA's autocast would upcast this
         assert torch.ones(2, dtype=torch.bfloat16).exp().dtype == torch.bfloat16

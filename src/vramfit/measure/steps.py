@@ -31,7 +31,7 @@ def train(job: Job, device: str, counter: Counter, compile_mode: str | None = No
     counter.enter(LOADING)
     base = _load(job, device)
     if run.method == "qlora":
-        recipe.widen(base, run)
+        recipe.upcast(base, run)
         if run.kbit_prep == "norms":
             recipe.keep_only_norms_wide(base, run)
     with recipe.forced_kernel(run), TemporaryDirectory() as folder:

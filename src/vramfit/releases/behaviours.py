@@ -141,7 +141,7 @@ class Behaviours:
     liger_always_sums_in_place: bool = _holds("liger", before="0.6.2")  # the head's gradient, as in the next two
     liger_sums_fp32_in_place: bool = _holds("liger", since="0.8.1")
     liger_sums_16_bits_in_place: bool = _holds("liger", since="0.8.3")
-    liger_widens_gpt_oss_chunks: bool = _holds("liger", since="0.8.3")
+    liger_enlarges_gpt_oss_chunks: bool = _holds("liger", since="0.8.3")
     liger_fuses_experts: bool = _holds("liger", since="0.8")
 
     # TRL

@@ -69,7 +69,7 @@ class History:
 
     # The cache
     trains_without_cache: bool = _until("5.0", "gemma2", *_GEMMA3, since="4.45")
-    # accelerate then widens it to fp32.
+    # accelerate then upcasts it to fp32.
     returns_cache_as_tuples: bool = _until(
         "4.48", *_LLAMA_LIKE, "granite", gpt_neox="4.49", gpt_neo="4.54", gpt2="4.56"
     )
@@ -78,7 +78,7 @@ class History:
 
     # The loss
     loss_keeps_logit_dtype: bool = _until("4.48.3", "gpt2", "gpt_bigcode", gpt_neox="4.49")
-    widens_logits_for_loss: bool = _until("4.48", "mistral", "granite", gemma3="5.17", gpt_neo="5.0", nemotron_h="6.0")
+    upcasts_logits_for_loss: bool = _until("4.48", "mistral", "granite", gemma3="5.17", gpt_neo="5.0", nemotron_h="6.0")
     narrows_logits_after_loss: bool = _until("5.0", "gpt_neo")
 
 

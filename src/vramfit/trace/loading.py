@@ -43,9 +43,9 @@ def load(device: Device, job: Job) -> Loaded:
     run = job.run
     base, parameters, warm_up_bytes = _from_pretrained(device, job)
     if run.method == "qlora":
-        recipe.widen(base, run)
+        recipe.upcast(base, run)
         _name_weights(base)
-        if recipe.widens_everything(run) and job.behaviours.kbit_prep_empties_cache:
+        if recipe.upcasts_everything(run) and job.behaviours.kbit_prep_empties_cache:
             device.ledger.empty_cache()
         if run.kbit_prep == "norms":
             recipe.keep_only_norms_wide(base, run)

@@ -159,12 +159,12 @@ def quantization_config(job: Job) -> Any:
     )
 
 
-def widens_everything(run: Run) -> bool:
+def upcasts_everything(run: Run) -> bool:
     return run.kbit_prep == "all" or (run.kbit_prep == "norms" and trainer_named(run.trainer).undoes_kbit_upcast)
 
 
-def widen(model: Any, run: Run) -> None:
-    if widens_everything(run):
+def upcast(model: Any, run: Run) -> None:
+    if upcasts_everything(run):
         peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
 
 

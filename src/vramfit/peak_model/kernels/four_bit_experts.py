@@ -81,6 +81,6 @@ def _through_every_expert(spec: ModelSpec, x: Tensor) -> Tensor:
         *(of_every_expert("output", spec.model_dim, dtype) for _ in range(2)),
     ]
     with keep_alive(held):
-        widened = [of_every_expert("output", spec.model_dim, "fp32")] if dtype != "fp32" else []
-        briefly([*widened, of_every_expert("weighted output", spec.model_dim, "fp32")])
+        upcast = [of_every_expert("output", spec.model_dim, "fp32")] if dtype != "fp32" else []
+        briefly([*upcast, of_every_expert("weighted output", spec.model_dim, "fp32")])
         return tape.new("MLP output", x.shape, x.dtype)

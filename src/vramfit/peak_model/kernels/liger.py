@@ -127,8 +127,8 @@ def fused_linear_cross_entropy(network: Network, hidden: Tensor) -> Tensor:
     tape, head = hidden.tape, network.after["head"].weight
     assert head
     tokens, words, width = hidden.shape[:-1], network.spec.vocab_size, network.spec.model_dim
-    is_widened = network.spec.model_type == "gpt_oss" and tape.behaviours.liger_widens_gpt_oss_chunks
-    rows = _chunk_rows(tokens, words, width * (_GPT_OSS_CHUNKS if is_widened else 1))
+    is_enlarged = network.spec.model_type == "gpt_oss" and tape.behaviours.liger_enlarges_gpt_oss_chunks
+    rows = _chunk_rows(tokens, words, width * (_GPT_OSS_CHUNKS if is_enlarged else 1))
 
     gradients: list[Tensor] = []
 

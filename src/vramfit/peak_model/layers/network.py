@@ -202,7 +202,7 @@ def _representatives(tape: Tape, spec: ModelSpec, modules: Modules, cards: Seque
 def _turning_points(tape: Tape, layers: Sequence[LayerSpec], modules: Modules) -> set[int]:
     """Layers that can change what all above them do.
 
-    The first of each mixer and MLP can widen the hidden states. Below the first that trains there may be no graph.
+    The first of each mixer and MLP can upcast the hidden states. Below the first that trains there may be no graph.
     """
     branches = [(layer.mixer, layer.mlp) for layer in layers]
     trained = (*(tape.run.lora_targets or ()), *(tape.run.modules_to_save or ()))

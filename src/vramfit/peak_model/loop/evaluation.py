@@ -54,7 +54,7 @@ def _predict(policy: Replica, reference: Replica | None) -> Tensor | None:
     tape.enter(WINDOW)
     with policy.forward():  # a loss without logits takes a second pass for them
         logits = logits_of(policy.network, decode(policy.network, batch[0], None))
-    return policy.widened(logits)
+    return policy.upcast(logits)
 
 
 def _last_batch_for_metrics(policy: Replica, reference: Replica | None) -> None:

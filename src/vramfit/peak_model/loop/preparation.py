@@ -46,12 +46,12 @@ def apply_casts(network: Network, casts: Iterable[Cast]) -> None:
 def prepare_quantized(network: Network) -> None:
     """prepare_model_for_kbit_training, and what a trainer takes back of it."""
     tape, run = network.tape, network.tape.run
-    widens_all = run.kbit_prep == "all" or (run.kbit_prep == "norms" and tape.trainer.undoes_kbit_upcast)
+    upcasts_all = run.kbit_prep == "all" or (run.kbit_prep == "norms" and tape.trainer.undoes_kbit_upcast)
     for weights in network.each(_WINDOW):
-        if widens_all or (run.kbit_prep == "norms" and weights.module.kind == "norm"):
+        if upcasts_all or (run.kbit_prep == "norms" and weights.module.kind == "norm"):
             _convert(weights.weight, "fp32")
             _convert(weights.bias, "fp32")
-    if widens_all and tape.behaviours.kbit_prep_empties_cache:
+    if upcasts_all and tape.behaviours.kbit_prep_empties_cache:
         tape.recorder.empty_cache()
     for weights in network.each(_WINDOW):
         if run.kbit_prep == "norms" and weights.module.kind != "norm":
@@ -122,7 +122,7 @@ def add_adapters(network: Network) -> None:
             for weights in network.each(_WINDOW):
                 if is_saved(weights.module):
                     _train_a_copy(tape, weights)
-    # Adapters start in their base layer's dtype. peft then widens them all, and a trainer may narrow them again.
+    # Adapters start in their base layer's dtype. peft then upcasts them all, and a trainer may narrow them again.
     for weights in network.each(_WINDOW) if tape.behaviours.adapters_are_upcast else ():
         for adapter in weights.adapters():
             _convert(adapter, "fp32", "adapters")

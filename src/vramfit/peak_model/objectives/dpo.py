@@ -56,7 +56,7 @@ def score(replica: Replica, ids: Tensor) -> Scores:
             return Scores(chunked_log_probabilities(network, decode(network, ids, None)), [])
         logits, hidden_states = logits_and_hidden_states(network, ids)
     with keep_alive(hidden_states):
-        logits = replica.widened(logits)
+        logits = replica.upcast(logits)
         if tape.trainer.softmaxes_all_logits:  # its concatenated_forward returns views of the logits, and copies none
             logits = ops.cast(logits, "fp32")
             return Scores(whole_log_softmax(shifted(logits)), [logits])

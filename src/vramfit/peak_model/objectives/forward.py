@@ -39,7 +39,7 @@ def forward(network: Network, ids: Tensor) -> Output:
             and run.autocast != "none"
             and not network.tape.trainer.bare_loop
         ):
-            _widen_cache(network, cache)
+            _upcast_cache(network, cache)
         return output
     if run.head == "classification":
         logits, hidden = class_logits(network, ids)
@@ -82,7 +82,7 @@ def _next_tokens(network: Network, ids: Tensor, cache: list[Storage] | None) -> 
         with keep_alive(_last_output(tape, cache, logits)):
             return Output(cross_entropy(contiguous_rows(shifted(logits))), logits, cache)
     logits = logits_of(network, hidden)
-    if tape.history.widens_logits_for_loss:
+    if tape.history.upcasts_logits_for_loss:
         logits = ops.cast(logits, "fp32")
     with keep_alive(_last_output(tape, cache, logits)):
         loss = full_loss(logits)
@@ -106,7 +106,7 @@ def _last_output(tape: Tape, cache: list[Storage] | None, *tensors: Tensor) -> l
     return held
 
 
-def _widen_cache(network: Network, cache: list[Storage]) -> None:
+def _upcast_cache(network: Network, cache: list[Storage]) -> None:
     """convert_outputs_to_fp32 looks inside tuples, so it copies every layer's keys and values."""
     tape = network.tape
     for layer, *pair in zip(network.layers, cache[::2], cache[1::2], strict=True):

@@ -62,7 +62,7 @@ def _log_probabilities(replica: Replica, ids: Tensor) -> Tensor:
             return chunked_log_probabilities(network, hidden)
         logits = logits_of(network, ops.contiguous(hidden) if ops.has_several_sequences(ids) else hidden)
     del hidden
-    logits = replica.widened(logits)
+    logits = replica.upcast(logits)
     if tape.trainer.has_own_grpo:
         return selective_log_softmax(shifted(_scaled_in_place(logits)))
     logits = ops.scale("logits over the temperature", shifted(logits))

@@ -17,7 +17,7 @@ def compute_loss(policy: Replica, reference: Replica | None, ids: Tensor) -> Out
         return dpo.compute_loss(policy, None, ids)
     with policy.forward():
         logits = logits_of(policy.network, decode(policy.network, ids, None))
-    logits = policy.widened(logits)
+    logits = policy.upcast(logits)
     chosen = shifted(ops.narrow(logits, (blocks_of(logits.shape[:1], 2), *logits.shape[1:])))
     loss = cross_entropy(contiguous_rows(chosen))
     scores = dpo.selective_log_softmax(shifted(logits))

@@ -17,7 +17,7 @@ def compute_loss(policy: Replica, reference: Replica | None, ids: Tensor) -> Out
             return Output(
                 ops.reduce_last("loss", project(network.after["score"], decode(network, ids, None))), None, None
             )
-        # TRL's old value head sits on a whole language model, which still makes its logits and widens them.
+        # TRL's old value head sits on a whole language model, which still makes its logits and upcasts them.
         # LLaMA-Factory's collator passes labels, so that model takes its own loss too.
         hidden = decode(network, ids, None)
         logits = logits_of(network, hidden)

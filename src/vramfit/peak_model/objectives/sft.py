@@ -23,12 +23,12 @@ def _unscored(network: Network, ids: Tensor) -> Output:
     return Output(ids.tape.new("loss", (1,), "fp32"), logits, cache)
 
 
-def _widened(model: Replica, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _upcast(model: Replica, tensors: Sequence[Tensor]) -> list[Tensor]:
     """A tensor that a folded layer made stands for several, and so does its copy."""
     tape, window, copies = model.tape, model.tape.recorder.window, []
     for each in tensors:
         tape.enter(window, layers_that_made(each.storage.allocation))
-        copies.append(model.widened(each))
+        copies.append(model.upcast(each))
         tape.enter(window)
     return copies
 
@@ -39,7 +39,7 @@ def compute_loss(model: Replica, reference: Replica | None, ids: Tensor) -> Outp
         output = _unscored(model.network, ids) if _withholds_labels(model.network) else forward(model.network, ids)
     output.cache = output.cache and model.gathered(output.cache)
     if output.logits:
-        output.logits, output.others = model.widened(output.logits), _widened(model, output.others)
+        output.logits, output.others = model.upcast(output.logits), _upcast(model, output.others)
         if run.label_smoothing:
             output.loss = smoothed_loss(output.logits, shift=model.network.spec.architecture == "decoder")
         if model.tape.trainer.uses_trl_loss and not run.liger and run.head != "classification":

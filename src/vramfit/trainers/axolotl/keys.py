@@ -281,7 +281,7 @@ def _read_upcasts(reading: Reading, keys: Keys) -> None:
     if four and reading.known("method") == "lora":
         reading.take("upcast_linears", keys, "load_in_4bit", True)
         reading.warnings.append(
-            "load_in_4bit quantizes nothing without adapter: qlora, and makes Axolotl widen the weights to fp32."
+            "load_in_4bit quantizes nothing without adapter: qlora, and makes Axolotl upcast the weights to fp32."
         )
 
 

@@ -119,7 +119,7 @@ def _read_method(reading: Reading, keys: Keys) -> None:
         if keys.boolean("upcast_layernorm") and not full:
             reading.take("upcast_norms", keys, "upcast_layernorm", True)
         elif keys.boolean("upcast_layernorm") and keys.boolean("pure_bf16"):
-            reading.errs("upcast_layernorm", LOW, "widens the norms, and so their outputs")
+            reading.errs("upcast_layernorm", LOW, "upcasts the norms, and so their outputs")
     elif full:
         raise keys.refuse("quantization_bit", "quantized weights cannot be trained. Use finetuning_type: lora.")
     else:

@@ -135,7 +135,7 @@ def soft_cap(label: str, x: Tensor) -> Tensor:
 
 
 def softmax(label: str, x: Tensor, dtype: str) -> Tensor:
-    """softmax(x, dtype=dtype). Only fp16 has a kernel that widens as it reads; bf16 is copied first."""
+    """softmax(x, dtype=dtype). Only fp16 has a kernel that upcasts as it reads; bf16 is copied first."""
     source = x if (x.dtype, dtype) == ("fp16", "fp32") else cast(x, dtype)
     output = x.tape.new(label, x.shape, dtype)
     output.node = x.tape.record([source], softmax_gradient, [output])

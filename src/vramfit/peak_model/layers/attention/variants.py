@@ -19,8 +19,8 @@ def cached(positions: Positions, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return k, v
     behaviours = k.tape.behaviours
     if behaviours.cache_copies_first_states:
-        widens = v.dtype != k.dtype and behaviours.cache_gives_values_key_dtype
-        k, v = ops.clone(k, "cached key"), ops.cast(v, k.dtype) if widens else ops.clone(v, "cached value")
+        upcasts = v.dtype != k.dtype and behaviours.cache_gives_values_key_dtype
+        k, v = ops.clone(k, "cached key"), ops.cast(v, k.dtype) if upcasts else ops.clone(v, "cached value")
     positions.cache += k.storage, v.storage
     return k, v
 

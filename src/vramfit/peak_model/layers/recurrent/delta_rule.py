@@ -35,7 +35,7 @@ def _unit_length(label: str, x: Tensor) -> Tensor:
     return ops.multiply(label, x, ops.saving_output("inverse length", ops.autocast_to_fp32(sums)))
 
 
-def _widened(x: Tensor) -> Tensor:
+def _upcast(x: Tensor) -> Tensor:
     return ops.clone(x) if x.dtype == "fp32" else ops.cast(x, "fp32")
 
 
@@ -45,7 +45,7 @@ def delta_rule(sizes: Recurrent, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, 
     inputs = [repeat_keys(q, sizes), repeat_keys(k, sizes), v, beta, decay]
     if by_rows:
         inputs[:2] = _unit_length("query", inputs[0]), _unit_length("key", inputs[1])
-    inputs = [_widened(each) if by_rows else ops.cast(each, "fp32") for each in inputs]
+    inputs = [_upcast(each) if by_rows else ops.cast(each, "fp32") for each in inputs]
     if not by_rows:
         inputs[:2] = _unit_length("query", inputs[0]), _unit_length("key", inputs[1])
     inputs[0] = ops.scale("query", inputs[0])

@@ -97,9 +97,9 @@ class FullySharded(HookedReplica):
     def _model_in_host_ram(self) -> list[Storage]:
         run, setup = self.tape.run, self.setup
         copies = run.gpus_per_node if setup.loads_in_every_process else 1
-        widened = setup.upcasts_before_sharding and run.autocast != "none"
+        upcast = setup.upcasts_before_sharding and run.autocast != "none"
         return [
-            self._on_node(flat, "loaded in host RAM", "fp32" if widened and flat.trained else flat.dtype, copies)
+            self._on_node(flat, "loaded in host RAM", "fp32" if upcast and flat.trained else flat.dtype, copies)
             for flat in flats_of(self.tape, "model", modules_in(self.network))
         ]
 
@@ -107,13 +107,13 @@ class FullySharded(HookedReplica):
         return self.tape.hold(f"{flat.name}, {what}", (copies, flat.elements), dtype, place="node")
 
     def _shard(self, flat: Flat) -> Tensor:
-        run, widens = self.tape.run, self.setup.upcasts
+        run, upcasts = self.tape.run, self.setup.upcasts
         loaded = stored = flat.dtype
         if run.autocast != "none" and flat.dtype == "uint8":
-            stored = run.dtype if widens == "all" else stored  # 16-bit storage becomes fp32, which doubles it
+            stored = run.dtype if upcasts == "all" else stored  # 16-bit storage becomes fp32, which doubles it
         elif run.autocast != "none":
             loaded = (flat.trained and run.adapter_dtype) or run.dtype
-            stored = "fp32" if widens == "all" or (widens == "trained" and flat.trained) else loaded
+            stored = "fp32" if upcasts == "all" or (upcasts == "trained" and flat.trained) else loaded
         with keep_alive(self.while_sharding(flat, stored if self.setup.upcasts_before_sharding else loaded)):
             with self.where_shards_live():
                 shard = flat.shard("this GPU's shard", flat.category, stored)

@@ -25,8 +25,8 @@ class Split(Replica):
             yield
         self.tape.card = 0
 
-    def widened(self, logits: Tensor) -> Tensor:
-        return super().widened(moved(logits, 0))
+    def upcast(self, logits: Tensor) -> Tensor:
+        return super().upcast(moved(logits, 0))
 
 
 class DataParallel(Replica):
@@ -34,7 +34,7 @@ class DataParallel(Replica):
 
     _held: list[Storage] | None = None
 
-    def widened(self, logits: Tensor) -> Tensor:
+    def upcast(self, logits: Tensor) -> Tensor:
         """The loss was taken on each card, so the gathered logits get no gradient."""
         rows, *rest = logits.shape
         return self.tape.new(f"{logits.label} from every GPU", (product(self.gpus, rows), *rest), logits.dtype)

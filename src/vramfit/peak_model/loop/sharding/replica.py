@@ -76,7 +76,7 @@ class Replica:
         """Make the weights whole as VLLMGeneration.sync_weights does. Returns what is held until the last is sent."""
         return None
 
-    def widened(self, logits: Tensor) -> Tensor:
+    def upcast(self, logits: Tensor) -> Tensor:
         """Under mixed precision, accelerate wraps the model in convert_outputs_to_fp32."""
         run = self.tape.run
         return logits if run.autocast == "none" or self.tape.trainer.bare_loop else ops.cast(logits, "fp32")

@@ -57,7 +57,7 @@ class Zero(HookedReplica):
         with self.tape.changed(run=replace(self.tape.run, autocast="none")):
             yield
 
-    def widened(self, logits: Tensor) -> Tensor:
+    def upcast(self, logits: Tensor) -> Tensor:
         return logits
 
     def bucket_copies(self) -> tuple[str, str]:
@@ -86,7 +86,7 @@ class Zero(HookedReplica):
     def update(self, elements: int | Dim, gradients: list[Storage], dtype: str, *, flat: bool = False) -> list[Storage]:
         """One optimizer call on that many master weights.
 
-        Their gradients, in `dtype`, are flattened and widened, and then released. `flat` ones are used as they are.
+        Their gradients, in `dtype`, are flattened and upcast, and then released. `flat` ones are used as they are.
         """
         tape = self.tape
         with tape.unrecorded():

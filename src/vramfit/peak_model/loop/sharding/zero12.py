@@ -73,11 +73,11 @@ class Zero12(Zero):
             self._reduce_if_filled()
             self.convert_if_oversized(shape)
             if self.offloads and self.last_micro_step:  # set_norm_for_param_grad_in_gpu
-                self._widen_for_norm(shape)
+                self._upcast_for_norm(shape)
         if self._reduces_in_backward or self._converts_gradients:
             leaf.grad = None
 
-    def _widen_for_norm(self, shape: Shape) -> None:
+    def _upcast_for_norm(self, shape: Shape) -> None:
         self.tape.hold("gradient in fp64, for its norm", (smallest(shape, (self.trained.share,)),), "fp64")
 
     def before_layer_backward(self, layer: Group) -> None:
@@ -115,7 +115,7 @@ class Zero12(Zero):
             self.copy_bucket()
             self.convert_if_oversized((self.trained.largest,))
             if self.offloads:
-                self._widen_for_norm((self.trained.largest,))
+                self._upcast_for_norm((self.trained.largest,))
         else:
             if self._first < 0:
                 self._hold_share()
@@ -127,7 +127,7 @@ class Zero12(Zero):
     def optimizer_step(self) -> list[Storage]:
         self.tape.enter(WINDOW)
         if not self.offloads:  # get_grad_norm_direct
-            self._widen_for_norm((self.trained.largest,))
+            self._upcast_for_norm((self.trained.largest,))
         state = self.update(self.trained.share, self._reduced, self.dtype, flat=self._compact)
         self._reduced = []
         return state

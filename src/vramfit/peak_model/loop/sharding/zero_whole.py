@@ -42,8 +42,8 @@ class Zero0(Zero):
     def optimizer_step(self) -> list[Storage]:
         self.tape.enter(WINDOW)
         trained = self.trained
-        widened = self.dtype != "fp32" and trained.whole("gradients in fp32", "gradients", "fp32")
-        if widened and self.tape.run.optimizer == "adamw_torch_fused":  # FP16_Optimizer wraps DeepSpeed's FusedAdam
+        upcast = self.dtype != "fp32" and trained.whole("gradients in fp32", "gradients", "fp32")
+        if upcast and self.tape.run.optimizer == "adamw_torch_fused":  # FP16_Optimizer wraps DeepSpeed's FusedAdam
             trained.whole("gradients in fp32, flattened", dtype="fp32")
         state = self.update(trained.elements, [], "fp32", flat=True)
         trained.drop_gradients()
