@@ -202,3 +202,10 @@ def test_70b_on_two_3090s_is_split_and_the_launch_hint_works(vramfit):
     emitted = vramfit(f"{line} {shown.out.rpartition('Launch it: add ')[2].partition(' >')[0]}")
     Path("train.py").write_text(emitted.out)
     assert emitted.code == 0 and vramfit("check train.py --gpu 2x3090").code == 0
+
+
+def test_a_trainers_file_shards_where_the_plan_would_split(vramfit):
+    words = "Qwen/Qwen3-8B --method lora --gpu kaggle --trainer trl"
+    assert vramfit(f"{words} --format json").json["configs"][0]["run"]["strategy"] == "split"
+    outcome = vramfit(f"{words} --emit trl")
+    assert outcome.code == 0 and "fsdp" in outcome.out

@@ -154,7 +154,6 @@ def test_a_trainers_file_cannot_be_emitted_for_it(vramfit):
     assert "Use --emit python" in vramfit("explain Qwen/Qwen3-8B --gpu kaggle --strategy split --emit trl").err
 
 
-@pytest.mark.xfail(strict=True, reason="the search for fixes asks only of a split model whether it spills")
 def test_no_fix_leaves_layers_spilled_from_a_lone_card(check):
     found = check(script(AUTO + ", max_memory={0: '20GiB', 'cpu': '60GiB'}"), "-s 512").json
     assert all(fix["verdict"] == "fits" for fix in found["fixes"])

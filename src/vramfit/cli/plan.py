@@ -1,5 +1,6 @@
 """`vramfit MODEL`, which is `vramfit plan MODEL`. Without a model, what the card can take."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +75,21 @@ def _planned_stage(call: Call, given: dict[str, Any]) -> dict[str, Any]:
     return {"strategy": row.job.run.strategy, "cpu_offload": row.job.run.cpu_offload}
 
 
+def _sharded_instead(
+    call: Call, given: dict[str, Any], ranking: dict[str, Any]
+) -> tuple["Plan", dict[str, Any]] | None:
+    """A file that a launcher starts cannot split the layers over the cards, so it shards them, where that fits."""
+    from vramfit.readers.emit.files import takes_launcher
+    from vramfit.search import recommend
+
+    for strategy in ("fsdp2", "zero3") if takes_launcher(call.value(EMIT)) else ():
+        options = given | {"strategy": strategy}
+        with suppress(VramfitError):  # a trainer may lack one of them
+            if (found := recommend.plan(call.model(), options, ranking, trainers=bool(call.value(HTML)))).configs:
+                return found, options
+    return None
+
+
 def _overview(call: Call) -> int:
     from vramfit.gpus.capacity import capacity_for
     from vramfit.report.data import ESTIMATE_COLUMNS, as_json, estimate_row, print_csv, print_json
@@ -120,6 +136,8 @@ def plan(call: Call) -> int:
         print_rows if is_table and not page else None,
         trainers=bool(page) or not call.value(EMIT),
     )
+    if call.value(EMIT) and "strategy" not in given and found.configs and found.configs[0].run.strategy == "split":
+        found, given = _sharded_instead(call, given, ranking) or (found, given)
     advised = found.nearest_miss and (page or (is_table and found.sort == "recommended"))
     findings = _findings(found, given) if advised else Findings()
     if page:

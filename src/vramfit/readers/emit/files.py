@@ -157,10 +157,14 @@ def _accelerate_file(run: Run) -> str:
     return "\n".join((*map(as_comment, header), *as_yaml_lines(accelerate_config(run)))) + "\n"
 
 
+def takes_launcher(target: str) -> bool:
+    return target in ("accelerate", *CONFIG_FORMATS)
+
+
 def emitted(target: str, job: Job, given: Mapping[str, Any], argument: str, overrides: Sequence[str] = ()) -> str:
     """`argument` is the MODEL that was typed."""
     run = job.run
-    if run.strategy in ONE_PROCESS and target in ("accelerate", *CONFIG_FORMATS):
+    if run.strategy in ONE_PROCESS and takes_launcher(target):
         raise VramfitError(f"--strategy {run.strategy} is a script's, and takes no launcher. Use --emit python.")
     if target == "deepspeed":
         return json.dumps(deepspeed_config(run), indent=2) + "\n"

@@ -135,7 +135,8 @@ class Trials:
         variant = self.variant(chosen)
         if variant is None or not self.within(chosen):
             return False
-        if variant.job.run.strategy == "split" and placement_of(variant.job).spilled_bytes:
+        run = variant.job.run
+        if (run.strategy == "split" or run.max_memory) and placement_of(variant.job).spilled_bytes:
             return False
         job, trial = variant.job, self.exact(chosen)
         return trial.holds(usable_bytes(job), job.lengths_vary) if self.optimistic else worst_case(job, trial).survives
