@@ -82,7 +82,7 @@ def test_deep_nesting_is_refused_in_every_format(tmp_path, tokenizer, form, dept
 @pytest.mark.parametrize(
     ("data", "said"),
     [
-        (gzip.compress(CSV.encode())[:-12], "not a whole gzip file"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-12], "not a whole gzip file"),
         (b'messages\n"[{[1]}]"\n', "line 2: messages must hold a list"),
         (b"kind,body\ntext,hello\n", "line 2: its keys are 'kind, body'"),
         (b"My data\n\ntext\na,b\n", "line 4: not valid CSV"),
