@@ -51,6 +51,11 @@ def test_many_more_runs_obey_the_laws():
     assert {seed: broken for seed in range(len(FAMILIES), 400) if (broken := broken_laws(draw(seed).job))} == {}
 
 
+@pytest.mark.xfail(strict=True, reason="folded layers are 11 MiB lower than unfolded ones, unexplained")
+def test_llama_4_as_a_reward_model_under_fsdp2_obeys_the_laws():
+    assert broken_laws(draw(402213).job) == []
+
+
 @pytest.mark.slow
 def test_the_runs_reach_every_declared_value():
     draws = [draw(seed) for seed in range(1000)]
