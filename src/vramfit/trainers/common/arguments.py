@@ -1,6 +1,7 @@
 """transformers' TrainingArguments, which TRL and LLaMA-Factory take as they are and Axolotl under other names."""
 
 import os
+from math import prod
 
 from vramfit.documents.keys import Keys
 from vramfit.doubt import Doubt
@@ -13,6 +14,7 @@ from vramfit.trainers.common.reading import Reading
 from vramfit.trainers.common.table import (
     ARGUMENT_KEYS,
     Key,
+    Options,
     Switch,
     Writing,
     same,
@@ -157,10 +159,31 @@ def write_mixed_precision(writing: Writing, dtype: str | None) -> None:
         writing.override("fp16", dtype == "fp16")
 
 
-def write_liger(writing: Writing, key: str) -> None:
+def liger_switch(key: str) -> Switch:
     """For a trainer with one switch for all of Liger."""
-    if "liger" in writing.options or "loss" in writing.options:
-        writing.switch(key, writing.options.get("liger", writing.options.get("loss") == "liger"))
+
+    def write(writing: Writing) -> None:
+        if "liger" in writing.options or "loss" in writing.options:
+            writing.switch(key, writing.options.get("liger", writing.options.get("loss") == "liger"))
+
+    return Switch(key, write=write)
+
+
+def media_keys(pixels: str, *frozen: str) -> Key:
+    """For a trainer that limits an image by its pixels, and has switches that freeze the tower and its projector."""
+
+    def write(writing: Writing) -> None:
+        if size := writing.options.get("image_size"):
+            writing.edits[pixels] = prod(map(int, size.split("x")))
+        if (trains := writing.options.get("train_vision")) is not None:
+            writing.edits |= dict.fromkeys(frozen, not trains)
+
+    return Key(write=write)
+
+
+def in_4_bits(keys: Keys, options: Options) -> bool:
+    """For a trainer whose method and format are read before their details."""
+    return options["method"] == "qlora" and options.get("quant") != "int8"
 
 
 def write_quantization(writing: Writing) -> None:

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from dataclasses import replace
-from math import ceil, prod, sqrt
+from math import ceil, sqrt
 
 from vramfit.documents.keys import Keys
 from vramfit.errors import TrainerRefuses
@@ -23,7 +23,6 @@ from vramfit.trainers.common.table import (
     REENTRANT,
     Key,
     Options,
-    Switch,
     Table,
     Writing,
     evaluates,
@@ -330,17 +329,6 @@ def _write_packing(writing: Writing) -> None:
         writing.switch("neat_packing", packs and writing.options.get("padded", writing.is_on("neat_packing")))
 
 
-def _write_media(writing: Writing) -> None:
-    if size := writing.options.get("image_size"):
-        writing.edits["image_max_pixels"] = prod(map(int, size.split("x")))
-    if (trains := writing.options.get("train_vision")) is not None:
-        writing.edits |= dict.fromkeys(("freeze_vision_tower", "freeze_multi_modal_projector"), not trains)
-
-
-def _in_4_bits(keys: Keys, options: Options) -> bool:
-    return options["method"] == "qlora" and options.get("quant") != "int8"
-
-
 def _evaluates(keys: Keys, options: Options) -> bool:
     predicts = keys.boolean("do_predict") and options["task"] in ("sft", "reward")
     return any((keys.boolean("do_eval"), predicts, evaluates(keys, options)))
@@ -348,10 +336,10 @@ def _evaluates(keys: Keys, options: Options) -> bool:
 
 KEYS: Table = {
     "method": Key(write=_write_method),
-    "quant": Key("quantization_type", "nf4", when=_in_4_bits, values=same("nf4", "fp4")),
+    "quant": Key("quantization_type", "nf4", when=arguments.in_4_bits, values=same("nf4", "fp4")),
     "kbit_prep": Key(write=_write_upcast),
     "task": Key("stage", values=same(*OBJECTIVES) | {"reward": "rm", "orpo": "dpo"}),
-    "double_quant": Key("double_quantization", True, when=_in_4_bits),
+    "double_quant": Key("double_quantization", True, when=arguments.in_4_bits),
     "lora_r": Key("lora_rank", 8, when=with_adapters),
     "lora_dropout": Key("lora_dropout", 0.0, when=with_adapters),
     "dora": Key("use_dora", False, when=with_adapters),
@@ -369,9 +357,9 @@ KEYS: Table = {
     "reentrant": Key("use_reentrant_gc", of="checkpointing", values=REENTRANT),
     "offloading": Key(write=_write_offloading),
     "packing": Key(write=_write_packing),
-    "image_size": Key(write=_write_media),
+    "image_size": arguments.media_keys("image_max_pixels", "freeze_vision_tower", "freeze_multi_modal_projector"),
     "attention": Key("flash_attn", values={name: word for word, name in ATTENTION.items()}),
-    "liger": Switch("enable_liger_kernel", write=lambda writing: arguments.write_liger(writing, "enable_liger_kernel")),
+    "liger": arguments.liger_switch("enable_liger_kernel"),
 }
 
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from math import ceil, prod
+from math import ceil
 
 from vramfit.documents.keys import Keys
 from vramfit.models.weights.modules import modules_of
@@ -302,17 +302,6 @@ def _write_held_out(writing: Writing) -> None:
         writing.edits["split_dataset_ratio"] = HELD_OUT
 
 
-def _write_media(writing: Writing) -> None:
-    if size := writing.options.get("image_size"):
-        writing.edits["max_pixels"] = prod(map(int, size.split("x")))
-    if (trains := writing.options.get("train_vision")) is not None:
-        writing.edits |= dict.fromkeys(("freeze_vit", "freeze_aligner"), not trains)
-
-
-def _in_4_bits(keys: Keys, options: Options) -> bool:
-    return options["method"] == "qlora" and options.get("quant") != "int8"
-
-
 def _evaluates(keys: Keys, options: Options) -> bool:
     """_init_eval_strategy: as often as it saves, if there are rows for that."""
     return _has_held_out_rows(keys) and keys.get(keys.first("eval_strategy", "save_strategy")) not in ("no", False)
@@ -322,8 +311,8 @@ KEYS: Table = {
     "task": Key("rlhf_type", values={task: name for name, task in RLHF_TYPES.items()} | {"sft": None}),
     "method": Key(write=_write_method),
     "dtype": Key("torch_dtype", values=_DTYPE_NAMES),
-    "quant": Key("bnb_4bit_quant_type", "nf4", when=_in_4_bits, values=same("nf4", "fp4")),
-    "double_quant": Key("bnb_4bit_use_double_quant", True, when=_in_4_bits),
+    "quant": Key("bnb_4bit_quant_type", "nf4", when=arguments.in_4_bits, values=same("nf4", "fp4")),
+    "double_quant": Key("bnb_4bit_use_double_quant", True, when=arguments.in_4_bits),
     "compute_dtype": Key("bnb_4bit_compute_dtype", values=_DTYPE_NAMES),
     "lora_r": Key("lora_rank", 8, when=with_adapters),
     "lora_dropout": Key("lora_dropout", 0.05, when=with_adapters),
@@ -343,9 +332,9 @@ KEYS: Table = {
     "reentrant": Key(write=_write_reentrance),
     "packing": Switch("packing"),
     "padding_free": Switch("padding_free"),
-    "image_size": Key(write=_write_media),
+    "image_size": arguments.media_keys("max_pixels", "freeze_vit", "freeze_aligner"),
     "attention": Key("attn_impl", values=arguments.NAMED_ATTENTION),
-    "liger": Switch("use_liger_kernel", write=lambda writing: arguments.write_liger(writing, "use_liger_kernel")),
+    "liger": arguments.liger_switch("use_liger_kernel"),
 }
 
 

@@ -324,7 +324,7 @@ KEYS: Table = {
     **arguments.LOOP_KEYS,
     "checkpointing": Key(write=_write_checkpointing),
     "activation_offload": Switch("activation_offloading"),
-    "liger": Switch("use_liger_kernel", write=lambda writing: arguments.write_liger(writing, "use_liger_kernel")),
+    "liger": arguments.liger_switch("use_liger_kernel"),
     "loss": Key(write=_write_loss),
     "padding_free": Switch("padding_free", write=_write_collation),
     "task": Key(write=_write_task),
